@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.18...4.0)
+project(umbel LANGUAGES CXX)
+
+option(UMBEL_WERROR "Treat warnings as errors" OFF)
+option(UMBEL_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, to test them without the CPU" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_kernels NOMINSIZE NB_SUPPRESS_WARNINGS
+  csrc/bindings.cpp
+  csrc/choose.cpp
+  csrc/cpu.cpp
+  csrc/kv_cache.cpp
+  csrc/matrix.cpp
+  csrc/program.cpp
+  csrc/step.cpp
+  csrc/thread_pool.cpp
+  csrc/kernels/isa_portable.cpp)
+target_include_directories(_kernels PRIVATE csrc)
+target_link_libraries(_kernels PRIVATE Threads::Threads)
+# A compiler that fuses a*b+c where it likes would give a row different bits in different tiles.
+target_compile_options(_kernels PRIVATE -Wall -Wextra -ffp-contract=off $<$<BOOL:${UMBEL_WERROR}>:-Werror>)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
+  set(avx2 -mavx2 -mfma)
+  set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512bf16 ${avx512} -mavx512bf16)
+  if(UMBEL_EMULATE_AVX512)
+    set(avx512 ${avx2} -O1 -Wno-psabi)
+    set(avx512bf16 ${avx512})
+    target_compile_definitions(_kernels PRIVATE UMBEL_EMULATE_AVX512)
+  endif()
+  foreach(isa avx2 avx512 avx512bf16)
+    target_sources(_kernels PRIVATE csrc/kernels/isa_${isa}.cpp)
+    set_source_files_properties(csrc/kernels/isa_${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}}")
+  endforeach()
+  target_compile_definitions(_kernels PRIVATE UMBEL_X86)
+endif()
+
+install(TARGETS _kernels LIBRARY DESTINATION umbel/backends/native)

@@ -1,0 +1,168 @@
+#include "choose.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <numeric>
+
+namespace umbel {
+namespace {
+
+// One thread's working memory: each array has an entry for every token.
+struct Workspace {
+  float* edited;
+  float* weights;
+  int* ids;
+};
+
+// Uniform in (0, 1): SplitMix64's output number `id` + 1 from the state `key`.
+double uniform(uint64_t key, int id) {
+  uint64_t z = key + (id + uint64_t{1}) * 0x9e3779b97f4a7c15;
+  z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
+  z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
+  return (static_cast<int64_t>((z ^ (z >> 31)) >> 12) + 0.5) * 0x1p-52;
+}
+
+// The order of tokens: likeliest first, then lowest id.
+auto ranks_before(const float* x) {
+  return [x](int a, int b) { return x[a] > x[b] || (x[a] == x[b] && a < b); };
+}
+
+// Puts the first `k` tokens in `ids`, the last of them at the end and the rest in any order.
+void find_top(const float* x, int size, int k, int* ids) {
+  constexpr int kSlack = 64;
+  int count = 0;
+  float bar = -INFINITY;
+  const auto prune = [&] {
+    std::nth_element(ids, ids + k - 1, ids + count, ranks_before(x));
+    bar = x[ids[k - 1]];
+    count = k;
+  };
+  for (; count < k; count++) ids[count] = count;
+  for (int id = k; id < size; id++) {
+    if (!(x[id] > bar)) continue;
+    ids[count++] = id;
+    if (count == 2 * k + kSlack) prune();
+  }
+  prune();
+}
+
+const float* edit(const float* logits, int size, const Draw& draw, float* x) {
+  if (draw.penalised.empty() && draw.bias.empty() && draw.allowed.empty()) return logits;
+  // Every value is kept finite, or -inf for a ban, so that no later step meets a NaN.
+  const auto bounded = [](float value) { return std::clamp(value, -FLT_MAX, FLT_MAX); };
+  std::copy_n(logits, size, x);
+  for (int id : draw.penalised) {
+    if (logits[id] == -INFINITY) continue;
+    x[id] = bounded(logits[id] > 0 ? logits[id] / draw.penalty : logits[id] * draw.penalty);
+  }
+  for (const auto& [id, bias] : draw.bias) {
+    x[id] = bias == -INFINITY || x[id] == -INFINITY ? -INFINITY : bounded(x[id] + bias);
+  }
+  for (int id = 0; id < size && !draw.allowed.empty(); id++) {
+    if (!(draw.allowed[id / 8] >> (id % 8) & 1)) x[id] = -INFINITY;
+  }
+  return x;
+}
+
+// Gumbel-max, as a race: the token with the least exponential noise over weight wins. The noise
+// -log(1 - u) is at least u, which rules out nearly every token without taking a logarithm.
+int race(const int* ids, const float* weights, int count, const Draw& draw) {
+  int winner = 0;
+  double best = DBL_MAX;
+  for (int i = 0; i < count; i++) {
+    const double u = uniform(draw.key, ids[i]);
+    if (u >= best * weights[i] || weights[i] < draw.min_p) continue;
+    const double time = -std::log1p(-u) / weights[i];
+    if (time < best) best = time, winner = i;
+  }
+  return ids[winner];
+}
+
+int sample(const Kernels& kernels, const float* x, int size, const Draw& draw, Workspace work) {
+  const float peak = kernels.maximum(x, size);
+  if (peak == -INFINITY) return -1;
+  if (draw.temperature == 0) return std::find(x, x + size, peak) - x;
+
+  int count = 0;
+  const float* candidates = x;
+  if (draw.top_k > 0 && draw.top_k < size) {
+    find_top(x, size, draw.top_k, work.ids);
+    const float cut = x[work.ids[draw.top_k - 1]];
+    for (int id = 0; id < size; id++) {
+      if (x[id] >= cut) work.weights[count] = x[id], work.ids[count++] = id;
+    }
+    candidates = work.weights;
+  } else {
+    std::iota(work.ids, work.ids + (count = size), 0);
+  }
+  const float scale = std::clamp<double>(1 / draw.temperature, FLT_MIN, FLT_MAX);
+  const double total = kernels.exponentiate(candidates, peak, scale, work.weights, count);
+
+  // Top-p without a sort. If the winner lies outside the nucleus, so does everything ranked after
+  // it: race again among those before it. Noise belongs to tokens, so the result is exact.
+  while (true) {
+    const int winner = race(work.ids, work.weights, count, draw);
+    if (draw.top_p >= 1) return winner;
+    int kept = 0;
+    double mass = 0;
+    for (int i = 0; i < count; i++) {
+      if (!ranks_before(x)(work.ids[i], winner)) continue;
+      mass += work.weights[i];
+      work.weights[kept] = work.weights[i];
+      work.ids[kept++] = work.ids[i];
+    }
+    if (kept == 0 || mass < draw.top_p * total) return winner;
+    count = kept;
+  }
+}
+
+void check(const Query& query, int rows, int size) {
+  require(query.row >= 0 && query.row < rows, "a row is outside the logits");
+  require(query.top >= 0 && query.top <= size, "top is outside the vocabulary");
+  if (!query.draw) return;
+  const Draw& draw = *query.draw;
+  require(draw.temperature >= 0 && draw.top_k >= 0 && draw.top_p > 0 && draw.min_p <= 1,
+          "a sampling setting is out of range");
+  require(draw.penalty > 0 && draw.penalty <= FLT_MAX, "the penalty must be positive and finite");
+  require(draw.allowed.empty() || draw.allowed.size() >= divide_up(size, 8), "the mask is short");
+  for (int id : draw.penalised) require(id >= 0 && id < size, "unknown token id");
+  for (const auto& [id, bias] : draw.bias) {
+    require(id >= 0 && id < size, "unknown token id");
+    require(!std::isnan(bias), "a bias is NaN");
+  }
+}
+
+}  // namespace
+
+std::vector<Choice> choose(Cpu& cpu, Rows logits, int size, const std::vector<Query>& queries) {
+  std::vector<Choice> choices(queries.size());
+  for (size_t i = 0; i < queries.size(); i++) {
+    check(queries[i], logits.count, size);
+    choices[i].top.resize(queries[i].top);
+  }
+  const size_t stride = round_up(checked_size(size), kMaxLanes);
+  float* scratch = cpu.scratch.reserve(3 * stride * cpu.pool().size());
+  cpu.pool().run(queries.size(), [&](int task, int thread) {
+    float* mine = scratch + 3 * stride * thread;
+    const Workspace work{mine, mine + stride, reinterpret_cast<int*>(mine + 2 * stride)};
+    const Query& query = queries[task];
+    Choice& choice = choices[task];
+    const float* x = logits[query.row];
+    const float peak = cpu.kernels.maximum(x, size);
+    choice.log_normaliser =
+        peak + std::log(cpu.kernels.exponentiate(x, peak, 1, work.weights, size));
+    if (!std::isfinite(choice.log_normaliser)) return;  // the row holds NaN or +inf
+    if (query.top > 0) {
+      find_top(x, size, query.top, work.ids);
+      std::sort(work.ids, work.ids + query.top, ranks_before(x));
+      std::copy_n(work.ids, query.top, choice.top.begin());
+    }
+    if (!query.draw) return;
+    choice.token =
+        sample(cpu.kernels, edit(x, size, *query.draw, work.edited), size, *query.draw, work);
+  });
+  return choices;
+}
+
+}  // namespace umbel

@@ -1,0 +1,37 @@
+// Token choice for a batch of logits. `Query` in protocols.py gives the meaning of each field.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cpu.h"
+
+namespace umbel {
+
+struct Draw {
+  uint64_t key;
+  double temperature, top_p, min_p;
+  int top_k;
+  std::vector<int> penalised;
+  float penalty;
+  std::vector<std::pair<int, float>> bias;
+  std::string allowed;  // a bit for each token; empty allows all
+};
+
+struct Query {
+  int row, top;
+  std::optional<Draw> draw;
+};
+
+struct Choice {
+  int token = -1;  // if nothing was drawn
+  double log_normaliser = 0;
+  std::vector<int> top;
+};
+
+std::vector<Choice> choose(Cpu& cpu, Rows logits, int vocabulary,
+                           const std::vector<Query>& queries);
+
+}  // namespace umbel

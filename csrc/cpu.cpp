@@ -1,0 +1,47 @@
+#include "cpu.h"
+
+namespace umbel {
+
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> supported;
+#ifdef UMBEL_X86
+  // These also check that the operating system saves the wide registers.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef UMBEL_EMULATE_AVX512
+  const bool avx512 = avx2, bfloat16 = avx2;
+#else
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool bfloat16 = __builtin_cpu_supports("avx512bf16");
+#endif
+  if (avx512 && bfloat16) supported.push_back(&kAvx512Bf16);
+  if (avx512) supported.push_back(&kAvx512);
+  if (avx2) supported.push_back(&kAvx2);
+#endif
+  supported.push_back(&kPortable);
+  return supported;
+}
+
+static const Kernels& find_kernels(const std::string& isa) {
+  for (const Kernels* kernels : supported_kernels()) {
+    if (isa == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this CPU cannot run the instruction set " + isa);
+}
+
+Cpu::Cpu(const std::string& isa, int threads) : kernels(find_kernels(isa)) {
+  require(threads >= 1 && threads <= 1024, "threads must be between 1 and 1024");
+  pool_ = std::make_unique<ThreadPool>(threads);
+}
+
+Cpu::~Cpu() {
+  // A forked child has the pool but not its threads: joining them would never return.
+  if (getpid() != process_) static_cast<void>(pool_.release());
+}
+
+std::unique_lock<std::mutex> Cpu::lock() {
+  require(getpid() == process_, "a model cannot be used in a forked process");
+  return std::unique_lock(mutex_);
+}
+
+}  // namespace umbel

@@ -1,0 +1,63 @@
+// What the parts of one model share: its kernels, threads and memory.
+#pragma once
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "memory.h"
+#include "thread_pool.h"
+
+namespace umbel {
+
+// The instruction sets that this machine can run, fastest first.
+std::vector<const Kernels*> supported_kernels();
+
+class Cpu {
+ public:
+  Cpu(const std::string& isa, int threads);
+  ~Cpu();
+
+  // To be held while using this or anything made with it.
+  std::unique_lock<std::mutex> lock();
+
+  ThreadPool& pool() { return *pool_; }
+  const ProductKernels& products(Dtype dtype) const {
+    return kernels.products[static_cast<int>(dtype)];
+  }
+
+  // Calls body(row) for each row, on several threads if there is enough to repay them.
+  template <class Body>
+  void for_rows(int rows, int width, const Body& body) {
+    const int chunk = std::max(1, 8192 / width);
+    pool_->run(divide_up(rows, chunk), [&](int task, int) {
+      for (int row = task * chunk; row < std::min(rows, (task + 1) * chunk); row++) body(row);
+    });
+  }
+
+  const Kernels& kernels;
+  Arena weights;
+  Scratch scratch;  // for the length of one operation
+
+ private:
+  const pid_t process_ = getpid();
+  std::mutex mutex_;
+  std::unique_ptr<ThreadPool> pool_;
+};
+
+constexpr int terms_per_word(Dtype dtype) { return dtype == Dtype::kBfloat16 ? 2 : 1; }
+
+// A range of columns of a row-major buffer.
+struct Rows {
+  float* data;
+  size_t stride;
+  int count;
+  float* operator[](size_t row) const { return data + row * stride; }
+};
+
+}  // namespace umbel

@@ -1,0 +1,24 @@
+// Conversions between float32 and bfloat16.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace umbel {
+
+// Rounds to nearest, ties to even.
+static inline uint16_t to_bfloat16(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  const uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);
+  return value == value ? rounded >> 16 : 0x7fc0;
+}
+
+static inline float from_bfloat16(uint16_t half) {
+  const uint32_t bits = uint32_t{half} << 16;
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+}  // namespace umbel

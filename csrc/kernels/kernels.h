@@ -1,0 +1,88 @@
+// What every instruction set provides: single-threaded kernels on raw pointers, unchecked.
+//
+// Each isa_*.cpp is compiled with its own flags, so the code it includes has internal linkage and
+// uses no standard-library templates. Otherwise the linker could keep the AVX-512 copy of a
+// function and call it on a CPU without AVX-512.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace umbel {
+
+enum class Dtype { kFloat32, kBfloat16 };
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
+
+// Weights, keys and values are stored in words. A word holds what one output column needs for one
+// step of a sum: a float32, or the bfloat16s of two consecutive terms, the earlier in the low half.
+using Word = uint32_t;
+
+constexpr int kPageSize = 32;  // tokens in a KV page
+constexpr int kMaxLanes = 16;  // floats in the widest vector
+constexpr int kMaxBlock = 64;  // columns in the widest block of a matrix
+
+struct LinearTask {
+  const void* input;    // [rows][input_stride], from `prepare`
+  size_t input_stride;  // in elements
+  const Word* weights;  // [panels][steps][panel width]
+  const float* bias;    // [columns]
+  float* output;        // [rows][output_stride]
+  size_t output_stride;
+  int rows, steps, blocks;
+};
+
+// A token whose queries attend to the positions [first, end) of a sequence.
+struct Attender {
+  int row, first, end;
+  const int* pages;
+};
+
+// All the query heads of one KV head, for a few tokens.
+struct AttentionTask {
+  const Attender* tokens;
+  int token_count, group, head_size;
+  int value_width;       // head_size, padded to whole vectors
+  const float* queries;  // [rows][query_stride], at the group's first head
+  float* output;         // [rows][output_stride], likewise
+  size_t query_stride, output_stride;
+  const Word* keys;    // in page 0: [steps over head_size][kPageSize]
+  const Word* values;  // in page 0: [steps over kPageSize][value_width]
+  size_t page_stride;
+  float scale;
+  float* scratch;
+};
+
+// Floats of AttentionTask::scratch: see `Attention` for its parts.
+static constexpr size_t attention_scratch(size_t query_rows, size_t value_width) {
+  return query_rows * (2 * value_width + 2 * kPageSize + kMaxLanes + 1) + value_width;
+}
+
+struct ProductKernels {
+  // Writes a row as `linear` reads it, padded with zeros to a whole step.
+  void (*prepare)(const float* row, int width, void* prepared);
+  void (*linear)(const LinearTask&);
+  void (*attend)(const AttentionTask&);
+  int input_bytes;  // of one prepared element
+};
+
+struct Kernels {
+  const char* name;
+  int panel;                   // columns that are stored together
+  int block;                   // columns that `linear` computes together: a whole number of panels
+  ProductKernels products[2];  // by Dtype
+  // LayerNorm if `centre`, else RMSNorm. `bias` may be null.
+  void (*norm)(const float* x, const float* gain, const float* bias, float* out, int width,
+               float epsilon, bool centre);
+  // Turns the pairs (i, i + pairs) of one head by `turns`: [cosines | sines].
+  void (*rotate)(const float* x, const float* turns, float* out, int head_size, int pairs);
+  // activation(x) * factor. `factor` may be null.
+  void (*activate)(Activation, const float* x, const float* factor, float* out, int width);
+  void (*add)(const float* a, const float* b, float* out, int width);
+  float (*maximum)(const float* x, int width);  // ignores NaN
+  // out = exp((x - shift) * scale). Returns the sum.
+  double (*exponentiate)(const float* x, float shift, float scale, float* out, int width);
+};
+
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;
+
+}  // namespace umbel

@@ -1,0 +1,166 @@
+// The one matrix product, behind linear layers, attention scores and attention's weighted values.
+//
+// Inputs are broadcast against vectors of columns, so each output is one chain of multiply-adds in
+// the order of its terms. No tile shape changes that chain: a row has the same bits in any batch.
+#pragma once
+
+#include "kernels/bfloat16.h"
+#include "kernels/vector.h"
+
+namespace umbel {
+namespace {
+
+// A format says how a word of weights meets the inputs: in `kParts` multiplications.
+struct Float32 {
+  using Input = float;
+  static constexpr int kTerms = 1, kParts = 1;
+  static UMBEL_INLINE Input narrow(float value) { return value; }
+  static UMBEL_INLINE Floats weights(const Word* words, int) { return load(words); }
+  static UMBEL_INLINE Floats input(const Input* terms, int part) { return splat(terms[part]); }
+  static UMBEL_INLINE Floats accumulate(Floats input, Floats weights, Floats sum) {
+    return multiply_add(input, weights, sum);
+  }
+};
+
+#ifdef UMBEL_HAS_BFLOAT16_DOT
+struct Bfloat16 : Float32 {
+  using Input = uint16_t __attribute__((may_alias));
+  static constexpr int kTerms = 2, kParts = 1;
+  static UMBEL_INLINE Input narrow(float value) { return to_bfloat16(value); }
+  static UMBEL_INLINE Floats input(const Input* terms, int) {
+    return (Floats)(load<Word>(terms) + Words{});
+  }
+  static UMBEL_INLINE Floats accumulate(Floats input, Floats weights, Floats sum) {
+    return dot_add((Words)input, (Words)weights, sum);
+  }
+};
+#else
+struct Bfloat16 : Float32 {
+  static constexpr int kTerms = 2, kParts = 2;
+  static UMBEL_INLINE Floats weights(const Word* words, int part) {
+    // Hiding the address makes each half its own load. Keeping the word would spill a sum.
+    asm("" : "+r"(words) : "i"(part));
+    return (Floats)(part == 0 ? load<Words>(words) << 16 : load<Words>(words) & 0xffff0000);
+  }
+};
+#endif
+
+template <class Format>
+constexpr int steps_for(int terms) {
+  return (terms + Format::kTerms - 1) / Format::kTerms;
+}
+
+template <class Format>
+UMBEL_INLINE void prepare(const float* row, int width, void* prepared) {
+  auto* terms = static_cast<typename Format::Input*>(prepared);
+  for (int i = 0; i < width; i++) terms[i] = Format::narrow(row[i]);
+  if (width % Format::kTerms) terms[width] = 0;
+}
+
+// output = initial + input * weights
+template <class Format>
+struct Product {
+  const typename Format::Input* input;  // [rows][input_stride]
+  size_t input_stride;
+  const Word* weights;  // [panels][steps][step_stride]
+  size_t panel_stride, step_stride;
+  const float* initial;  // [rows][initial_stride]; null for zeros
+  size_t initial_stride;
+  float* output;  // [rows][output_stride]
+  size_t output_stride;
+  int steps;
+  const char* upcoming;    // memory to prefetch meanwhile
+  size_t upcoming_stride;  // bytes of it for each step of each tile
+};
+
+constexpr int kPanel = kPanelVectors * kLanes;
+
+// A tile of one or two rows takes this many vectors, to have enough sums in flight.
+constexpr int kWideVectors = 4;
+
+template <class Format, int Rows, int Vectors>
+void tile(Product<Format>& p, int row, int vector) {
+  const auto* input = p.input + row * p.input_stride;
+  const Word* weights = p.weights + vector / kPanelVectors * p.panel_stride;
+  weights += vector % kPanelVectors * kLanes;
+  const size_t input_stride = p.input_stride, panel_stride = p.panel_stride;
+  const size_t step_stride = p.step_stride, upcoming_stride = p.upcoming_stride;
+  const char* upcoming = p.upcoming;
+
+  Floats sums[Rows][Vectors];
+  UMBEL_UNROLL
+  for (int r = 0; r < Rows; r++) {
+    UMBEL_UNROLL
+    for (int v = 0; v < Vectors; v++) {
+      const size_t at = (row + r) * p.initial_stride + (vector + v) * kLanes;
+      sums[r][v] = p.initial ? load(p.initial + at) : Floats{};
+    }
+  }
+  for (int step = p.steps; step > 0; step--) {
+    UMBEL_UNROLL
+    for (size_t line = 0; line < Vectors * sizeof(Floats); line += 64) {
+      __builtin_prefetch(upcoming + line, 0, 2);
+    }
+    UMBEL_UNROLL
+    for (int part = 0; part < Format::kParts; part++) {
+      Floats columns[Vectors];
+      UMBEL_UNROLL
+      for (int v = 0; v < Vectors; v++) {
+        const size_t at = v / kPanelVectors * panel_stride + v % kPanelVectors * kLanes;
+        columns[v] = Format::weights(weights + at, part);
+      }
+      UMBEL_UNROLL
+      for (int r = 0; r < Rows; r++) {
+        const Floats term = Format::input(input + r * input_stride, part);
+        UMBEL_UNROLL
+        for (int v = 0; v < Vectors; v++) {
+          sums[r][v] = Format::accumulate(term, columns[v], sums[r][v]);
+        }
+      }
+    }
+    input += Format::kTerms;
+    weights += step_stride;
+    upcoming += upcoming_stride;
+  }
+  p.upcoming = upcoming;
+  float* output = p.output + row * p.output_stride + vector * kLanes;
+  const size_t output_stride = p.output_stride;
+  UMBEL_UNROLL
+  for (int r = 0; r < Rows; r++) {
+    UMBEL_UNROLL
+    for (int v = 0; v < Vectors; v++) store(output + r * output_stride + v * kLanes, sums[r][v]);
+  }
+}
+
+// Picks the tile for `rows`, which is known only at run time.
+template <class Format, int Vectors, int Rows>
+UMBEL_INLINE void tile_of(Product<Format>& p, int rows, int row, int vector) {
+  if (rows == Rows) return tile<Format, Rows, Vectors>(p, row, vector);
+  if constexpr (Rows > 1) tile_of<Format, Vectors, Rows - 1>(p, rows, row, vector);
+}
+
+constexpr int row_tiles(int rows) { return (rows + kTileRows - 1) / kTileRows; }
+
+// One strip of columns for all rows, in tiles of even height: 16 rows are 6 + 5 + 5.
+template <class Format, int Vectors>
+UMBEL_INLINE void strip(Product<Format>& p, int rows, int vector) {
+  const int tiles = row_tiles(rows), height = rows / tiles, taller = rows % tiles;
+  for (int i = 0, row = 0; i < tiles; i++) {
+    tile_of<Format, Vectors, kTileRows>(p, height + (i < taller), row, vector);
+    row += height + (i < taller);
+  }
+}
+
+template <class Format>
+void multiply(Product<Format> p, int rows, int vectors) {
+  int v = 0;
+  for (; rows <= 2 && v + kWideVectors <= vectors; v += kWideVectors) {
+    tile_of<Format, kWideVectors, 2>(p, rows, 0, v);
+  }
+  for (; v + kPanelVectors <= vectors; v += kPanelVectors) strip<Format, kPanelVectors>(p, rows, v);
+  for (; v + 2 <= vectors; v += 2) strip<Format, 2>(p, rows, v);
+  if (v < vectors) strip<Format, 1>(p, rows, v);
+}
+
+}  // namespace
+}  // namespace umbel

@@ -1,0 +1,98 @@
+// Arithmetic on `Floats`, which the including instruction set has defined with `multiply_add`.
+#pragma once
+
+#include <cstring>
+
+#include "kernels/kernels.h"
+
+#define UMBEL_INLINE inline __attribute__((always_inline))
+#define UMBEL_UNROLL _Pragma("GCC unroll 16")
+
+namespace umbel {
+namespace {
+
+using Words = Word __attribute__((vector_size(sizeof(Floats))));
+using Ints = int32_t __attribute__((vector_size(sizeof(Floats))));
+
+constexpr int kLanes = sizeof(Floats) / sizeof(float);
+constexpr float kInfinity = __builtin_inff();
+
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int greatest(int a, int b) { return a > b ? a : b; }
+
+UMBEL_INLINE Floats splat(float value) { return value - Floats{}; }
+
+template <class Vector = Floats>
+UMBEL_INLINE Vector load(const void* from) {
+  Vector vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+UMBEL_INLINE void store(float* to, Floats vector) { memcpy(to, &vector, sizeof vector); }
+
+// `count` lanes from memory, and `fill` in the rest.
+UMBEL_INLINE Floats load(const float* from, int count, float fill = 0) {
+  if (count == kLanes) return load(from);
+  Floats vector = splat(fill);
+  memcpy(&vector, from, count * sizeof(float));
+  return vector;
+}
+
+UMBEL_INLINE void store(float* to, Floats vector, int count) {
+  memcpy(to, &vector, count * sizeof(float));
+}
+
+// Calls visit(offset, count) for each vector of a row. Only the last can be short.
+template <class Visit>
+UMBEL_INLINE void for_vectors(int width, Visit visit) {
+  int offset = 0;
+  for (; offset + kLanes <= width; offset += kLanes) visit(offset, kLanes);
+  if (offset < width) visit(offset, width - offset);
+}
+
+UMBEL_INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
+
+// `b` where either is NaN.
+UMBEL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+UMBEL_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[kMaxLanes] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                  8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
+UMBEL_INLINE float sum_lanes(Floats vector) {
+  float sum = 0;
+  UMBEL_UNROLL
+  for (int lane = 0; lane < kLanes; lane++) sum += vector[lane];
+  return sum;
+}
+
+UMBEL_INLINE float max_lanes(Floats vector) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  memcpy(quads, &vector, sizeof quads);
+  Quad top = quads[0];
+  for (int i = 1; i < kLanes / 4; i++) top = quads[i] > top ? quads[i] : top;
+  const float low = top[0] > top[1] ? top[0] : top[1], high = top[2] > top[3] ? top[2] : top[3];
+  return low > high ? low : high;
+}
+
+// Relative error under 3e-7 for x <= 88. Exactly 1 at 0, and 0 below -87. NaN stays NaN.
+UMBEL_INLINE Floats exponential(Floats x) {
+  // x = n ln 2 + r. Adding 1.5 * 2^23 leaves the integer n in the low bits.
+  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(12582912.f));
+  const Floats n = shifted - 12582912.f;
+  Floats r = multiply_add(n, splat(-0.693359375f), x);  // ln 2 in two parts; this one is exact
+  r = multiply_add(n, splat(2.12194440e-4f), r);
+  constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  Floats series = splat(1.f / 720);
+  UMBEL_UNROLL
+  for (float coefficient : kTaylor) series = multiply_add(series, r, splat(coefficient));
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return select(x < -87.f, Floats{}, series * power);
+}
+
+}  // namespace
+}  // namespace umbel

@@ -1,0 +1,116 @@
+#include "kv_cache.h"
+
+#include <cstring>
+
+#include "kernels/bfloat16.h"
+
+namespace umbel {
+namespace {
+
+// Query rows that meet a page together. Their working state then stays in the L1 cache.
+constexpr int kQueryRows = 48;
+
+// Sets term `term` of column `column` in [steps][stride] words.
+template <Dtype dtype>
+void put(Word* words, size_t stride, size_t term, size_t column, float value) {
+  if constexpr (dtype == Dtype::kFloat32) {
+    memcpy(words + term * stride + column, &value, sizeof value);
+  } else {
+    const uint16_t half = to_bfloat16(value);
+    char* word = reinterpret_cast<char*>(words + term / 2 * stride + column);
+    memcpy(word + term % 2 * sizeof half, &half, sizeof half);
+  }
+}
+
+template <Dtype dtype>
+void write_slot(KvLayout layout, Word* keys, int slot, const float* key, const float* value) {
+  Word* values = keys + layout.key_words;
+  for (int i = 0; i < layout.head_size; i++) put<dtype>(keys, kPageSize, i, slot, key[i]);
+  for (int i = 0; i < layout.head_size; i++) {
+    put<dtype>(values, layout.value_width, slot, i, value[i]);
+  }
+}
+
+// Cuts the tokens into runs of at most `limit` that start on the same page. Returns the cuts.
+std::vector<int> cut_runs(const std::vector<Attender>& tokens, int limit) {
+  std::vector<int> cuts{0};
+  for (int first = 0, end = 0; first < static_cast<int>(tokens.size()); first = end) {
+    while (end < static_cast<int>(tokens.size()) && *tokens[end].pages == *tokens[first].pages)
+      end++;
+    const size_t length = end - first, runs = divide_up(length, limit);
+    for (size_t run = 1; run <= runs; run++) cuts.push_back(first + length * run / runs);
+  }
+  return cuts;
+}
+
+}  // namespace
+
+KvLayout::KvLayout(int layer_count, int heads, int size, Dtype type)
+    : layers(checked_size(layer_count)),
+      kv_heads(checked_size(heads)),
+      head_size(checked_size(size)),
+      dtype(type),
+      value_width(round_up(head_size, kMaxLanes)),
+      key_words(divide_up(head_size, terms_per_word(dtype)) * kPageSize),
+      head_words(key_words + kPageSize / terms_per_word(dtype) * value_width),
+      page_words(checked_product(head_words, checked_product(layers, kv_heads))) {}
+
+KvCache::KvCache(const KvLayout& page_layout, int page_count)
+    : layout(page_layout),
+      pages(checked_size(page_count)),
+      memory_(checked_product(layout.page_words * sizeof(Word), pages), true) {}
+
+Word* KvCache::keys_of(size_t page, size_t layer, size_t head) const {
+  return reinterpret_cast<Word*>(memory_.data()) + page * layout.page_words +
+         (layer * layout.kv_heads + head) * layout.head_words;
+}
+
+void KvCache::copy_page(int from, int to) {
+  require(from >= 0 && from < pages && to >= 0 && to < pages, "a page is outside the pool");
+  memmove(keys_of(to, 0, 0), keys_of(from, 0, 0), layout.page_words * sizeof(Word));
+}
+
+void KvCache::write(Cpu& cpu, const Step& step, int layer, Rows keys, Rows values) {
+  const auto write_one =
+      layout.dtype == Dtype::kFloat32 ? write_slot<Dtype::kFloat32> : write_slot<Dtype::kBfloat16>;
+  const int rows = keys.count, chunks = divide_up(rows, kPageSize);
+  cpu.pool().run(chunks * layout.kv_heads, [&](int task, int) {
+    const size_t head = task % layout.kv_heads, offset = head * layout.head_size;
+    const int first = task / layout.kv_heads * kPageSize;
+    for (int i = first; i < std::min(rows, first + kPageSize); i++) {
+      const Attender& token = step.attenders[i];
+      const int position = token.end - 1;
+      write_one(layout, keys_of(token.pages[position / kPageSize], layer, head),
+                position % kPageSize, keys[token.row] + offset, values[token.row] + offset);
+    }
+  });
+}
+
+void KvCache::attend(Cpu& cpu, const Step& step, int layer, Rows queries, int group, float scale,
+                     int window, Rows out) const {
+  std::vector<Attender> tokens = step.attenders;
+  for (Attender& token : tokens) token.first = std::max(0, token.end - window);
+
+  // Long runs read a page fewest times, but every thread should get a few tasks.
+  const int threads = cpu.pool().size();
+  const size_t wanted_runs = threads == 1 ? 1 : divide_up(3 * threads, layout.kv_heads);
+  const int limit = std::min(divide_up(kQueryRows, group), divide_up(tokens.size(), wanted_runs));
+  const std::vector<int> cuts = cut_runs(tokens, limit);
+  const int runs = cuts.size() - 1;
+
+  const size_t floats = round_up(attention_scratch(limit * group, layout.value_width), kMaxLanes);
+  float* scratch = cpu.scratch.reserve(checked_product(floats, threads));
+  cpu.pool().run(runs * layout.kv_heads, [&](int task, int thread) {
+    // Backwards, since a prompt's last tokens have the most to read.
+    const int run = runs - 1 - task / layout.kv_heads, head = task % layout.kv_heads;
+    const size_t offset = head * group * layout.head_size;
+    const Word* keys = keys_of(0, layer, head);
+    cpu.products(layout.dtype)
+        .attend({&tokens[cuts[run]], cuts[run + 1] - cuts[run], group, layout.head_size,
+                 static_cast<int>(layout.value_width), queries.data + offset, out.data + offset,
+                 queries.stride, out.stride, keys, keys + layout.key_words, layout.page_words,
+                 scale, scratch + thread * floats});
+  });
+}
+
+}  // namespace umbel

@@ -1,0 +1,169 @@
+#include "program.h"
+
+#include <cmath>
+#include <cstring>
+
+namespace umbel {
+
+Program::Program(std::shared_ptr<Cpu> owner, const KvLayout& layout, int pages)
+    : cpu(std::move(owner)), cache_(layout, pages) {}
+
+int Program::buffer(int width, bool selected) {
+  buffers_.push_back({checked_size(width), selected, {}, {}});
+  return buffers_.size() - 1;
+}
+
+const Program::Buffer& Program::checked(int buffer) const {
+  require(static_cast<size_t>(buffer) < buffers_.size(), "there is no such buffer");
+  return buffers_[buffer];
+}
+
+void Program::expect(View view, int expected_width, bool selected) const {
+  const auto [number, first, width] = view;
+  const Buffer& buffer = checked(number);
+  require(first >= 0 && width >= 1 && width <= buffer.width - first, "a view leaves its buffer");
+  require(width == expected_width, "an operand has the wrong width");
+  require(buffer.selected == selected, "an operand has the wrong rows");
+}
+
+Rows Program::rows_of(View view) const {
+  Rows rows = buffers_[std::get<0>(view)].rows;
+  rows.data += std::get<1>(view);
+  return rows;
+}
+
+template <class Body>
+void Program::record_rowwise(int out, Body body) {
+  const int width = checked(out).width;
+  operations_.push_back({out, [this, width, body](const Step& step, Rows y) {
+                           cpu->for_rows(y.count, width, [&](int row) { body(step, row, y[row]); });
+                         }});
+}
+
+void Program::embed(int out, std::shared_ptr<Matrix> table, bool by_position) {
+  require(table->cpu == cpu, "the matrix belongs to another Cpu");
+  expect({out, 0, checked(out).width}, table->inputs, false);
+  int& limit = by_position ? position_limit_ : token_limit_;
+  limit = std::min(limit, table->outputs);
+  record_rowwise(out, [table, by_position](const Step& step, int row, float* y) {
+    table->unpack(by_position ? step.positions[row] : step.tokens[row], y);
+  });
+}
+
+void Program::norm(int out, View x, Vector gain, std::optional<Vector> bias, float epsilon,
+                   bool centre) {
+  const size_t width = checked(out).width;
+  expect(x, width, checked(out).selected);
+  require(gain.size() == width && (!bias || bias->size() == width), "a norm has the wrong width");
+  record_rowwise(out, [=](const Step&, int row, float* y) {
+    cpu->kernels.norm(rows_of(x)[row], gain.data(), bias ? bias->data() : nullptr, y, width,
+                      epsilon, centre);
+  });
+}
+
+void Program::linear(int out, View x, std::shared_ptr<Matrix> weights, std::optional<Vector> bias) {
+  require(weights->cpu == cpu, "the matrix belongs to another Cpu");
+  const int width = checked(out).width;
+  expect(x, weights->inputs, checked(out).selected);
+  require(width == weights->outputs, "the output has the wrong width");
+  require(!bias || bias->size() == static_cast<size_t>(width), "the bias has the wrong width");
+  if (bias) bias->resize(stride_for(width));
+  operations_.push_back({out, [=](const Step&, Rows y) {
+                           weights->apply(rows_of(x), bias ? bias->data() : nullptr, y);
+                         }});
+}
+
+void Program::turns(int out, Vector frequencies) {
+  const int pairs = frequencies.size();
+  expect({out, 0, checked(out).width}, 2 * pairs, false);
+  record_rowwise(out, [=](const Step& step, int row, float* y) {
+    for (int i = 0; i < pairs; i++) {
+      const float angle =
+          step.positions[row] * frequencies[i];  // in float32, as models are trained
+      y[i] = std::cos(angle);
+      y[pairs + i] = std::sin(angle);
+    }
+  });
+}
+
+void Program::rotary(int out, View x, View turns, int head_size) {
+  const int width = checked(out).width, pairs = std::get<2>(turns) / 2;
+  expect(x, width, checked(out).selected);
+  expect(turns, 2 * pairs, checked(out).selected);
+  require(head_size >= 2 * pairs && width % head_size == 0, "the head size does not fit");
+  record_rowwise(out, [=](const Step&, int row, float* y) {
+    for (int head = 0; head < width; head += head_size) {
+      cpu->kernels.rotate(rows_of(x)[row] + head, rows_of(turns)[row], y + head, head_size, pairs);
+    }
+  });
+}
+
+void Program::attention(int out, View q, View k, View v, int layer, float scale,
+                        std::optional<int> window) {
+  const KvLayout& layout = cache_.layout;
+  const size_t width = checked(out).width;
+  const size_t kv_width = checked_product(layout.kv_heads, layout.head_size);
+  require(width % kv_width == 0, "query heads must be a multiple of KV heads");
+  require(layer >= 0 && layer < layout.layers, "there is no such layer");
+  require(!checked(out).selected, "attention needs every row");
+  expect(q, width, false);
+  expect(k, kv_width, false);
+  expect(v, kv_width, false);
+  const int reach = checked_size(window.value_or(kMaxSize));
+  operations_.push_back({out, [=](const Step& step, Rows y) {
+                           cache_.write(*cpu, step, layer, rows_of(k), rows_of(v));
+                           cache_.attend(*cpu, step, layer, rows_of(q), width / kv_width, scale,
+                                         reach, y);
+                         }});
+}
+
+void Program::activation(int out, View x, std::optional<View> factor, Activation kind) {
+  const int width = checked(out).width;
+  expect(x, width, checked(out).selected);
+  if (factor) expect(*factor, width, checked(out).selected);
+  record_rowwise(out, [=](const Step&, int row, float* y) {
+    const float* factors = factor ? rows_of(*factor)[row] : nullptr;
+    cpu->kernels.activate(kind, rows_of(x)[row], factors, y, width);
+  });
+}
+
+void Program::add(int out, View a, View b) {
+  const int width = checked(out).width;
+  expect(a, width, checked(out).selected);
+  expect(b, width, checked(out).selected);
+  record_rowwise(out, [=](const Step&, int row, float* y) {
+    cpu->kernels.add(rows_of(a)[row], rows_of(b)[row], y, width);
+  });
+}
+
+void Program::select_rows(int out, View x) {
+  const int width = checked(out).width;
+  expect(x, width, false);
+  require(checked(out).selected, "the output must be a buffer of selected rows");
+  record_rowwise(out, [=](const Step& step, int row, float* y) {
+    memcpy(y, rows_of(x)[step.selected[row]], width * sizeof(float));
+  });
+}
+
+void Program::run(const std::vector<Span>& spans, const Copies& copies, std::vector<int> selected,
+                  int output, Rows result) {
+  const Step step(spans, std::move(selected), cache_.pages);
+  for (int token : step.tokens) require(token >= 0 && token < token_limit_, "unknown token id");
+  for (int position : step.positions) require(position < position_limit_, "unknown position");
+  require(result.stride == stride_for(checked(output).width), "the result has the wrong width");
+  for (Buffer& buffer : buffers_) {
+    const int count = buffer.selected ? step.selected.size() : step.tokens.size();
+    const size_t stride = stride_for(buffer.width);
+    require(count * stride >> 31 == 0, "the batch is too large");
+    const bool is_output = &buffer == &buffers_[output];
+    require(!is_output || result.count >= count, "the result has too few rows");
+    buffer.rows = {is_output ? result.data : buffer.memory.reserve(count * stride), stride, count};
+  }
+  for (const auto& [from, to] : copies) cache_.copy_page(from, to);
+  for (const Operation& operation : operations_) {
+    const Rows out = buffers_[operation.out].rows;
+    if (out.count > 0) operation.run(step, out);
+  }
+}
+
+}  // namespace umbel

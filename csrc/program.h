@@ -1,0 +1,73 @@
+// A recorded list of operations on buffers, replayed for each batch.
+//
+// Shapes are checked as operations are recorded, and the batch as it arrives.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "kv_cache.h"
+#include "matrix.h"
+
+namespace umbel {
+
+// A buffer's number, a first column and a width.
+using View = std::tuple<int, int, int>;
+using Vector = std::vector<float>;
+using Copies = std::vector<std::pair<int, int>>;
+
+class Program {
+ public:
+  Program(std::shared_ptr<Cpu> cpu, const KvLayout& layout, int pages);
+
+  // A new buffer, with a row for each token of a batch or for each selected one.
+  int buffer(int width, bool selected);
+  static size_t stride_for(int width) { return round_up(checked_size(width), kMaxBlock); }
+
+  // Each of these records an operation that fills the buffer `out`.
+  void embed(int out, std::shared_ptr<Matrix> table, bool by_position);
+  void norm(int out, View x, Vector gain, std::optional<Vector> bias, float epsilon, bool centre);
+  void linear(int out, View x, std::shared_ptr<Matrix> weights, std::optional<Vector> bias);
+  void turns(int out, Vector frequencies);
+  void rotary(int out, View x, View turns, int head_size);
+  void attention(int out, View q, View k, View v, int layer, float scale,
+                 std::optional<int> window);
+  void activation(int out, View x, std::optional<View> factor, Activation kind);
+  void add(int out, View a, View b);
+  void select_rows(int out, View x);
+
+  // Copies pages, in order, then replays the operations, with `result` as the buffer `output`.
+  void run(const std::vector<Span>& spans, const Copies& copies, std::vector<int> selected,
+           int output, Rows result);
+
+  const std::shared_ptr<Cpu> cpu;
+
+ private:
+  struct Buffer {
+    int width;
+    bool selected;
+    Scratch memory;
+    Rows rows;  // of the current step
+  };
+  struct Operation {
+    int out;
+    std::function<void(const Step&, Rows out)> run;
+  };
+
+  const Buffer& checked(int buffer) const;
+  void expect(View view, int width, bool selected) const;
+  Rows rows_of(View view) const;
+  // Records body(row, output row) for every row.
+  template <class Body>
+  void record_rowwise(int out, Body body);
+
+  KvCache cache_;
+  std::vector<Buffer> buffers_;
+  std::vector<Operation> operations_;
+  int token_limit_ = kMaxSize, position_limit_ = kMaxSize;
+};
+
+}  // namespace umbel
