@@ -1,0 +1,55 @@
+"""Umbel reads a prompt once and grows many continuations from it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from umbel.errors import CapacityError, CheckpointError, OptionError, UmbelError
+from umbel.results import Alternative, Completion, Event, Generation
+
+if TYPE_CHECKING:
+    from umbel.api.async_stream import AsyncStream
+    from umbel.api.branch import Branch
+    from umbel.api.info import ModelInfo
+    from umbel.api.language_model import LanguageModel
+    from umbel.api.loading import load
+    from umbel.api.stream import Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Alternative",
+    "AsyncStream",
+    "Branch",
+    "CapacityError",
+    "CheckpointError",
+    "Completion",
+    "Event",
+    "Generation",
+    "LanguageModel",
+    "ModelInfo",
+    "OptionError",
+    "Stream",
+    "UmbelError",
+    "load",
+]
+
+# Imported on first use, so that `import umbel` and `umbel --help` stay quick.
+_MODULE_OF = {
+    "AsyncStream": "async_stream",
+    "Branch": "branch",
+    "LanguageModel": "language_model",
+    "ModelInfo": "info",
+    "Stream": "stream",
+    "load": "loading",
+}
+
+if not TYPE_CHECKING:  # a type checker would take every misspelt name for an attribute
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'umbel' has no attribute {name!r}")
+        return getattr(import_module(f"umbel.api.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from umbel.cli.main import main
+
+main()

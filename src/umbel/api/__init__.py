@@ -1,0 +1,1 @@
+"""The public interface, which wires the layers together."""

@@ -1,0 +1,88 @@
+"""The asyncio forms. Nothing here blocks the event loop, tokenising included."""
+
+import asyncio
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Self
+
+from umbel.api.stream import Start, result_of
+from umbel.results import Event
+
+
+async def _start_in_thread(start: Callable[[], Future[Any]]) -> Future[Any]:
+    """If the task is cancelled meanwhile, so is the work, whenever the thread gets to start it."""
+    started: Future[Future[Any]] = Future()
+
+    def run() -> Future[Any]:
+        started.set_result(start())
+        return started.result()
+
+    try:
+        return await asyncio.to_thread(run)
+    except asyncio.CancelledError:
+        started.add_done_callback(lambda done: done.result().cancel())
+        raise
+
+
+async def outcome_of(start: Callable[[], Future[Any]]) -> Any:
+    return await asyncio.wrap_future(await _start_in_thread(start))
+
+
+class AsyncStream:
+    """An async iterator of events. The work starts when it is first awaited."""
+
+    def __init__(self, start: Start) -> None:
+        self._start = start
+        self._events: asyncio.Queue[Event | None] = asyncio.Queue()
+        self._outcome: Future[Any] | None = None
+        self._ended = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if not self._ended:
+            try:
+                outcome = self._outcome or await self._begin()
+                event = None if self._ended else await self._events.get()
+            except BaseException:
+                await self.aclose()
+                raise
+            if event is not None:
+                return event
+            await self.aclose()
+            if not outcome.cancelled():
+                outcome.result()
+        raise StopAsyncIteration
+
+    async def result(self) -> Any:
+        """Wait for the end, and return what `agenerate` would have."""
+        async for _ in self:
+            pass
+        return result_of(self._outcome)
+
+    async def aclose(self) -> None:
+        """Stop generating and free the pages, within a step."""
+        self._ended = True
+        if self._outcome:
+            self._outcome.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _begin(self) -> Future[Any]:
+        loop, events, start = asyncio.get_running_loop(), self._events, self._start
+
+        def deliver(event: Event | None) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        self._outcome = await _start_in_thread(lambda: start(deliver))
+        self._outcome.add_done_callback(lambda _: deliver(None))
+        weakref.finalize(self, self._outcome.cancel)
+        return self._outcome

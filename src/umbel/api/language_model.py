@@ -1,0 +1,144 @@
+"""A loaded model, and everything that can be asked of it."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, overload
+
+from umbel.api.branch import Branch, Snapshot
+from umbel.api.call import gather, wait
+from umbel.api.info import ModelInfo
+from umbel.api.preparation import Preparer
+from umbel.api.prompts import AnyPrompts, OnePrompt, Prompts, token_id_lists
+from umbel.api.stream import Stream
+from umbel.checkpoints.checkpoint import Checkpoint
+from umbel.decoding.extension import Extension, extend
+from umbel.decoding.sampling import sample
+from umbel.decoding.task import Prompt
+from umbel.engine.thread import EngineThread
+from umbel.errors import OptionError
+from umbel.protocols import Runner
+from umbel.results import Event, Generation
+
+if TYPE_CHECKING:
+    from umbel.api.async_stream import AsyncStream
+
+_PREFILL_OPTIONS = ("attention_mask", "pad_id", "bos_token_id", "parse_special")
+
+
+class LanguageModel:
+    """Made by `umbel.load`. Threads and asyncio tasks can share one, and are batched together.
+
+    A prompt is text, token ids, a list of messages or a branch. A batch is a list of prompts, or a
+    2-D array with `attention_mask=` or `pad_id=`. docs/options.md lists the options.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, runner: Runner, info: ModelInfo) -> None:
+        self.info = info
+        self.tokenizer = checkpoint.tokenizer
+        self.eos_token_ids = list(checkpoint.eos_token_ids)
+        self.vocab_size = info.vocab_size
+        self.context_length = info.context_length
+        self._preparer = Preparer(checkpoint)
+        self._thread = EngineThread(runner)
+        weakref.finalize(self, self._thread.stop)
+
+    @overload
+    def generate(self, prompt: OnePrompt = "", **options: Any) -> Generation: ...
+    @overload
+    def generate(self, prompt: Prompts, **options: Any) -> list[Generation]: ...
+    @overload
+    def generate(self, prompt: AnyPrompts, **options: Any) -> Any: ...
+    def generate(self, prompt: AnyPrompts = "", **options: Any) -> Any:
+        """Continue a prompt. A batch gives a list, in order."""
+        return wait(self._start(prompt, options, None))
+
+    def stream(self, prompt: AnyPrompts = "", **options: Any) -> Stream:
+        """Like `generate`, with an event for each token as it is drawn."""
+        return Stream(partial(self._start, prompt, options))
+
+    @overload
+    async def agenerate(self, prompt: OnePrompt = "", **options: Any) -> Generation: ...
+    @overload
+    async def agenerate(self, prompt: Prompts, **options: Any) -> list[Generation]: ...
+    @overload
+    async def agenerate(self, prompt: AnyPrompts, **options: Any) -> Any: ...
+    async def agenerate(self, prompt: AnyPrompts = "", **options: Any) -> Any:
+        """`generate` for asyncio. Cancelling the task stops the work."""
+        from umbel.api.async_stream import outcome_of  # only these pay for importing asyncio
+
+        return await outcome_of(partial(self._start, prompt, options, None))
+
+    def astream(self, prompt: AnyPrompts = "", **options: Any) -> "AsyncStream":
+        """`stream` for asyncio."""
+        from umbel.api.async_stream import AsyncStream
+
+        return AsyncStream(partial(self._start, prompt, options))
+
+    @overload
+    def prefill(self, prompt: OnePrompt = "", **options: Any) -> Branch: ...
+    @overload
+    def prefill(self, prompt: Prompts, **options: Any) -> list[Branch]: ...
+    @overload
+    def prefill(self, prompt: AnyPrompts, **options: Any) -> Any: ...
+    def prefill(self, prompt: AnyPrompts = "", **options: Any) -> Any:
+        """Read a prompt, and return a branch to build on. A batch gives a list."""
+        for name in options.keys() - _PREFILL_OPTIONS:
+            raise OptionError(f"prefill has no {name}. It takes {', '.join(_PREFILL_OPTIONS)}.")
+        tasks, is_batch = self._preparer.tasks(prompt, options, self._unwrap)
+        extensions = self._extend([(task.prompt, []) for task in tasks])
+        branches = [Branch(self, snapshot) for snapshot, _ in extensions]
+        return branches if is_batch else branches[0]
+
+    def advance(
+        self, branches: Sequence[Branch], tokens: Sequence[Sequence[int]]
+    ) -> list[list[float]]:
+        """Extend each branch by its tokens, in one batch. Returns their log-probabilities.
+
+        If it raises, no branch has changed.
+        """
+        if not isinstance(branches, Sequence) or not all(isinstance(b, Branch) for b in branches):
+            raise OptionError("advance takes a list of branches, and a list of ids for each.")
+        if len(set(branches)) < len(branches):
+            raise OptionError("advance got the same branch twice. Fork it first.")
+        additions = token_id_lists(tokens, len(branches), self.vocab_size)
+        before = [branch._state(self) for branch in branches]
+        moving = [index for index, added in enumerate(additions) if added]
+        for index in moving:
+            self._preparer.check_length(len(before[index].prompt.tokens) + len(additions[index]))
+        extensions = self._extend([(before[index].prompt, additions[index]) for index in moving])
+        logprobs: list[list[float]] = [[] for _ in branches]
+        for index, (snapshot, rest) in zip(moving, extensions, strict=True):
+            first = before[index].logits.item(additions[index][0]) - before[index].log_normaliser
+            logprobs[index] = [first, *rest]
+            branches[index]._snapshot = snapshot
+        return logprobs
+
+    def close(self) -> None:
+        """Stop the engine and free the model. Requests that are still running fail."""
+        self._thread.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<LanguageModel {self.info.source} in {self.info.dtype}>"
+
+    def _unwrap(self, prompt: object) -> object:
+        return prompt._state(self).prompt if isinstance(prompt, Branch) else prompt
+
+    def _start(
+        self, prompt: object, options: dict[str, Any], emit: Callable[[Event], None] | None
+    ) -> Future[Any]:
+        tasks, is_batch = self._preparer.tasks(prompt, options, self._unwrap, emit)
+        futures = self._thread.submit([partial(sample, task) for task in tasks])
+        return gather(futures, as_list=is_batch)
+
+    def _extend(self, work: list[tuple[Prompt, list[int]]]) -> list[tuple[Snapshot, list[float]]]:
+        methods = [partial(extend, prompt, tokens) for prompt, tokens in work]
+        done: list[Extension] = wait(gather(self._thread.submit(methods)))
+        return [(Snapshot(e.prompt, e.logits, e.log_normaliser), e.logprobs) for e in done]

@@ -1,0 +1,68 @@
+"""`load`: a checkpoint, a runner for it, and an engine on that."""
+
+import os
+from typing import Any
+
+from umbel.api.info import ModelInfo
+from umbel.api.language_model import LanguageModel
+from umbel.backends.native.runner import NativeRunner
+from umbel.checkpoints.checkpoint import open_checkpoint
+from umbel.errors import CheckpointError, OptionError
+from umbel.options import LoadOptions
+
+
+def load(source: str | os.PathLike[str], **options: Any) -> LanguageModel:
+    """Open a model by hub name, folder or safetensors file.
+
+    The options are `checkpoint`, `tokenizer`, `chat_template`, `revision`, `dtype`, `device`,
+    `backend`, `threads` and `cache_memory`: see docs/python.md.
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise OptionError(f"source={source!r}: should be a hub name or a path.")
+    settings = LoadOptions.parse(options)
+    checkpoint = open_checkpoint(os.fspath(source), settings)
+    model = checkpoint.architecture
+    dtype: str = settings.dtype
+    if dtype == "auto":
+        dtype = "bfloat16" if checkpoint.dtype == "bfloat16" else "float32"
+    weight_bytes = checkpoint.parameters * (2 if dtype == "bfloat16" else 4)
+    try:
+        runner = NativeRunner(
+            model,
+            checkpoint.weights,
+            dtype=dtype,
+            threads=settings.threads,
+            cache_memory=settings.cache_memory,
+        )
+    except MemoryError:
+        raise CheckpointError(
+            f"{source} needs {weight_bytes / 1e9:.1f} GB in {dtype}, which the system refused. "
+            "Use bfloat16 or a smaller model."
+        ) from None
+    info = ModelInfo(
+        source=os.fspath(source),
+        folder=str(checkpoint.folder),
+        family=model.family,
+        parameters=checkpoint.parameters,
+        dtype=dtype,
+        checkpoint_dtype=checkpoint.dtype,
+        weight_bytes=weight_bytes,
+        layers=len(model.layers),
+        width=model.width,
+        feed_forward_width=model.feed_forward_width,
+        heads=model.heads,
+        kv_heads=model.kv_heads,
+        head_size=model.head_size,
+        context_length=model.context_length,
+        vocab_size=model.vocab_size,
+        tokenizer=checkpoint.tokenizer.description,
+        bos_token_id=checkpoint.bos_token_id,
+        eos_token_ids=checkpoint.eos_token_ids,
+        has_chat_template=checkpoint.chat_template is not None,
+        backend="native",
+        instruction_set=runner.isa,
+        threads=runner.threads,
+        cache_bytes=runner.cache_bytes,
+        cache_tokens=runner.limits.page_count * runner.limits.page_size,
+    )
+    return LanguageModel(checkpoint, runner, info)

@@ -1,0 +1,1 @@
+"""Runners: each turns a batch into logits."""

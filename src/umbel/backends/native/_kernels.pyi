@@ -1,0 +1,79 @@
+import enum
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.protocols import Draw
+
+PAGE_SIZE: int
+MAX_SIZE: int  # of any dimension, and of the pool in pages
+
+_View: TypeAlias = tuple[int, int, int]  # buffer, first column, width
+_Vector: TypeAlias = Sequence[float]
+
+def instruction_sets() -> list[str]: ...
+def choose(
+    cpu: Cpu,
+    logits: NDArray[np.float32],  # [rows, at least vocabulary]
+    vocabulary: int,
+    queries: Sequence[tuple[int, int, Draw | None]],  # row, top, draw
+) -> list[tuple[int, float, list[int]]]: ...  # token or -1, log-normaliser, top ids
+
+class Dtype(enum.Enum):
+    float32 = 0
+    bfloat16 = 1
+
+class Activation(enum.Enum):
+    silu = 0
+    gelu = 1
+    gelu_tanh = 2
+    relu = 3
+
+class Cpu:
+    def __init__(self, isa: str, threads: int, /) -> None: ...
+
+class Matrix:
+    def __init__(self, cpu: Cpu, outputs: int, inputs: int, dtype: Dtype, /) -> None: ...
+    def fill(self, first: int, rows: NDArray[Any]) -> None: ...  # bfloat16 as uint16
+
+class KvLayout:
+    def __init__(self, layers: int, kv_heads: int, head_size: int, dtype: Dtype, /) -> None: ...
+    @property
+    def page_bytes(self) -> int: ...
+
+class Program:
+    def __init__(self, cpu: Cpu, layout: KvLayout, pages: int, /) -> None: ...
+    @staticmethod
+    def stride_for(width: int, /) -> int: ...
+    def buffer(self, width: int, selected: bool, /) -> int: ...
+    def embed(self, out: int, table: Matrix, by_position: bool, /) -> None: ...
+    def norm(
+        self, out: int, x: _View, gain: _Vector, bias: _Vector | None, eps: float, centre: bool, /
+    ) -> None: ...
+    def linear(self, out: int, x: _View, weights: Matrix, bias: _Vector | None, /) -> None: ...
+    def turns(self, out: int, frequencies: _Vector, /) -> None: ...
+    def rotary(self, out: int, x: _View, turns: _View, head_size: int, /) -> None: ...
+    def attention(
+        self,
+        out: int,
+        q: _View,
+        k: _View,
+        v: _View,
+        layer: int,
+        scale: float,
+        window: int | None,
+        /,
+    ) -> None: ...
+    def activation(self, out: int, x: _View, factor: _View | None, kind: Activation, /) -> None: ...
+    def add(self, out: int, a: _View, b: _View, /) -> None: ...
+    def select_rows(self, out: int, x: _View, /) -> None: ...
+    def run(
+        self,
+        spans: Sequence[tuple[Sequence[int], int, Sequence[int]]],  # new tokens, start, pages
+        copies: Sequence[tuple[int, int]],
+        selected: Sequence[int],
+        output: int,
+        result: NDArray[np.float32],  # [at least the output's rows, stride_for(its width)]
+    ) -> None: ...

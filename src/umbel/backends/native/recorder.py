@@ -1,0 +1,111 @@
+"""`Ops` that compute nothing: they record a program, which each step then replays."""
+
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import accumulate
+
+from umbel.backends.native import _kernels
+from umbel.backends.native.packing import PackedWeights
+from umbel.model.architecture import Activation, Attention, Norm, Rotary
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    number: int
+    selected: bool  # it has a row for each selected token, not for each token
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A value of the forward pass."""
+
+    buffer: Buffer
+    first: int
+    width: int
+
+    @property
+    def view(self) -> tuple[int, int, int]:
+        return self.buffer.number, self.first, self.width
+
+
+class Recorder:
+    def __init__(self, program: _kernels.Program, weights: PackedWeights, head_size: int) -> None:
+        self._program = program
+        self._weights = weights
+        self._head_size = head_size
+        self._spare: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
+        self._turns: dict[Rotary, Columns] = {}
+
+    def embed_tokens(self, name: str) -> Columns:
+        return self._embed(name, by_position=False)
+
+    def embed_positions(self, name: str) -> Columns:
+        return self._embed(name, by_position=True)
+
+    def norm(self, x: Columns, name: str, norm: Norm) -> Columns:
+        out = self._like(x)
+        gain, bias = self._weights.vector(name), self._weights.bias(name)
+        centre = norm.kind == "layer"
+        self._program.norm(out.buffer.number, x.view, gain, bias, norm.epsilon, centre)
+        return out
+
+    def linear(self, x: Columns, name: str) -> Columns:
+        return self.linears(x, name)[0]
+
+    def linears(self, x: Columns, *names: str) -> list[Columns]:
+        widths = [self._weights.shape(name)[0] for name in names]
+        out = self._new(sum(widths), x.buffer.selected).buffer
+        matrix, bias = self._weights.matrix(*names), self._weights.bias(*names)
+        self._program.linear(out.number, x.view, matrix, bias)
+        ends = accumulate(widths)
+        return [Columns(out, end - width, width) for end, width in zip(ends, widths, strict=True)]
+
+    def rotary(self, x: Columns, rotary: Rotary) -> Columns:
+        if rotary not in self._turns:
+            self._turns[rotary] = self._new(2 * len(rotary.frequencies), selected=False)
+            self._program.turns(self._turns[rotary].buffer.number, rotary.frequencies)
+        out = self._like(x)
+        self._program.rotary(out.buffer.number, x.view, self._turns[rotary].view, self._head_size)
+        return out
+
+    def attention(
+        self, q: Columns, k: Columns, v: Columns, layer: int, attention: Attention
+    ) -> Columns:
+        out = self._like(q)
+        self._program.attention(
+            out.buffer.number, q.view, k.view, v.view, layer, attention.scale, attention.window
+        )
+        return out
+
+    def activation(self, x: Columns, kind: Activation, factor: Columns | None = None) -> Columns:
+        out = self._like(x)
+        factor_view = factor.view if factor else None
+        self._program.activation(out.buffer.number, x.view, factor_view, _kernels.Activation[kind])
+        return out
+
+    def add(self, a: Columns, b: Columns) -> Columns:
+        out = self._like(a)
+        self._program.add(out.buffer.number, a.view, b.view)
+        return out
+
+    def select_rows(self, x: Columns) -> Columns:
+        out = self._new(x.width, selected=True)
+        self._program.select_rows(out.buffer.number, x.view)
+        return out
+
+    def _embed(self, name: str, *, by_position: bool) -> Columns:
+        out = self._new(self._weights.shape(name)[1], selected=False)
+        self._program.embed(out.buffer.number, self._weights.matrix(name), by_position)
+        return out
+
+    def _like(self, x: Columns) -> Columns:
+        return self._new(x.width, x.buffer.selected)
+
+    def _new(self, width: int, selected: bool) -> Columns:
+        spare = self._spare[width, selected]
+        buffer = Buffer(spare.pop() if spare else self._program.buffer(width, selected), selected)
+        # Once the forward pass drops a value, no later operation can read it. So Python's own
+        # reference counts say when a buffer is free, and all layers share a handful.
+        weakref.finalize(buffer, spare.append, buffer.number)
+        return Columns(buffer, 0, width)

@@ -1,0 +1,69 @@
+"""A model on the CPU: one call into the kernels for each batch."""
+
+import numpy as np
+
+from umbel.backends.native import _kernels, host
+from umbel.backends.native.logits import NativeLogits
+from umbel.backends.native.packing import PackedWeights, storage_dtype
+from umbel.backends.native.recorder import Recorder
+from umbel.errors import OptionError
+from umbel.model.architecture import Architecture
+from umbel.model.forward import forward
+from umbel.model.weights import Weights
+from umbel.protocols import Batch, Limits
+
+# Enough for reading the weights to cost a few percent of a step; more only delays other streams.
+BATCH_ROWS = 256
+
+
+class NativeRunner:
+    def __init__(
+        self,
+        model: Architecture,
+        weights: Weights,
+        *,
+        dtype: str,
+        threads: int | None = None,
+        cache_memory: int | None = None,
+    ) -> None:
+        self.isa = host.instruction_set()
+        self.threads = threads or host.default_threads()
+        layout = _kernels.KvLayout(
+            len(model.layers), model.kv_heads, model.head_size, storage_dtype(dtype)
+        )
+        pages = _page_count(cache_memory, layout.page_bytes, model.context_length)
+        self.limits = Limits(_kernels.PAGE_SIZE, pages, BATCH_ROWS)
+        self.cache_bytes = pages * layout.page_bytes
+        self._cpu = _kernels.Cpu(self.isa, self.threads)
+        try:
+            self._program = _kernels.Program(self._cpu, layout, pages)
+        except MemoryError:
+            raise OptionError(
+                f"The system refused a KV cache of {self.cache_bytes} bytes. Lower cache_memory."
+            ) from None
+        packed = PackedWeights(self._cpu, weights, dtype)
+        self._output = forward(
+            Recorder(self._program, packed, model.head_size), model
+        ).buffer.number
+        self._vocab_size = model.vocab_size
+        self._logits = np.empty((0, self._program.stride_for(model.vocab_size)), np.float32)
+
+    def run(self, batch: Batch) -> NativeLogits:
+        if len(batch.logit_rows) > len(self._logits):
+            self._logits = np.empty((len(batch.logit_rows), self._logits.shape[1]), np.float32)
+        spans = [(tokens[start:], start, pages) for tokens, start, pages in batch.spans]
+        self._program.run(spans, batch.copies, batch.logit_rows, self._output, self._logits)
+        return NativeLogits(self._cpu, self._logits, self._vocab_size)
+
+
+def _page_count(cache_memory: int | None, page_bytes: int, context_length: int) -> int:
+    if cache_memory is None:
+        memory = host.memory_bytes()
+        whole_context = -(-context_length // _kernels.PAGE_SIZE) * page_bytes
+        cache_memory = max(min(2 << 30, memory // 4), min(whole_context, memory // 2))
+    if cache_memory < page_bytes:
+        raise OptionError(
+            f"cache_memory={cache_memory} is less than one page of {_kernels.PAGE_SIZE} tokens. "
+            f"Give this model at least {page_bytes} bytes."
+        )
+    return min(cache_memory // page_bytes, _kernels.MAX_SIZE)

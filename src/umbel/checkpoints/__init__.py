@@ -1,0 +1,1 @@
+"""From files on disk to an architecture, named weights and a tokenizer."""

@@ -1,0 +1,97 @@
+"""The tensors of a folder's safetensors file, or of its shards."""
+
+import json
+import os
+import weakref
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from umbel.checkpoints.files import Fields, read_fields
+from umbel.errors import CheckpointError
+from umbel.model.weights import Tensor
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "F64": np.dtype(np.float64),
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
+
+
+class _Index(Fields):
+    weight_map: dict[str, str]
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the files that should hold the weights. They may not all be there."""
+    if (folder / SINGLE).is_file() or not (folder / INDEX).is_file():
+        return [SINGLE]
+    names = sorted(set(read_fields(folder / INDEX, _Index).weight_map.values()))
+    for name in names:
+        if Path(name).name != name:
+            raise CheckpointError(f"{folder / INDEX} names {name}, which is outside its folder.")
+    return names
+
+
+def read_tensors(paths: list[Path]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        for name, tensor in _File(path).tensors().items():
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise CheckpointError(f"{name} is in {path} and in another shard. Remove one.")
+    return tensors
+
+
+class _File:
+    """The library checks the file. Rows are then read directly: its slices read the whole tensor,
+    and a memory map would count the file against the process a second time."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing. Copy or download it again.")
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            with safe_open(path, framework="numpy", backend="pread"):
+                pass
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
+        except SafetensorError as error:
+            if os.pread(self._descriptor, 23, 0) == b"version https://git-lfs":
+                raise CheckpointError(f"{path} is a Git LFS pointer. Run git lfs pull.") from None
+            raise CheckpointError(
+                f"{path} is cut off or is not a safetensors file ({error}). "
+                "Delete it, and copy or download it again."
+            ) from None
+
+    def tensors(self) -> dict[str, Tensor]:
+        length = int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
+        header = json.loads(os.pread(self._descriptor, length, 8))
+        header.pop("__metadata__", None)
+        return {name: self._tensor(entry, 8 + length) for name, entry in header.items()}
+
+    def _tensor(self, entry: dict[str, Any], data_start: int) -> Tensor:
+        shape, dtype = tuple(entry["shape"]), DTYPES.get(entry["dtype"])
+
+        def read(start: int, stop: int) -> NDArray[Any]:
+            rows = np.empty((stop - start, *shape[1:]), dtype)
+            offset = data_start + entry["data_offsets"][0] + start * prod(shape[1:]) * rows.itemsize
+            unread = rows.reshape(-1).view(np.uint8).data
+            while unread:
+                count = os.preadv(self._descriptor, [unread], offset)
+                if count == 0:
+                    raise CheckpointError(f"{self._path} shrank as it was read. Load it again.")
+                unread, offset = unread[count:], offset + count
+            return rows
+
+        return Tensor(shape, entry["dtype"] if dtype is None else dtype.name, read)

@@ -1,0 +1,1 @@
+"""The `umbel` command: parses a command line and prints results."""

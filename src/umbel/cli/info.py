@@ -1,0 +1,60 @@
+"""`umbel info`."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+import umbel
+from umbel.cli.flags import model_arguments, model_flags
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def info(as_json: bool, **flags: Any) -> None:
+    """Show a model's shape, size and tokenizer, and how it runs here."""
+    source, options = model_arguments(flags)
+    with umbel.load(source, **options) as model:
+        if as_json:
+            click.echo(json.dumps(asdict(model.info)))
+            return
+        for label, value in _describe(model).items():
+            click.echo(f"{label:<17}{value}")
+
+
+info.params += model_flags()
+
+
+def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
+    facts = model.info
+
+    def token(id: int) -> str:
+        return f"{model.tokenizer.token_bytes(id).decode(errors='replace')!r} ({id})"
+
+    stored = (
+        "" if facts.checkpoint_dtype == facts.dtype else f", stored as {facts.checkpoint_dtype}"
+    )
+    return {
+        "Model": facts.source,
+        "Folder": facts.folder,
+        "Family": facts.family,
+        "Parameters": f"{facts.parameters:,}",
+        "Weights": f"{_size(facts.weight_bytes)} in {facts.dtype}{stored}",
+        "Layers": facts.layers,
+        "Width": f"{facts.width} (feed-forward {facts.feed_forward_width})",
+        "Heads": f"{facts.heads} of size {facts.head_size} ({facts.kv_heads} for keys and values)",
+        "Context": f"{facts.context_length:,} tokens",
+        "Tokenizer": f"{facts.tokenizer}, {facts.vocab_size:,} tokens",
+        "Start token": "none" if facts.bos_token_id is None else token(facts.bos_token_id),
+        "End tokens": ", ".join(map(token, facts.eos_token_ids)) or "none",
+        "Chat template": "yes" if facts.has_chat_template else "no",
+        "Back end": facts.backend,
+        "Instruction set": facts.instruction_set,
+        "Threads": facts.threads,
+        "KV cache": f"up to {_size(facts.cache_bytes)}, {facts.cache_tokens:,} tokens",
+    }
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -1,0 +1,69 @@
+"""Prints completions as they grow."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from umbel.results import Event
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclass
+class Sample:
+    heading: str
+    echo: str
+    text: str = ""
+    finished: bool = False
+
+
+def visible(text: str) -> str:
+    """Text that cannot steer a terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def blank_samples(echoes: Sequence[str], n: int) -> list[Sample]:
+    """`echoes` has what to print before the completions of each prompt."""
+    return [
+        Sample(_heading(prompt, len(echoes), index, n), echo)
+        for prompt, echo in enumerate(echoes)
+        for index in range(n)
+    ]
+
+
+def grow(samples: Sequence[Sample], events: Iterable[Event], n: int) -> Iterator[None]:
+    """Apply the events, yielding after each."""
+    for event in events:
+        sample = samples[event.prompt_index * n + event.index]
+        sample.text += event.text
+        sample.finished = event.finish_reason is not None
+        yield
+
+
+def print_in_order(samples: Sequence[Sample], updates: Iterable[None]) -> None:
+    """The first unfinished sample streams, and the later ones wait their turn."""
+    more = iter(updates)
+    show = visible if sys.stdout.isatty() else str
+    for sample in samples:
+        _write("\n" * (sample is not samples[0]) + sample.heading + show(sample.echo))
+        written = 0
+        try:
+            while True:
+                _write(show(sample.text[written:]))
+                written = len(sample.text)
+                if sample.finished or next(more, True):
+                    break
+        finally:
+            _write("\n")
+
+
+def _heading(prompt: int, prompts: int, index: int, n: int) -> str:
+    heading = f"=== Prompt {prompt + 1} ===\n" if prompts > 1 and index == 0 else ""
+    return heading + (f"=== Sample {index + 1} ===\n" if n > 1 else "")
+
+
+def _write(text: str) -> None:
+    if text:
+        sys.stdout.write(text)
+        sys.stdout.flush()

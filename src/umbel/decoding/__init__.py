@@ -1,0 +1,1 @@
+"""Decoding methods, and what they share. Knows no pages and no back end."""

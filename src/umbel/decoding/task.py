@@ -1,0 +1,34 @@
+"""One prompt, with everything that a method needs to continue it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from umbel.options import Options
+from umbel.protocols import Branch, Lease, Tree
+from umbel.results import Event
+from umbel.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: tuple[int, ...]
+    lease: Lease | None = None  # on a branch with just these tokens
+
+    def root(self, tree: Tree, *, use_cache: bool = True) -> Branch:
+        if self.lease and use_cache:
+            return tree.fork(self.lease.branch)
+        return tree.plant(self.tokens, use_cache=use_cache)
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: Prompt
+    index: int  # in the batch
+    seed: int
+    options: Options
+    max_tokens: int  # the option, or less at the context's edge
+    end_tokens: frozenset[int]
+    tokenizer: Tokenizer
+    vocab_size: int
+    spellable: bytes | None  # a mask of the ids that the tokenizer has, unless it has them all
+    emit: Callable[[Event], None] | None

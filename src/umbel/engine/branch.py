@@ -1,0 +1,106 @@
+"""A token sequence and the pages that cache it."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import blake2b
+
+from umbel.engine.pages import PagePool
+
+
+class PagedBranch:
+    """The tokens are the truth. The pages may be dropped whenever no batch is running."""
+
+    def __init__(self, pool: PagePool, tokens: Sequence[int], *, use_cache: bool = True) -> None:
+        self.tokens = list(tokens)
+        self.use_cache = use_cache
+        self.computed = 0  # how many tokens have their keys and values in `pages`
+        self.pages: list[int] = []  # any beyond those tokens are reserved, and not shared
+        self._pool = pool
+        self._digests: list[bytes] = []  # of the prefix that each full page ends
+
+    def fork(self) -> "PagedBranch":
+        child = PagedBranch(self._pool, self.tokens, use_cache=self.use_cache)
+        child.computed = self.computed
+        child.pages = self.pages[: self._pool.pages_for(self.computed)]
+        child._digests = self._digests.copy()
+        for page in child.pages:
+            self._pool.hold(page)
+        return child
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.tokens.extend(tokens)
+
+    def truncate(self, length: int) -> None:
+        del self.tokens[length:]
+        del self._digests[length // self._pool.page_size :]
+        self._rewind(min(length, self.computed))
+
+    def drop_pages(self) -> None:
+        self._rewind(0)
+
+    def seek(self, position: int) -> None:
+        """Bring `computed` as close to `position` as the prefix index allows, and not past it."""
+        if self.computed > position:
+            self._rewind(position)
+        while self.computed < position and (digest := self.next_digest()):
+            page = self._pool.find(digest)
+            if page is None:
+                return
+            index = self.computed // self._pool.page_size
+            self._adopt(index, page)
+            self.computed = min((index + 1) * self._pool.page_size, position)
+
+    def next_digest(self) -> bytes | None:
+        """The index key of the next page to compute, if the branch has the tokens to fill it."""
+        index, size = self.computed // self._pool.page_size, self._pool.page_size
+        if not self.use_cache or (index + 1) * size > len(self.tokens):
+            return None
+        return self._digest(index)
+
+    def pages_needed(self, end: int) -> int:
+        """How many of the pool's available pages `reserve(end)` takes."""
+        index = self.computed // self._pool.page_size
+        shared = index < len(self.pages) and self._pool.holders(self.pages[index]) > 1
+        return max(self._pool.pages_for(end) - len(self.pages), 0) + shared
+
+    def reserve(self, end: int) -> list[tuple[int, int]]:
+        """Get writable pages up to token `end`. Returns the copies to make before writing."""
+        copies = []
+        index = self.computed // self._pool.page_size
+        if index < len(self.pages) and not self._pool.is_writable(source := self.pages[index]):
+            # Released first, so that a pool with no other page gives this one back, unindexed.
+            self._pool.release(source)
+            self.pages[index] = self._pool.allocate()
+            if self.pages[index] != source:
+                copies.append((source, self.pages[index]))
+        while len(self.pages) < self._pool.pages_for(end):
+            self.pages.append(self._pool.allocate())
+        return copies
+
+    def commit(self, end: int) -> None:
+        """Record that tokens up to `end` are computed, and index the pages that they filled."""
+        size = self._pool.page_size
+        if self.use_cache:
+            for index in range(self.computed // size, end // size):
+                self._adopt(index, self._pool.publish(self.pages[index], self._digest(index)))
+        self.computed = end
+
+    def _adopt(self, index: int, page: int) -> None:
+        self._pool.hold(page)
+        for replaced in self.pages[index : index + 1]:
+            self._pool.release(replaced)
+        self.pages[index : index + 1] = [page]
+
+    def _rewind(self, computed: int) -> None:
+        self.computed = computed
+        # Last page first, so that the cache evicts a sequence from its end.
+        while len(self.pages) > self._pool.pages_for(computed):
+            self._pool.release(self.pages.pop())
+
+    def _digest(self, index: int) -> bytes:
+        size = self._pool.page_size
+        for start in range(len(self._digests) * size, (index + 1) * size, size):
+            before = self._digests[-1] if self._digests else b""
+            tokens = array("q", self.tokens[start : start + size]).tobytes()
+            self._digests.append(blake2b(before + tokens, digest_size=32).digest())
+        return self._digests[index]

@@ -1,0 +1,90 @@
+"""The step loop: schedule, run, hand back. For one thread only; see `EngineThread`."""
+
+from collections import deque
+from concurrent.futures import Future
+from typing import Any
+
+from umbel.engine.leases import Leases
+from umbel.engine.pages import PagePool
+from umbel.engine.request import Question, Request
+from umbel.engine.scheduler import Plan, schedule
+from umbel.protocols import Answer, Batch, Method, Query, Runner, Span
+
+
+class Engine:
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.pool = PagePool(runner.limits.page_size, runner.limits.page_count)
+        self.leases = Leases()
+        self.running: list[Request] = []  # oldest first
+        self._waiting: deque[Request] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self._waiting)
+
+    def add(self, method: Method[Any], future: Future[Any]) -> None:
+        self._waiting.append(Request(method, future, self.pool, self.leases))
+
+    def step(self) -> None:
+        self.leases.collect()
+        self._admit()
+        if not self.running:
+            return
+        plan = schedule(self.running, self.leases, self.pool, self.runner.limits.batch_rows)
+        try:
+            self._run(plan)
+        except Exception as error:
+            for request in {work.request for work in plan.work.values()}:
+                request.abort(error)
+        else:
+            self._hand_back(plan)
+        self.running = [request for request in self.running if not request.ended]
+
+    def abort_all(self, error: BaseException) -> None:
+        for request in [*self.running, *self._waiting]:
+            if not request.ended:
+                request.abort(error)
+        self.running.clear()
+        self._waiting.clear()
+
+    def _admit(self) -> None:
+        for request in self.running:
+            if request.future.cancelled():
+                request.abort()
+        self.running = [request for request in self.running if not request.ended]
+        while self._waiting and len(self.running) < self.runner.limits.batch_rows:
+            request = self._waiting.popleft()
+            request.abort() if request.future.cancelled() else request.resume(None)
+            if not request.ended:
+                self.running.append(request)
+
+    def _run(self, plan: Plan) -> None:
+        """Run the planned rows, and add a reading for every query that they reach."""
+        spans: list[Span] = []
+        logit_rows: dict[int, int] = {}  # from a row of the batch to its row of logits
+        queries: list[tuple[int, Query]] = []
+        askers: list[Question] = []
+        first_row = 0
+        for branch, (_, question, end) in plan.work.items():
+            spans.append(Span(tuple(branch.tokens[:end]), branch.computed, tuple(branch.pages)))
+            for query in question.queries[len(question.readings) :]:
+                if query.position >= end:
+                    break
+                row = first_row + query.position - branch.computed
+                queries.append((logit_rows.setdefault(row, len(logit_rows)), query))
+                askers.append(question)
+            first_row += end - branch.computed
+        logits = self.runner.run(Batch(tuple(spans), tuple(plan.copies), tuple(logit_rows)))
+        for question, reading in zip(askers, logits.read(queries), strict=True):
+            question.readings.append(reading)
+
+    def _hand_back(self, plan: Plan) -> None:
+        answers: dict[Request, list[Answer]] = {}
+        for branch, (request, question, end) in plan.work.items():
+            question.rows_run += end - branch.computed
+            branch.commit(end)
+            if end == question.end:
+                answers.setdefault(request, []).append(request.close_question(question))
+        for request, completed in answers.items():
+            request.resume(completed)

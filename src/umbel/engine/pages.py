@@ -1,0 +1,78 @@
+"""The pool of KV pages and its prefix index. Only page numbers live here."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+
+class PageCounts(NamedTuple):
+    free: int
+    cached: int  # held by no branch, but still in the prefix index
+    held: int
+
+
+class PagePool:
+    def __init__(self, page_size: int, total: int) -> None:
+        self.page_size = page_size
+        self.total = total
+        # Freed pages are reused before untouched ones, which take no memory yet.
+        self._untouched = 0
+        self._freed: list[int] = []
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._holders: dict[int, int] = {}
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def counts(self) -> PageCounts:
+        free = self.total - self._untouched + len(self._freed)
+        return PageCounts(free, len(self._cached), len(self._holders))
+
+    @property
+    def available(self) -> int:
+        return self.total - len(self._holders)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def holders(self, page: int) -> int:
+        return self._holders.get(page, 0)
+
+    def is_writable(self, page: int) -> bool:
+        return self._holders[page] == 1 and page not in self._digest_of
+
+    def allocate(self) -> int:
+        """A page with one holder. One must be `available`."""
+        if self._freed:
+            page = self._freed.pop()
+        elif self._untouched < self.total:
+            page = self._untouched
+            self._untouched += 1
+        else:
+            page, _ = self._cached.popitem(last=False)
+            del self._page_of[self._digest_of.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def hold(self, page: int) -> None:
+        self._cached.pop(page, None)
+        self._holders[page] = self.holders(page) + 1
+
+    def release(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page] > 0:
+            return
+        del self._holders[page]
+        if page in self._digest_of:
+            self._cached[page] = None
+        else:
+            self._freed.append(page)
+
+    def find(self, digest: bytes) -> int | None:
+        """The page that ends the prefix with this digest."""
+        return self._page_of.get(digest)
+
+    def publish(self, page: int, digest: bytes) -> int:
+        """Index a full page. Returns it, or the equal page that was there first."""
+        indexed = self._page_of.setdefault(digest, page)
+        self._digest_of[indexed] = digest
+        return indexed

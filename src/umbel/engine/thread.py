@@ -1,0 +1,80 @@
+"""The thread that owns an engine, and the way in for every other thread."""
+
+import atexit
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeAlias
+
+from umbel.engine.engine import Engine
+from umbel.errors import UmbelError
+from umbel.protocols import Method, Result, Runner
+
+_Requests: TypeAlias = list[tuple[Method[Any], Future[Any]]]
+
+
+class EngineThread:
+    def __init__(self, runner: Runner) -> None:
+        # SimpleQueue.put is reentrant, so finalisers may call it. None ends the thread.
+        self._inbox: SimpleQueue[_Requests | None] = SimpleQueue()
+        self._gate = threading.Lock()  # no request slips in after the last look at the inbox
+        self._ended: str | None = None
+        self._process = os.getpid()
+        self.engine: Engine | None = Engine(runner)  # let go at the end, and the model with it
+        self._thread = threading.Thread(target=self._serve, name="umbel-engine", daemon=True)
+        self._thread.start()
+        # The interpreter must not shut down under a step that has let go of the GIL.
+        atexit.register(self.close)
+
+    def submit(self, methods: Sequence[Method[Result]]) -> list[Future[Result]]:
+        """Start methods together. Cancelling a future stops its method before the next step."""
+        if os.getpid() != self._process:
+            raise UmbelError("A model does not survive a fork. Load it in the child process.")
+        futures: list[Future[Result]] = [Future() for _ in methods]
+        with self._gate:
+            if self._ended:
+                raise UmbelError(self._ended)
+            self._inbox.put(list(zip(methods, futures, strict=True)))
+        return futures
+
+    def stop(self) -> None:
+        """Fail the requests that are left, and end after this step. Safe in a finaliser."""
+        self._inbox.put(None)
+
+    def close(self) -> None:
+        """Stop, and wait for it."""
+        self.stop()
+        if os.getpid() == self._process and threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        engine = self.engine
+        assert engine is not None
+        reason = "The model is closed. Load it again."
+        try:
+            while self._receive_all(engine):
+                engine.step()
+        except BaseException as error:
+            reason = f"The engine failed with {error!r}. Load the model again."
+            raise
+        finally:
+            with self._gate:
+                self._ended = reason
+            while not self._inbox.empty():
+                self._receive(engine)
+            engine.abort_all(UmbelError(reason))
+            self.engine = None
+
+    def _receive_all(self, engine: Engine) -> bool:
+        """Take what has arrived, and wait if there is nothing to do. False if told to end."""
+        count = self._inbox.qsize() or int(not engine.busy)
+        return all(self._receive(engine) for _ in range(count))
+
+    def _receive(self, engine: Engine) -> bool:
+        """Wait for one message and act on it. False if it says to end."""
+        message = self._inbox.get()
+        for method, future in message or ():
+            engine.add(method, future)
+        return message is not None

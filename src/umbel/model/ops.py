@@ -1,0 +1,39 @@
+"""The operations that a back end provides."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from umbel.model.architecture import Activation, Attention, Norm, Rotary
+
+Value = TypeVar("Value")
+
+
+class Ops(Protocol[Value]):
+    """Operations on one batch. A value is [rows, width], with a row for each new token.
+
+    Weights go by name. A norm or matrix called `name` has the bias `name.bias`, if that exists.
+    """
+
+    def embed_tokens(self, name: str) -> Value: ...
+
+    def embed_positions(self, name: str) -> Value: ...
+
+    def norm(self, x: Value, name: str, norm: Norm) -> Value: ...
+
+    def linear(self, x: Value, name: str) -> Value: ...
+
+    def linears(self, x: Value, *names: str) -> Sequence[Value]:
+        """Several linear layers on one input, which a back end may run as one."""
+
+    def rotary(self, x: Value, rotary: Rotary) -> Value: ...
+
+    def attention(self, q: Value, k: Value, v: Value, layer: int, attention: Attention) -> Value:
+        """Store `k` and `v` in the layer's cache, then attend to each row's own sequence."""
+
+    def activation(self, x: Value, kind: Activation, factor: Value | None = None) -> Value:
+        """kind(x) * factor"""
+
+    def add(self, a: Value, b: Value) -> Value: ...
+
+    def select_rows(self, x: Value) -> Value:
+        """Keep the rows that need logits."""

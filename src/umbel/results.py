@@ -1,0 +1,63 @@
+"""What generation returns."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Alternative:
+    """One of the likeliest tokens at a position."""
+
+    id: int
+    text: str  # bytes that are not a whole character show as \xNN
+    logprob: float
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """One continuation of a prompt. Log-probabilities are the raw model's, at temperature 1."""
+
+    text: str
+    tokens: list[int]  # without the end token, but with those of a stop string
+    logprobs: list[float]
+    top_logprobs: list[list[Alternative]] | None
+    finish_reason: FinishReason
+    end_token: int | None
+    end_logprob: float | None
+    stop_string: str | None
+    score: float  # the sum of `logprobs` and `end_logprob`
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """The completions of one prompt."""
+
+    prompt_tokens: list[int]
+    completions: list[Completion]
+    seed: int  # repeats this generation when given with this prompt alone
+    cached_tokens: int
+    prompt_logprobs: list[float | None] | None = None
+
+    @property
+    def text(self) -> str:
+        """The first completion's text."""
+        return self.completions[0].text
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, ready for JSON."""
+        return {"text": self.text, **asdict(self)}
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """What one step added to one completion. A completion's last event has a `finish_reason`."""
+
+    index: int  # of the completion
+    text: str  # empty while a character or a possible stop string is incomplete
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[list[Alternative]] | None = None
+    finish_reason: FinishReason | None = None
+    prompt_index: int = 0  # in a batch

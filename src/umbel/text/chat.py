@@ -1,0 +1,78 @@
+"""Messages to token ids, through a chat template."""
+
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from umbel.errors import OptionError
+from umbel.text.tokenizer import Tokenizer
+
+Message: TypeAlias = Mapping[str, Any]
+
+
+class ChatTemplate:
+    """Only the template can write a special token. In a message, one stays text."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, variables: Mapping[str, str]) -> None:
+        self._source = source
+        self._tokenizer = tokenizer
+        self._variables = variables  # bos_token and the like
+        self._id_of = {text: token for token, text in tokenizer.special_tokens.items()}
+        longest_first = sorted(self._id_of, key=len, reverse=True)
+        self._special = f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})"
+
+    def encode(self, messages: Sequence[Message]) -> list[int]:
+        """The conversation, ending where the assistant's next turn begins."""
+        secret = secrets.token_hex(16)
+
+        def disguise(text: str) -> str:
+            return re.sub(self._special, lambda m: f"{secret}x{self._id_of[m[0]]}x", text)
+
+        def reveal(text: str) -> str:
+            specials = self._tokenizer.special_tokens
+            return re.sub(rf"{secret}x(\d+)x", lambda m: specials[int(m[1])], text)
+
+        disguised = [_map_strings(_checked(m, i), disguise) for i, m in enumerate(messages)]
+        try:
+            text = self._render(messages=disguised, add_generation_prompt=True, **self._variables)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise OptionError(
+                f"The chat template failed: {reveal(str(error))}. "
+                "Change the messages, or give another chat_template."
+            ) from None
+        pieces = re.split(self._special, text)  # text, special token, text, ...
+        parts = [self._id_of[piece] if i % 2 else reveal(piece) for i, piece in enumerate(pieces)]
+        return self._tokenizer.encode_marked(parts)
+
+    @cached_property
+    def _render(self) -> Callable[..., str]:
+        from umbel.text.sandbox import compile_template  # only chats pay for importing Jinja
+
+        return compile_template(self._source)
+
+
+def _checked(message: Message, number: int) -> dict[str, Any]:
+    """The message, with its content as one string."""
+    content = message.get("content")
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(message.get("role"), str) or not isinstance(content, str):
+        raise OptionError(
+            f'Message {number} needs text for its "role" and "content", as in '
+            '{"role": "user", "content": "Hi"}.'
+        )
+    return {**message, "content": content}
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,0 +1,143 @@
+"""A tokenizer.json, run by the `tokenizers` library."""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from umbel.errors import OptionError
+from umbel.text.tokenizer import Tokenizer
+
+
+def _byte_alphabet() -> dict[str, bytes]:
+    """GPT-2's spelling of bytes: printable Latin-1 as itself, the others from U+0100 on."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    others = sorted(set(range(256)) - printable)
+    alphabet = {chr(byte): bytes([byte]) for byte in printable}
+    return alphabet | {chr(256 + i): bytes([byte]) for i, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()
+_SECRET = secrets.token_hex(16)
+
+
+def _alias(token: int) -> str:
+    """A spelling of a special token that no user can type."""
+    return f"<{_SECRET}{token}>"
+
+
+def _decoder_kinds(decoder: dict[str, Any]) -> Iterator[str]:
+    yield decoder["type"]
+    for step in decoder.get("decoders", ()):
+        yield from _decoder_kinds(step)
+
+
+class JsonTokenizer(Tokenizer):
+    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+        # A file may carry the padding and truncation of its training run.
+        inner.no_padding()
+        inner.no_truncation()
+        self._inner = inner
+        self._added = inner.get_added_tokens_decoder()
+        self.special_tokens = {i: t.content for i, t in sorted(self._added.items()) if t.special}
+        ids = set(inner.get_vocab().values())
+        self.size = max(ids, default=-1) + 1
+        self._missing = set(range(self.size)) - ids if len(ids) < self.size else set()
+        state = inner.decoder.__getstate__() if inner.decoder else '{"type": null}'
+        kinds = set(_decoder_kinds(json.loads(state)))
+        self._byte_level, self._byte_fallback = "ByteLevel" in kinds, "ByteFallback" in kinds
+        self.description = ("byte-level " if self._byte_level else "") + type(inner.model).__name__
+        self._bytes: dict[int, bytes] = {}
+        self.adds_leading_space = not self._byte_level and self._drops_leading_space()
+
+    def encode(self, text: str, *, parse_special: bool = True) -> list[int]:
+        typed = any(special in text for special in self.special_tokens.values())
+        encoding = self._encode(self._plain if typed and not parse_special else self._inner, text)
+        ids: list[int] = encoding.ids
+        added = encoding.special_tokens_mask
+        # The tokenizer added BOS, and the text began with one too.
+        if len(ids) > 1 and ids[0] == ids[1] and added[0] and not added[1]:
+            return ids[1:]
+        return ids
+
+    def encode_marked(self, parts: Sequence[str | int]) -> list[int]:
+        text = "".join(self.special_tokens[p] if isinstance(p, int) else p for p in parts)
+        ids: list[int] = self._encode(self._inner, text, add_special_tokens=False).ids
+        if [i for i in ids if i in self.special_tokens] == [p for p in parts if isinstance(p, int)]:
+            return ids
+        # Some text spells a special token. Encoding the parts one by one would change the spaces at
+        # their edges, so the real special tokens go by aliases in a tokenizer that knows no others.
+        marked, token_of = self._marked
+        text = "".join(_alias(p) if isinstance(p, int) else p for p in parts)
+        return [
+            token_of.get(i, i) for i in self._encode(marked, text, add_special_tokens=False).ids
+        ]
+
+    def token_bytes(self, token: int) -> bytes:
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def missing_ids(self) -> Collection[int]:
+        return self._missing
+
+    def _spell(self, token: int) -> bytes:
+        piece: str | None = self._inner.id_to_token(token)
+        if piece is None:
+            return b""
+        if token in self.special_tokens:
+            return piece.encode()
+        if self._byte_level:
+            spelled = token not in self._added and all(char in _BYTE_OF for char in piece)
+            return b"".join(_BYTE_OF[char] for char in piece) if spelled else piece.encode()
+        if self._byte_fallback and re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        # Decoders treat a text's first token apart, so decode this one after another.
+        once, twice = self._inner.decode([token]), self._inner.decode([token, token])
+        return bytes(twice[len(once) :].encode())
+
+    def _drops_leading_space(self) -> bool:
+        for token in self._inner.encode("a a", add_special_tokens=False).ids:
+            if self.token_bytes(token).startswith(b" "):
+                return not self._inner.decode([token]).startswith(" ")
+        return False
+
+    @staticmethod
+    def _encode(inner: tokenizers.Tokenizer, text: str, **options: bool) -> tokenizers.Encoding:
+        try:
+            text.encode()
+            return inner.encode(text, **options)
+        except UnicodeEncodeError as error:
+            raise OptionError(
+                f"The prompt is not valid Unicode: {text[error.start]!r} at index {error.start}. "
+                "Decode its source with the right encoding."
+            ) from None
+        except Exception as error:  # the library raises nothing narrower
+            raise OptionError(f"The tokenizer cannot encode the prompt: {error}.") from error
+
+    def _copy_without_specials(self) -> tokenizers.Tokenizer:
+        # A copy, since this switch is state of the whole tokenizer, which threads share.
+        copy = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        copy.encode_special_tokens = True
+        return copy
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        return self._copy_without_specials()
+
+    @cached_property
+    def _marked(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
+        """A tokenizer that knows the aliases, and the real id for each alias's id."""
+        marked = self._copy_without_specials()
+        marked.add_tokens([self._alias_token(token) for token in self.special_tokens])
+        return marked, {marked.token_to_id(_alias(token)): token for token in self.special_tokens}
+
+    def _alias_token(self, token: int) -> tokenizers.AddedToken:
+        real = self._added[token]
+        return tokenizers.AddedToken(
+            _alias(token), lstrip=real.lstrip, rstrip=real.rstrip, normalized=real.normalized
+        )

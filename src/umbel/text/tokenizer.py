@@ -1,0 +1,51 @@
+"""What Umbel needs of a tokenizer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from operator import index
+
+from umbel.errors import OptionError
+
+
+class Tokenizer(ABC):
+    """Text is the concatenation of its tokens' bytes, so streamed and whole decoding agree."""
+
+    description: str
+    size: int  # one more than the highest id
+    special_tokens: Mapping[int, str]
+    # True where encoding puts a space before the text, as SentencePiece does.
+    adds_leading_space: bool
+
+    @abstractmethod
+    def encode(self, text: str, *, parse_special: bool = True) -> list[int]:
+        """A prompt's ids, with BOS if the tokenizer adds one."""
+
+    @abstractmethod
+    def encode_marked(self, parts: Sequence[str | int]) -> list[int]:
+        """Encode plain texts and the special tokens between them as one text. Adds no BOS."""
+
+    @abstractmethod
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the middle of a text. Empty for an id with no token."""
+
+    @abstractmethod
+    def missing_ids(self) -> Collection[int]:
+        """The ids below `size` that have no token."""
+
+    def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
+        """The text of `ids`. Bytes that are not UTF-8 become U+FFFD."""
+        pieces = []
+        at_start = self.adds_leading_space
+        for token in map(index, ids):
+            if not 0 <= token < self.size:
+                raise OptionError(f"Token id {token} is unknown: ids are 0 to {self.size - 1}.")
+            if token not in self.special_tokens:
+                pieces.append(self.token_bytes(token).removeprefix(b" " if at_start else b""))
+                at_start = False
+            elif not skip_special:
+                pieces.append(self.token_bytes(token))
+        return b"".join(pieces).decode(errors="replace")
+
+    def token_text(self, token: int) -> str:
+        r"""One token, for display. Bytes that are not a whole character show as \xNN."""
+        return self.token_bytes(token).decode(errors="backslashreplace")
