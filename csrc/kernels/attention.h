@@ -86,7 +86,7 @@ class Attention {
   // Pages lie far apart, where the hardware's prefetcher cannot follow.
   static void prefetch(Product<Format>& p, const Word* upcoming, int rows) {
     p.upcoming = reinterpret_cast<const char*>(upcoming);
-    const int vectors = rows <= 2 ? kWideVectors : kPanelVectors;
+    const int vectors = rows <= kThinRows ? kWideVectors : kPanelVectors;
     p.upcoming_stride = least(vectors * kLanes, p.step_stride) * sizeof(Word) / row_tiles(rows);
   }
 

@@ -21,11 +21,18 @@ void linear(const LinearTask& task) {
   p.output = task.output;
   p.output_stride = task.output_stride;
   p.steps = task.steps;
-  // The tiles of one strip share the work of fetching the next, so memory is never idle.
-  const size_t strip_width = task.rows <= 2 ? kBlock : kPanel;
-  p.upcoming = reinterpret_cast<const char*>(task.weights + strip_width * task.steps);
-  p.upcoming_stride = strip_width * sizeof(Word) / row_tiles(task.rows);
-  multiply(p, task.rows, task.blocks * kWideVectors);
+  const int strip_width = task.rows <= kThinRows ? kBlock : kPanel;
+  for (int left = task.blocks * kBlock / strip_width; left > 0; left--) {
+    // The tiles of one strip share the work of fetching the next, so memory is never idle. What
+    // follows the last strip is another thread's.
+    const Word* next = p.weights + size_t{1} * strip_width * task.steps;
+    p.upcoming = reinterpret_cast<const char*>(left > 1 ? next : p.weights);
+    p.upcoming_stride = left > 1 ? strip_width * sizeof(Word) / row_tiles(task.rows) : 0;
+    multiply(p, task.rows, strip_width / kLanes);
+    p.weights = next;
+    p.output += strip_width;
+    if (p.initial) p.initial += strip_width;
+  }
 }
 
 }  // namespace

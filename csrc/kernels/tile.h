@@ -38,8 +38,6 @@ struct Bfloat16 : Float32 {
 struct Bfloat16 : Float32 {
   static constexpr int kTerms = 2, kParts = 2;
   static UMBEL_INLINE Floats weights(const Word* words, int part) {
-    // Hiding the address makes each half its own load. Keeping the word would spill a sum.
-    asm("" : "+r"(words) : "i"(part));
     return (Floats)(part == 0 ? load<Words>(words) << 16 : load<Words>(words) & 0xffff0000);
   }
 };
@@ -73,10 +71,16 @@ struct Product {
   size_t upcoming_stride;  // bytes of it for each step of each tile
 };
 
+// Makes the compiler forget what it knows of a pointer.
+template <class T>
+UMBEL_INLINE void hide(const T*& pointer) {
+  asm("" : "+r"(pointer));
+}
+
 constexpr int kPanel = kPanelVectors * kLanes;
 
-// A tile of one or two rows takes this many vectors, to have enough sums in flight.
-constexpr int kWideVectors = 4;
+// A tile of so few rows takes this many vectors, to have enough sums in flight.
+constexpr int kThinRows = 2, kWideVectors = 4;
 
 template <class Format, int Rows, int Vectors>
 void tile(Product<Format>& p, int row, int vector) {
@@ -99,10 +103,14 @@ void tile(Product<Format>& p, int row, int vector) {
   for (int step = p.steps; step > 0; step--) {
     UMBEL_UNROLL
     for (size_t line = 0; line < Vectors * sizeof(Floats); line += 64) {
-      __builtin_prefetch(upcoming + line, 0, 2);
+      __builtin_prefetch(upcoming + line);
     }
     UMBEL_UNROLL
     for (int part = 0; part < Format::kParts; part++) {
+      // Left to itself, the compiler keeps each word for its second half and a pointer for each
+      // term, and spills sums to make room.
+      hide(weights);
+      hide(input);
       Floats columns[Vectors];
       UMBEL_UNROLL
       for (int v = 0; v < Vectors; v++) {
@@ -154,8 +162,8 @@ UMBEL_INLINE void strip(Product<Format>& p, int rows, int vector) {
 template <class Format>
 void multiply(Product<Format> p, int rows, int vectors) {
   int v = 0;
-  for (; rows <= 2 && v + kWideVectors <= vectors; v += kWideVectors) {
-    tile_of<Format, kWideVectors, 2>(p, rows, 0, v);
+  for (; rows <= kThinRows && v + kWideVectors <= vectors; v += kWideVectors) {
+    tile_of<Format, kWideVectors, kThinRows>(p, rows, 0, v);
   }
   for (; v + kPanelVectors <= vectors; v += kPanelVectors) strip<Format, kPanelVectors>(p, rows, v);
   for (; v + 2 <= vectors; v += 2) strip<Format, 2>(p, rows, v);

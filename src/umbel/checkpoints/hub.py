@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
+import huggingface_hub as hub  # its attributes load on first use
+from huggingface_hub import errors
 
 from umbel.errors import CheckpointError
 
@@ -19,13 +20,13 @@ class HubRepository:
     def cached_folder(self, file: str) -> Path | None:
         """The snapshot in the cache, if it has `file`."""
         with self._explained():
-            path = try_to_load_from_cache(self._name, file, revision=self._revision)
+            path = hub.try_to_load_from_cache(self._name, file, revision=self._revision)
         return Path(path).parent if isinstance(path, str) else None
 
     def has(self, file: str) -> bool:
         if self._listing is None:
             with self._explained():
-                self._listing = HfApi().list_repo_files(self._name, revision=self._revision)
+                self._listing = hub.list_repo_files(self._name, revision=self._revision)
         return file in self._listing
 
     def download(self, file: str, *, after: Sequence[str] = ()) -> Path:
@@ -40,7 +41,7 @@ class HubRepository:
             )
         for name in [*filter(self.has, after), file]:
             with self._explained():
-                path = hf_hub_download(self._name, name, revision=self._revision)
+                path = hub.hf_hub_download(self._name, name, revision=self._revision)
         return Path(path).parent
 
     @contextmanager

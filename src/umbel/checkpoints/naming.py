@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from umbel.checkpoints.families.base import Family, Stored
-from umbel.checkpoints.safetensors_files import DTYPES
 from umbel.errors import CheckpointError
 from umbel.model.architecture import Architecture
+from umbel.model.precision import HELD_AS
 from umbel.model.weights import Tensor, Weights
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # left by torch.compile and DDP
@@ -29,9 +29,8 @@ def match_weights(
     if len(found) < len(tensors):
         raise mismatch(f"some tensors are there both with and without the prefix {config.prefix}")
     found = {name: tensor for name, tensor in found.items() if not re.search(config.ignored, name)}
-    floats = {dtype.name for dtype in DTYPES.values()}
     for name, tensor in found.items():
-        if tensor.dtype not in floats:
+        if tensor.dtype not in HELD_AS:
             raise CheckpointError(
                 f"{name} in {folder} has the type {tensor.dtype}. Use an unquantised checkpoint."
             )

@@ -7,24 +7,19 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from umbel.checkpoints.files import Fields, read_fields
 from umbel.errors import CheckpointError
+from umbel.model.precision import HELD_AS
 from umbel.model.weights import Tensor
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "F64": np.dtype(np.float64),
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-}
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class _Index(Fields):
@@ -81,10 +76,10 @@ class _File:
         return {name: self._tensor(entry, 8 + length) for name, entry in header.items()}
 
     def _tensor(self, entry: dict[str, Any], data_start: int) -> Tensor:
-        shape, dtype = tuple(entry["shape"]), DTYPES.get(entry["dtype"])
+        shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
 
         def read(start: int, stop: int) -> NDArray[Any]:
-            rows = np.empty((stop - start, *shape[1:]), dtype)
+            rows = np.empty((stop - start, *shape[1:]), HELD_AS[dtype])
             offset = data_start + entry["data_offsets"][0] + start * prod(shape[1:]) * rows.itemsize
             unread = rows.reshape(-1).view(np.uint8).data
             while unread:
@@ -94,4 +89,4 @@ class _File:
                 unread, offset = unread[count:], offset + count
             return rows
 
-        return Tensor(shape, entry["dtype"] if dtype is None else dtype.name, read)
+        return Tensor(shape, dtype, read)

@@ -14,7 +14,7 @@ _SLICE_ALIGNMENT = 64  # rows; slices then end where packed panels do
 @dataclass(frozen=True)
 class Tensor:
     shape: tuple[int, ...]
-    dtype: str  # as NumPy names it
+    dtype: str  # a key of `precision.HELD_AS`, if Umbel can read it
     read: Callable[[int, int], NDArray[Any]]  # rows [start, stop)
     sliceable: bool = True  # False if a slice costs as much to read as the whole
 

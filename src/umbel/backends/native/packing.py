@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from umbel.backends.native import _kernels
+from umbel.model.precision import convert
 from umbel.model.weights import Weights
 
 
@@ -22,7 +22,7 @@ class PackedWeights:
 
     def vector(self, name: str) -> list[float]:
         """Gains and biases are few, so they keep the checkpoint's precision."""
-        values: list[float] = self._weights[name].whole().astype(np.float32).tolist()
+        values: list[float] = convert(self._weights[name].whole(), "float32").tolist()
         return values
 
     def bias(self, *names: str) -> list[float] | None:
@@ -50,9 +50,8 @@ class PackedWeights:
         return self._matrices[names]
 
     def _convert(self, rows: NDArray[Any]) -> NDArray[Any]:
-        if self._dtype == "bfloat16":
-            return np.ascontiguousarray(rows, ml_dtypes.bfloat16).view(np.uint16)
-        return np.ascontiguousarray(rows.astype(self._dtype, copy=False), np.float32)
+        rounded = convert(rows, self._dtype)
+        return np.ascontiguousarray(convert(rounded, storage_dtype(self._dtype).name))
 
 
 def storage_dtype(dtype: str) -> _kernels.Dtype:
