@@ -64,7 +64,8 @@ using DrawFields = std::tuple<uint64_t, double, int, double, double, std::vector
 
 Draw to_draw(DrawFields& fields) {
   auto& [key, temperature, top_k, top_p, min_p, penalised, penalty, bias, allowed] = fields;
-  std::string mask = allowed ? std::string(allowed->c_str(), allowed->size()) : "";
+  std::optional<std::string> mask;
+  if (allowed) mask.emplace(allowed->c_str(), allowed->size());
   return {key,     temperature,     top_p,          min_p, top_k, std::move(penalised),
           penalty, std::move(bias), std::move(mask)};
 }

@@ -48,7 +48,7 @@ void find_top(const float* x, int size, int k, int* ids) {
 }
 
 const float* edit(const float* logits, int size, const Draw& draw, float* x) {
-  if (draw.penalised.empty() && draw.bias.empty() && draw.allowed.empty()) return logits;
+  if (draw.penalised.empty() && draw.bias.empty() && !draw.allowed) return logits;
   // Every value is kept finite, or -inf for a ban, so that no later step meets a NaN.
   const auto bounded = [](float value) { return std::clamp(value, -FLT_MAX, FLT_MAX); };
   std::copy_n(logits, size, x);
@@ -59,8 +59,8 @@ const float* edit(const float* logits, int size, const Draw& draw, float* x) {
   for (const auto& [id, bias] : draw.bias) {
     x[id] = bias == -INFINITY || x[id] == -INFINITY ? -INFINITY : bounded(x[id] + bias);
   }
-  for (int id = 0; id < size && !draw.allowed.empty(); id++) {
-    if (!(draw.allowed[id / 8] >> (id % 8) & 1)) x[id] = -INFINITY;
+  for (int id = 0; id < size && draw.allowed; id++) {
+    if (!((*draw.allowed)[id / 8] >> (id % 8) & 1)) x[id] = -INFINITY;
   }
   return x;
 }
@@ -125,7 +125,7 @@ void check(const Query& query, int rows, int size) {
   require(draw.temperature >= 0 && draw.top_k >= 0 && draw.top_p > 0 && draw.min_p <= 1,
           "a sampling setting is out of range");
   require(draw.penalty > 0 && draw.penalty <= FLT_MAX, "the penalty must be positive and finite");
-  require(draw.allowed.empty() || draw.allowed.size() >= divide_up(size, 8), "the mask is short");
+  require(!draw.allowed || draw.allowed->size() >= divide_up(size, 8), "the mask is short");
   for (int id : draw.penalised) require(id >= 0 && id < size, "unknown token id");
   for (const auto& [id, bias] : draw.bias) {
     require(id >= 0 && id < size, "unknown token id");

@@ -1,4 +1,4 @@
-// Token choice for a batch of logits. `Query` in protocols.py gives the meaning of each field.
+// Token choice for a batch of logits. `Draw` in protocols.py gives the meaning of each field.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ struct Draw {
   std::vector<int> penalised;
   float penalty;
   std::vector<std::pair<int, float>> bias;
-  std::string allowed;  // a bit for each token; empty allows all
+  std::optional<std::string> allowed;  // a bit for each token
 };
 
 struct Query {

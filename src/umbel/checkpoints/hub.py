@@ -10,6 +10,8 @@ from huggingface_hub import errors
 
 from umbel.errors import CheckpointError
 
+_TIMEOUT_SECONDS = 30
+
 
 class HubRepository:
     def __init__(self, name: str, revision: str | None) -> None:
@@ -26,7 +28,9 @@ class HubRepository:
     def has(self, file: str) -> bool:
         if self._listing is None:
             with self._explained():
-                self._listing = hub.list_repo_files(self._name, revision=self._revision)
+                # Not list_repo_files, which retries for 20 seconds when there is no network.
+                info = hub.model_info(self._name, revision=self._revision, timeout=_TIMEOUT_SECONDS)
+            self._listing = [sibling.rfilename for sibling in info.siblings or ()]
         return file in self._listing
 
     def download(self, file: str, *, after: Sequence[str] = ()) -> Path:

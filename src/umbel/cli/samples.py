@@ -44,6 +44,7 @@ def grow(samples: Sequence[Sample], events: Iterable[Event], n: int) -> Iterator
 def print_in_order(samples: Sequence[Sample], updates: Iterable[None]) -> None:
     """The first unfinished sample streams, and the later ones wait their turn."""
     more = iter(updates)
+    next(more, None)  # a request that fails at once prints nothing
     show = visible if sys.stdout.isatty() else str
     for sample in samples:
         _write("\n" * (sample is not samples[0]) + sample.heading + show(sample.echo))

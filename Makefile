@@ -1,0 +1,45 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/*)
+
+.PHONY: demo test lint format bench
+
+demo: .venv/.built
+	$(BIN)/umbel generate -m HuggingFaceTB/SmolLM2-135M-Instruct "Once upon a time" \
+		-n 4 --temperature 0.8 --top-p 0.9 --max-tokens 100 --stats
+
+test: .venv/.built .venv/.test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.built .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: .venv/.lint
+	$(BIN)/ruff check --fix --select I .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+bench: .venv/.built .venv/.test
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.compare $(ARGS)
+
+.venv/.made:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Umbel needs Python 3.11 or later. Name one, as in: make demo PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(INSTALL) 'pip>=25.1'
+	@touch $@
+
+.venv/.built: .venv/.made pyproject.toml CMakeLists.txt $(CPP)
+	@echo "Installing Umbel and compiling its kernels takes about a minute."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.test .venv/.lint: .venv/.%: .venv/.made pyproject.toml constraints.txt
+	$(INSTALL) --group $*
+	@touch $@

@@ -1,0 +1,161 @@
+"""Nothing that Python passes can crash the extension."""
+
+import contextlib
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from umbel.backends.native import _kernels as k
+from umbel.protocols import Draw
+
+F32 = k.Dtype.float32
+CPU = k.Cpu(k.instruction_sets()[0], 2)
+REFUSALS = (ValueError, TypeError)
+
+
+def program():
+    """Ten token ids, forty positions, two pages. Buffer 1 is the output."""
+    result = k.Program(CPU, k.KvLayout(1, 1, 4, F32), 2)
+    x, y = result.buffer(4, False), result.buffer(4, False)
+    result.embed(y, k.Matrix(CPU, 40, 4, F32), True)
+    result.embed(x, k.Matrix(CPU, 10, 4, F32), False)
+    result.attention(y, (x, 0, 4), (x, 0, 4), (x, 0, 4), 0, 1.0, None)
+    return result
+
+
+def run(**changes):
+    result = np.full((3, 64), np.nan, np.float32)
+    good = {"spans": [([1, 9], 0, [1])], "copies": [], "selected": [], "output": 1}
+    program().run(**{**good, "result": result, **changes})
+    return result
+
+
+def test_a_good_batch_runs():
+    assert (run()[:2, :4] == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"spans": [([10], 0, [0])]}, "token"),
+        ({"spans": [([-1], 0, [0])]}, "token"),
+        ({"spans": [([1], -1, [0])]}, "position"),
+        ({"spans": [([1], 40, [0, 1])]}, "position"),
+        ({"spans": [([1], 2**31 - 1, [0])]}, "position"),
+        ({"spans": [([1], 32, [0])]}, "page table"),
+        ({"spans": [([1], 0, [])]}, "page table"),
+        ({"spans": [([1], 0, [2])]}, "page"),
+        ({"spans": [([1], 0, [-1])]}, "page"),
+        ({"copies": [(0, 2)]}, "page"),
+        ({"copies": [(-1, 0)]}, "page"),
+        ({"selected": [2]}, "selected"),
+        ({"selected": [-1]}, "selected"),
+        ({"output": 2}, "buffer"),
+        ({"output": -1}, "buffer"),
+        ({"result": np.zeros((1, 64), np.float32)}, "rows"),
+        ({"result": np.zeros((3, 4), np.float32)}, "width"),
+        ({"result": np.zeros(769, np.uint8)[1:].view(np.float32).reshape(3, 64)}, "unaligned"),
+    ],
+)
+def test_bad_batches(change, message):
+    with pytest.raises(ValueError, match=message):
+        run(**change)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        np.zeros((3, 64)),
+        np.zeros((3, 128), np.float32)[:, ::2],
+        np.frombuffer(bytes(768), np.float32).reshape(3, 64),
+        None,
+    ],
+)
+def test_an_output_is_never_silently_copied(result):
+    with pytest.raises(TypeError):
+        run(result=result)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: k.Cpu("quantum", 1),
+        lambda: k.Cpu("portable", 0),
+        lambda: k.Matrix(None, 1, 1, F32),
+        lambda: k.Matrix(CPU, 0, 1, F32),
+        lambda: k.Matrix(CPU, 2**30, 1, F32),
+        lambda: k.Matrix(CPU, 2, 2, F32).fill(1, np.zeros((2, 2), np.float32)),
+        lambda: k.Matrix(CPU, 2, 2, F32).fill(-1, np.zeros((1, 2), np.float32)),
+        lambda: k.Matrix(CPU, 2, 2, F32).fill(0, np.zeros((2, 3), np.float32)),
+        lambda: k.Matrix(CPU, 2, 2, F32).fill(0, np.zeros((2, 2), np.uint16)),
+        lambda: k.KvLayout(2**24, 2**24, 2**24, F32),
+        lambda: k.Program(CPU, k.KvLayout(1, 1, 1, F32), 0),
+        lambda: program().embed(0, None, False),
+        lambda: program().embed(0, k.Matrix(k.Cpu("portable", 1), 1, 4, F32), False),
+        lambda: program().add(0, (0, 1, 4), (0, 0, 4)),
+        lambda: program().norm(0, (0, 0, 4), [1.0], None, 1.0, False),
+        lambda: program().linear(0, (1, 0, 4), k.Matrix(CPU, 5, 4, F32), None),
+        lambda: program().rotary(0, (1, 0, 4), (1, 0, 2), 0),
+        lambda: program().attention(0, (1, 0, 4), (1, 0, 4), (1, 0, 4), 1, 1.0, None),
+        lambda: program().attention(0, (1, 0, 4), (1, 0, 4), (1, 0, 4), 0, 1.0, 0),
+        lambda: program().select_rows(0, (1, 0, 4)),
+    ],
+)
+def test_bad_shapes(call):
+    with pytest.raises(REFUSALS):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "query"),
+    [
+        (10, (0, 0, None)),
+        (0, (0, 0, None)),
+        (9, (1, 0, None)),
+        (9, (-1, 0, None)),
+        (9, (0, 10, None)),
+        (9, (0, 0, Draw(temperature=math.nan))),
+        (9, (0, 0, Draw(top_p=0))),
+        (9, (0, 0, Draw(penalty=0))),
+        (9, (0, 0, Draw(penalised=[9]))),
+        (9, (0, 0, Draw(bias=[(-1, 0.0)]))),
+        (9, (0, 0, Draw(bias=[(0, math.nan)]))),
+        (9, (0, 0, Draw(allowed=b"\xff"))),
+        (9, (0, 0, Draw(allowed=b""))),
+    ],
+)
+def test_bad_queries(vocabulary, query):
+    with pytest.raises(REFUSALS):
+        k.choose(CPU, np.zeros((1, 9), np.float32), vocabulary, [query])
+
+
+small = st.integers(-1, 5) | st.sampled_from([0, 1, 4, 31, 2**31 - 1, -(2**31)])
+views = st.tuples(st.integers(0, 2), st.just(0), st.just(4)) | st.tuples(small, small, small)
+outs = st.integers(-1, 3)
+operations = st.one_of(
+    st.tuples(st.just("buffer"), st.integers(-1, 9), st.booleans()),
+    st.tuples(st.just("add"), outs, views, views),
+    st.tuples(st.just("select_rows"), outs, views),
+    st.tuples(st.just("rotary"), outs, views, views, small),
+    st.tuples(st.just("turns"), outs, st.lists(st.floats(width=32), max_size=3)),
+    st.tuples(st.just("attention"), outs, views, views, views, small, st.floats(width=32), small),
+)
+spans = st.lists(
+    st.tuples(st.lists(small, max_size=3), small, st.lists(st.integers(0, 2))), max_size=3
+)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.lists(operations, max_size=6), spans, st.lists(small, max_size=2), outs)
+def test_any_program_runs_or_is_refused_and_stays_in_its_output(steps, spans, selected, output):
+    subject = program()
+    for name, *arguments in steps:
+        with contextlib.suppress(ValueError):
+            getattr(subject, name)(*arguments)
+    fenced = np.full((8, 64), 7, np.float32)
+    with contextlib.suppress(ValueError):
+        subject.run(spans, [], selected, output, fenced[1:-1])
+    assert (fenced[[0, -1]] == 7).all()

@@ -1,0 +1,63 @@
+import os
+import time
+
+import pytest
+
+import umbel
+from umbel.backends.native import host
+
+
+def machine(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return root
+
+
+V1, V2 = {"proc/self/cgroup": "3:cpu,cpuacct:/docker/a"}, {"proc/self/cgroup": "0::/pod/job"}
+SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 8),
+        (V2 | {"sys/fs/cgroup/pod/job/cpu.max": "max 100000"}, 8),
+        (V2 | {"sys/fs/cgroup/pod/cpu.max": "250000 100000"}, 3),
+        (
+            V1
+            | {
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            1,
+        ),
+        ({SIBLINGS.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}, 4),
+    ],
+)
+def test_threads_follow_affinity_cores_and_quota(tmp_path, monkeypatch, files, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    assert host.default_threads(machine(tmp_path, files)) == threads
+
+
+def test_memory_follows_the_cgroup(tmp_path):
+    assert (
+        host.memory_bytes(machine(tmp_path, V2 | {"sys/fs/cgroup/pod/memory.max": "9999"})) == 9999
+    )
+
+
+def test_the_instruction_set_can_be_forced(isa, llama_folder, monkeypatch):
+    monkeypatch.setenv("UMBEL_ISA", isa)
+    assert umbel.load(llama_folder).info.instruction_set == isa
+    monkeypatch.setenv("UMBEL_ISA", "mmx")
+    with pytest.raises(umbel.OptionError, match=r"UMBEL_ISA=mmx.*portable"):
+        umbel.load(llama_folder)
+
+
+def test_an_idle_model_uses_no_cpu(llama_folder):
+    with umbel.load(llama_folder, threads=3) as lm:
+        lm.generate("Once", max_tokens=4)
+        time.sleep(0.3)
+        before = time.process_time()
+        time.sleep(0.5)
+        assert time.process_time() - before < 0.1  # spinning would take all of it

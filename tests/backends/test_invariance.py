@@ -1,0 +1,92 @@
+"""Same seed, same bits: for each instruction set and dtype, whatever else is going on."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import umbel
+from tests.support.spy import Spy
+from tests.support.tiny import random_ids
+
+PROMPT = random_ids(77)
+OPTIONS = {
+    "n": 5,
+    "seed": 3,
+    "max_tokens": 36,
+    "top_p": 0.95,
+    "repetition_penalty": 1.2,
+    "top_logprobs": 2,
+    "ignore_eos": True,
+}
+
+
+@pytest.fixture
+def load(llama_folder, isa, dtype, monkeypatch):
+    monkeypatch.setenv("UMBEL_ISA", isa)
+    return lambda **options: umbel.load(llama_folder, dtype=dtype, **options)
+
+
+@pytest.fixture
+def expected(load):
+    return load(threads=1).generate(PROMPT, **OPTIONS).completions
+
+
+def among_others(lm):
+    prompts = [random_ids(200, 1), [5], PROMPT[:70], PROMPT, [*PROMPT, 1], random_ids(33, 2)]
+    return lm.generate(prompts, **OPTIONS | {"seed": [9, 8, 7, 3, 6, 5]})[3].completions
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_threads_and_batches(load, expected, threads):
+    assert load(threads=threads).generate(PROMPT, **OPTIONS).completions == expected
+    assert among_others(load(threads=threads)) == expected
+
+
+def test_a_warm_cache(load, expected):
+    lm = load()
+    lm.generate(PROMPT[:50] + [3] * 30, max_tokens=1)
+    partly, wholly = lm.generate(PROMPT, **OPTIONS), lm.generate(PROMPT, **OPTIONS)
+    assert (partly.cached_tokens, wholly.cached_tokens) == (32, 64)
+    assert partly.completions == wholly.completions == expected
+
+
+def test_a_cache_that_is_too_small(load, expected):
+    info = load().info
+    page_bytes = info.cache_bytes // info.cache_tokens * 32
+    lm = load(cache_memory=4 * page_bytes)  # one sequence of the five
+    assert lm.generate(PROMPT, **OPTIONS).completions == expected
+    assert among_others(load(cache_memory=8 * page_bytes)) == expected
+
+
+def test_no_cache(load, expected):
+    lm = load()
+    spy = Spy(lm)
+    assert lm.generate(PROMPT, use_cache=False, **OPTIONS | {"n": 2}).completions == expected[:2]
+    assert sum(spy.rows) == 77 + 2 * sum(range(78, 77 + 36))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 32, 33])
+def test_any_chunk_size(load, expected, rows):
+    lm = load()
+    spy = Spy(lm, batch_rows=rows)
+    result = lm.generate(PROMPT, prompt_logprobs=True, **OPTIONS)
+    assert max(spy.rows) == rows
+    assert result.completions == expected
+    scored = load().generate(PROMPT, prompt_logprobs=True, max_tokens=0)
+    assert result.prompt_logprobs == scored.prompt_logprobs
+
+
+def test_generating_scoring_and_advancing_agree(load, expected):
+    lm, completion = load(), expected[0]
+    scored = lm.generate(PROMPT + completion.tokens, max_tokens=0, prompt_logprobs=True)
+    assert scored.prompt_logprobs[77:] == completion.logprobs
+    assert lm.advance([lm.prefill(PROMPT)], [completion.tokens]) == [completion.logprobs]
+
+
+def test_other_threads(load, expected):
+    lm = load()
+    with ThreadPoolExecutor(6) as pool:
+        others = [pool.submit(lm.generate, random_ids(20 * i + 1, i), n=3) for i in range(4)]
+        mine = [pool.submit(lm.generate, PROMPT, **OPTIONS) for _ in range(2)]
+        assert [future.result().completions for future in mine] == [expected, expected]
+        assert all(len(future.result().completions) == 3 for future in others)

@@ -1,0 +1,22 @@
+import pytest
+
+import umbel
+from tests.support import tiny
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    return tiny.write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def shared_model(llama_folder):
+    with umbel.load(llama_folder) as model:
+        yield model
+
+
+@pytest.fixture
+def lm(llama_folder):
+    """A tiny model with an empty cache."""
+    with umbel.load(llama_folder) as model:
+        yield model

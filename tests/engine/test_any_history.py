@@ -1,0 +1,105 @@
+"""No sequence of fork, extend, truncate, release, evict and cancel loses or doubles a page."""
+
+from collections import Counter
+from concurrent.futures import Future
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tests.support.echo_runner import EchoRunner, fingerprint, grow, grown
+from umbel.engine.engine import Engine
+from umbel.protocols import Query
+
+CAPACITY = 24  # tokens in the smallest pool
+tokens = st.lists(st.integers(0, 1), max_size=9)  # few ids, so that prefixes collide
+prompts = tokens.map(lambda ids: [0, *ids])
+choices = st.integers(0, 100)
+
+
+class AnyHistory(RuleBasedStateMachine):
+    @initialize(pages=st.integers(6, 14), rows=st.sampled_from([1, 3, 8, 64]))
+    def start(self, pages, rows):
+        self.engine = Engine(EchoRunner(page_size=4, page_count=pages, batch_rows=rows))
+        self.jobs = []  # (future, its expected result)
+        self.leases = []
+
+    def submit(self, method, expected):
+        self.jobs.append((Future(), expected))
+        self.engine.add(method, self.jobs[-1][0])
+
+    @rule(prompt=prompts, steps=st.integers(1, 13), samples=st.integers(1, 5), cache=st.booleans())
+    def sample(self, prompt, steps, samples, cache):
+        self.submit(grow(prompt, steps, samples, cache), grown(prompt, steps, samples))
+
+    @rule(
+        parent=choices, edits=st.lists(st.tuples(choices, prompts, choices), min_size=1, max_size=3)
+    )
+    def fork_truncate_extend_and_score_a_span(self, parent, edits):
+        lease = self.leases[parent % len(self.leases)] if self.leases else None
+
+        def method(tree):
+            branch = tree.fork(lease.branch) if lease else tree.plant([])
+            for cut, added, first in edits:
+                branch.truncate(max(len(branch.tokens) - cut % 7, 0))
+                branch.extend(added[: CAPACITY - len(branch.tokens)])
+                positions = range(first % len(branch.tokens), len(branch.tokens))
+                tree.ask(branch, [Query(position) for position in positions])
+                ((_, readings, _),) = yield
+                expected = [fingerprint(branch.tokens[: position + 1]) for position in positions]
+                assert [reading.token for reading in readings] == expected
+            self.leases.append(tree.keep(branch))
+
+        self.submit(method, None)
+
+    @precondition(lambda self: self.leases)
+    @rule(which=choices)
+    def release(self, which):
+        del self.leases[which % len(self.leases)]
+
+    @precondition(lambda self: self.branches())
+    @rule(which=choices)
+    def evict(self, which):
+        self.branches()[which % len(self.branches())].drop_pages()
+
+    @precondition(lambda self: self.jobs)
+    @rule(which=choices)
+    def cancel(self, which):
+        self.jobs[which % len(self.jobs)][0].cancel()
+
+    @rule(count=st.integers(1, 12))
+    def step(self, count):
+        for _ in range(count):
+            self.engine.step()
+            self.every_page_is_in_one_place()
+
+    def branches(self):
+        return [*self.engine.leases, *(b for r in self.engine.running for b in r.branches)]
+
+    @invariant()
+    def every_page_is_in_one_place(self):
+        pool = self.engine.pool
+        held = Counter(page for branch in self.branches() for page in branch.pages)
+        assert held == pool._holders
+        untouched = range(pool._untouched, pool.total)
+        assert sorted([*held, *pool._cached, *pool._freed, *untouched]) == list(range(pool.total))
+        assert pool._page_of == {digest: page for page, digest in pool._digest_of.items()}
+        assert set(pool._cached) == set(pool._digest_of) - set(held)
+
+    def teardown(self):
+        if not hasattr(self, "engine"):
+            return
+        for _ in range(20000):  # every job ends, however small the pool
+            if self.engine.busy:
+                self.engine.step()
+        for future, expected in self.jobs:
+            assert future.cancelled() or future.result(0) == expected
+        self.leases.clear()
+        self.engine.step()
+        assert self.engine.pool.counts.held == 0
+
+
+TestAnyHistory = AnyHistory.TestCase
+TestAnyHistory.settings = settings(
+    max_examples=200, stateful_step_count=40, deadline=None, derandomize=True
+)

@@ -1,0 +1,83 @@
+"""A runner with no model, which checks the engine's use of pages on every batch."""
+
+import zlib
+
+import numpy as np
+
+from umbel.protocols import Limits, Query, Reading
+
+
+def fingerprint(tokens):
+    """The runner's next "token": it depends on every token before."""
+    return zlib.crc32(repr(tuple(tokens)).encode()) % 5
+
+
+class EchoRunner:
+    """A slot holds the whole prefix that wrote it, as real keys and values depend on that."""
+
+    def __init__(self, page_size=4, page_count=64, batch_rows=16):
+        self.limits = Limits(page_size, page_count, batch_rows)
+        self.slots = np.full((page_count, page_size), None)
+        self.batches = []
+
+    @property
+    def rows_run(self):
+        return sum(len(s.tokens) - s.start for batch in self.batches for s in batch.spans)
+
+    def run(self, batch):
+        size = self.limits.page_size
+        for source, target in batch.copies:
+            self.slots[target] = self.slots[source]
+        rows = []
+        for tokens, start, pages in batch.spans:
+            assert start < len(tokens)
+            for position in range(start, len(tokens)):
+                rows.append(tokens[: position + 1])
+                self.slots[pages[position // size], position % size] = rows[-1]
+        for tokens, _, pages in batch.spans:
+            for position in range(len(tokens)):
+                held = self.slots[pages[position // size], position % size]
+                assert held == tokens[: position + 1]
+        assert 0 < len(rows) <= self.limits.batch_rows
+        self.batches.append(batch)
+        self._selected = [rows[row] for row in batch.logit_rows]
+        return self
+
+    def read(self, queries):
+        assert all(len(self._selected[row]) == query.position + 1 for row, query in queries)
+        return [Reading(fingerprint(self._selected[row]), 0.0, 0.0) for row, _ in queries]
+
+
+def grow(prompt, steps, samples=1, use_cache=True):
+    """A method: sample i adds the token i, and then `steps` of the runner's own."""
+
+    def method(tree):
+        root = tree.plant(prompt, use_cache=use_cache)
+        tree.ask(root, [Query(len(prompt) - 1)])
+        yield
+        branches = [tree.fork(root) for _ in range(samples)]
+        tree.release(root)
+        for index, branch in enumerate(branches):
+            branch.extend([index])
+            tree.ask(branch, [Query(len(prompt))])
+        left = samples
+        while left:
+            for branch, (reading,), _ in (yield):
+                branch.extend([reading.token])
+                if len(branch.tokens) == len(prompt) + 1 + steps:
+                    tree.release(branch)
+                    left -= 1
+                else:
+                    tree.ask(branch, [Query(len(branch.tokens) - 1)])
+        return [list(branch.tokens) for branch in branches]
+
+    return method
+
+
+def grown(prompt, steps, samples=1):
+    """What `grow` should return."""
+    sequences = [[*prompt, index] for index in range(samples)]
+    for tokens in sequences:
+        for _ in range(steps):
+            tokens.append(fingerprint(tokens))
+    return sequences
