@@ -52,11 +52,17 @@ void Matrix::unpack(int output, float* row) const {
 
 void Matrix::apply(Rows x, const float* bias, Rows out) const {
   const ProductKernels& kernels = cpu->products(dtype);
-  // An odd number of cache lines keeps a tile's rows in different cache sets.
-  const size_t row_bytes = (divide_up((inputs + 1) * kernels.input_bytes, 64) | 1) * 64;
-  char* prepared = cpu->scratch.reserve<char>(x.count * row_bytes);
-  cpu->for_rows(x.count, inputs,
-                [&](int row) { kernels.prepare(x[row], inputs, prepared + row * row_bytes); });
+  const void* input = x.data;
+  size_t input_stride = x.stride;
+  if (kernels.input_bytes != sizeof(float) || inputs % terms_per_word(dtype) != 0) {
+    // An odd number of cache lines keeps a tile's rows in different cache sets.
+    const size_t row_bytes = (divide_up((inputs + 1) * kernels.input_bytes, 64) | 1) * 64;
+    char* prepared = cpu->scratch.reserve<char>(x.count * row_bytes);
+    cpu->for_rows(x.count, inputs,
+                  [&](int row) { kernels.prepare(x[row], inputs, prepared + row * row_bytes); });
+    input = prepared;
+    input_stride = row_bytes / kernels.input_bytes;
+  }
 
   // Tasks shrink as the work runs out: long ones stream memory best, short ones end together.
   const int block = cpu->kernels.block, blocks = divide_up(outputs, block);
@@ -66,9 +72,9 @@ void Matrix::apply(Rows x, const float* bias, Rows out) const {
   }
   cpu->pool().run(starts.size() - 1, [&](int task, int) {
     const int first = starts[task] * block;
-    kernels.linear({prepared, row_bytes / kernels.input_bytes, column(first),
-                    bias ? bias + first : nullptr, out.data + first, out.stride, x.count,
-                    static_cast<int>(steps_), starts[task + 1] - starts[task]});
+    kernels.linear({input, input_stride, column(first), bias ? bias + first : nullptr,
+                    out.data + first, out.stride, x.count, static_cast<int>(steps_),
+                    starts[task + 1] - starts[task]});
   });
 }
 

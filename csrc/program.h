@@ -25,7 +25,8 @@ class Program {
 
   // A new buffer, with a row for each token of a batch or for each selected one.
   int buffer(int width, bool selected);
-  static size_t stride_for(int width) { return round_up(checked_size(width), kMaxBlock); }
+  // Whole blocks, and a cache line more to keep a tile's rows in different cache sets.
+  static size_t stride_for(int width) { return round_up(checked_size(width), kMaxBlock) + 16; }
 
   // Each of these records an operation that fills the buffer `out`.
   void embed(int out, std::shared_ptr<Matrix> table, bool by_position);

@@ -22,7 +22,7 @@ constexpr int kMaxLanes = 16;  // floats in the widest vector
 constexpr int kMaxBlock = 64;  // columns in the widest block of a matrix
 
 struct LinearTask {
-  const void* input;    // [rows][input_stride], from `prepare`
+  const void* input;    // [rows][input_stride], as `prepare` writes them
   size_t input_stride;  // in elements
   const Word* weights;  // [panels][steps][panel width]
   const float* bias;    // [columns]

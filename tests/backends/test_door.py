@@ -14,6 +14,7 @@ from umbel.protocols import Draw
 F32 = k.Dtype.float32
 CPU = k.Cpu(k.instruction_sets()[0], 2)
 REFUSALS = (ValueError, TypeError)
+STRIDE = k.Program.stride_for(4)
 
 
 def program():
@@ -27,7 +28,7 @@ def program():
 
 
 def run(**changes):
-    result = np.full((3, 64), np.nan, np.float32)
+    result = np.full((3, STRIDE), np.nan, np.float32)
     good = {"spans": [([1, 9], 0, [1])], "copies": [], "selected": [], "output": 1}
     program().run(**{**good, "result": result, **changes})
     return result
@@ -55,9 +56,12 @@ def test_a_good_batch_runs():
         ({"selected": [-1]}, "selected"),
         ({"output": 2}, "buffer"),
         ({"output": -1}, "buffer"),
-        ({"result": np.zeros((1, 64), np.float32)}, "rows"),
+        ({"result": np.zeros((1, STRIDE), np.float32)}, "rows"),
         ({"result": np.zeros((3, 4), np.float32)}, "width"),
-        ({"result": np.zeros(769, np.uint8)[1:].view(np.float32).reshape(3, 64)}, "unaligned"),
+        (
+            {"result": np.zeros(12 * STRIDE + 1, np.uint8)[1:].view(np.float32).reshape(3, STRIDE)},
+            "unaligned",
+        ),
     ],
 )
 def test_bad_batches(change, message):
@@ -68,9 +72,9 @@ def test_bad_batches(change, message):
 @pytest.mark.parametrize(
     "result",
     [
-        np.zeros((3, 64)),
-        np.zeros((3, 128), np.float32)[:, ::2],
-        np.frombuffer(bytes(768), np.float32).reshape(3, 64),
+        np.zeros((3, STRIDE)),
+        np.zeros((3, 2 * STRIDE), np.float32)[:, ::2],
+        np.frombuffer(bytes(12 * STRIDE), np.float32).reshape(3, STRIDE),
         None,
     ],
 )
@@ -155,7 +159,7 @@ def test_any_program_runs_or_is_refused_and_stays_in_its_output(steps, spans, se
     for name, *arguments in steps:
         with contextlib.suppress(ValueError):
             getattr(subject, name)(*arguments)
-    fenced = np.full((8, 64), 7, np.float32)
+    fenced = np.full((8, STRIDE), 7, np.float32)
     with contextlib.suppress(ValueError):
         subject.run(spans, [], selected, output, fenced[1:-1])
     assert (fenced[[0, -1]] == 7).all()
