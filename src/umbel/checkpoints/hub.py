@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub as hub  # its attributes load on first use
@@ -10,22 +10,49 @@ from huggingface_hub import errors
 
 from umbel.errors import CheckpointError
 
-_TIMEOUT_SECONDS = 30
+_TIMEOUT_SECONDS = 10
 
 
 class HubRepository:
+    """A snapshot is a folder of the hub's cache, named after its commit."""
+
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
         self._revision = revision
         self._listing: list[str] | None = None
 
-    def cached_folder(self, file: str) -> Path | None:
-        """The snapshot in the cache, if it has `file`."""
+    def cached_snapshot(self, file: str) -> Path | None:
         with self._explained():
             path = hub.try_to_load_from_cache(self._name, file, revision=self._revision)
         return Path(path).parent if isinstance(path, str) else None
 
-    def has(self, file: str) -> bool:
+    def latest_snapshot(self, file: str) -> Path:
+        """Download `file`, which settles the commit that the others come from."""
+        return self._download(file, self._revision).parent
+
+    def fetch(self, snapshot: Path, files: Sequence[str]) -> None:
+        for file in files:
+            if not (snapshot / file).is_file():
+                self._download(file, snapshot.name)
+
+    def fetch_optional(self, snapshot: Path, files: Sequence[str]) -> None:
+        """Fetch those that exist. The others are noted in the cache, as the hub's client does."""
+        absent = snapshot.parents[1] / ".no_exist" / snapshot.name
+        for file in files:
+            if (snapshot / file).is_file() or (absent / file).is_file():
+                continue
+            if self._has(file, snapshot.name):
+                self._download(file, snapshot.name)
+            else:
+                with suppress(OSError):  # a read-only cache
+                    absent.mkdir(parents=True, exist_ok=True)
+                    (absent / file).touch()
+
+    def _has(self, file: str, revision: str | None) -> bool:
+        if self._listing is None and revision != self._revision:
+            with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves a listing
+                tree = hub.get_cached_repo_tree(self._name, revision=revision)
+                self._listing = [entry.path for entry in tree]
         if self._listing is None:
             with self._explained():
                 # Not list_repo_files, which retries for 20 seconds when there is no network.
@@ -33,29 +60,23 @@ class HubRepository:
             self._listing = [sibling.rfilename for sibling in info.siblings or ()]
         return file in self._listing
 
-    def download(self, file: str, *, after: Sequence[str] = ()) -> Path:
-        """Download those of `after` that exist, then `file`. Returns the snapshot's folder.
-
-        The order lets a cached `file` vouch for the others, even after an interrupted download.
-        """
-        if not self.has(file):
+    def _download(self, file: str, revision: str | None) -> Path:
+        if not self._has(file, self._revision):
             raise CheckpointError(
                 f"The hub model {self._name} has no {file}. Umbel needs config.json, "
                 "tokenizer.json and safetensors weights."
             )
-        for name in [*filter(self.has, after), file]:
-            with self._explained():
-                path = hub.hf_hub_download(self._name, name, revision=self._revision)
-        return Path(path).parent
+        with self._explained(file):
+            return Path(hub.hf_hub_download(self._name, file, revision=revision))
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, file: str | None = None) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the hub's client lets its HTTP library's errors through
-            raise CheckpointError(self._explain(error)) from error
+            raise CheckpointError(self._explain(error, file)) from error
 
-    def _explain(self, error: BaseException) -> str:
+    def _explain(self, error: BaseException, file: str | None) -> str:
         name = self._name
         if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
             error = error.__cause__
@@ -64,6 +85,8 @@ class HubRepository:
             return f"{name!r} is not a folder, a file or a hub name such as openai-community/gpt2."
         if isinstance(error, errors.GatedRepoError):
             return f"{name} is gated. Accept its terms on the hub, then run: hf auth login"
+        if status and file:
+            return f"The hub would not send {file} of {name} (HTTP {status}). Try again later."
         if status == 404 and self._revision:
             return f"The hub has no {name} with revision={self._revision!r}. Check both names."
         if status in (401, 403, 404):
@@ -72,7 +95,7 @@ class HubRepository:
                 f"{status}). Check the name; for a private model, run: hf auth login"
             )
         if isinstance(error, errors.OfflineModeIsEnabled):
-            return f"{name} is not in the cache, and HF_HUB_OFFLINE is set. Unset it to download."
+            return f"{name} is not a folder or in the cache, and HF_HUB_OFFLINE forbids a download."
         if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
             return f"Cannot store {name} ({error}). Make room, or point HF_HOME elsewhere."
         cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or repr(error)

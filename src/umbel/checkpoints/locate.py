@@ -1,13 +1,14 @@
 """From what the user typed to files on disk, downloaded if need be."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from umbel.checkpoints import tokenizer_files
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
 from umbel.checkpoints.safetensors_files import INDEX, SINGLE, weight_files
-from umbel.checkpoints.tokenizer_files import TOKENIZER
+from umbel.checkpoints.tokenizer_files import OPTIONAL_FILES, TOKENIZER
 from umbel.errors import CheckpointError, OptionError
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ def locate(
             f"{weights[0]}: Umbel cannot open {weights[0].suffix} files. "
             "Save the model with save_pretrained, which writes safetensors."
         )
+    if weights and weights[0].suffix != ".safetensors":
+        raise CheckpointError(f"{weights[0]} is not a .safetensors file. Give the model's folder.")
     if not (folder / CONFIG).is_file():
         raise CheckpointError(f"{folder} has no {CONFIG}. Give the folder of a saved model.")
     return ModelFiles(folder, weights, tokenizer_file or folder / TOKENIZER)
@@ -76,8 +79,7 @@ def _weights_in(folder: Path) -> list[Path]:
 def _locate_tokenizer(source: str) -> Path:
     path = _local(source)
     if path is None:
-        repository = _repository(source, None)
-        path = repository.cached_folder(TOKENIZER) or _fetch_tokenizer(repository)
+        path = _snapshot(_repository(source, None), TOKENIZER, [*OPTIONAL_FILES], lambda _: [])
     return path / TOKENIZER if path.is_dir() else path
 
 
@@ -87,20 +89,29 @@ def _repository(name: str, revision: str | None) -> "HubRepository":
     return HubRepository(name, revision)
 
 
-def _fetch_tokenizer(repository: "HubRepository") -> Path:
-    return repository.download(TOKENIZER, after=tokenizer_files.OPTIONAL_FILES)
+def _snapshot(
+    repository: "HubRepository",
+    first: str,
+    optional: list[str],
+    needed: Callable[[Path], list[str]],
+) -> Path:
+    """A folder with `first`, the files that are `needed` beside it, and the optional ones."""
+    folder = repository.cached_snapshot(first)
+    if folder and all((folder / name).is_file() for name in needed(folder)):
+        # Another tool may have fetched just some files. Offline, those have to do.
+        with suppress(CheckpointError):
+            repository.fetch_optional(folder, optional)
+        return folder
+    folder = repository.latest_snapshot(first)
+    repository.fetch_optional(folder, optional + [INDEX] * (first == CONFIG))
+    repository.fetch(folder, needed(folder))
+    return folder
 
 
 def _fetch_model(repository: "HubRepository", *, with_tokenizer: bool) -> Path:
-    folder = repository.cached_folder(CONFIG)
-    if folder:
-        needed = weight_files(folder) + [TOKENIZER] * with_tokenizer
-        if all((folder / name).is_file() for name in needed):
-            return folder
-    folder = repository.download(CONFIG, after=[GENERATION_CONFIG, INDEX])
-    read_config(folder)  # refuse an unsupported model before fetching its weights
-    if with_tokenizer:
-        _fetch_tokenizer(repository)
-    for name in weight_files(folder):
-        repository.download(name)
-    return folder
+    def needed(folder: Path) -> list[str]:
+        read_config(folder)  # refuse an unsupported model before fetching its weights
+        return [TOKENIZER] * with_tokenizer + weight_files(folder)
+
+    optional = [GENERATION_CONFIG, *(OPTIONAL_FILES if with_tokenizer else ())]
+    return _snapshot(repository, CONFIG, optional, needed)

@@ -66,7 +66,8 @@ class _File:
                 raise CheckpointError(f"{path} is a Git LFS pointer. Run git lfs pull.") from None
             raise CheckpointError(
                 f"{path} is cut off or is not a safetensors file ({error}). "
-                "Delete it, and copy or download it again."
+                # In the hub's cache the path is a link, and deleting that would change nothing.
+                f"Delete {path.resolve() if path.is_symlink() else 'it'}, and get it again."
             ) from None
 
     def tensors(self) -> dict[str, Tensor]:

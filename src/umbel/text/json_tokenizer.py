@@ -55,6 +55,8 @@ class JsonTokenizer(Tokenizer):
         self.adds_leading_space = not self._byte_level and self._drops_leading_space()
 
     def encode(self, text: str, *, parse_special: bool = True) -> list[int]:
+        if not isinstance(text, str):
+            raise OptionError(f"encode takes one text, not {type(text).__name__}.")
         typed = any(special in text for special in self.special_tokens.values())
         encoding = self._encode(self._plain if typed and not parse_special else self._inner, text)
         ids: list[int] = encoding.ids

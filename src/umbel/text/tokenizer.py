@@ -36,15 +36,27 @@ class Tokenizer(ABC):
         """The text of `ids`. Bytes that are not UTF-8 become U+FFFD."""
         pieces = []
         at_start = self.adds_leading_space
-        for token in map(index, ids):
+        for given in ids:
+            try:
+                token = index(given)
+            except TypeError:
+                token = -1
             if not 0 <= token < self.size:
-                raise OptionError(f"Token id {token} is unknown: ids are 0 to {self.size - 1}.")
+                raise OptionError(f"Token id {given} is unknown: ids are 0 to {self.size - 1}.")
             if token not in self.special_tokens:
                 pieces.append(self.token_bytes(token).removeprefix(b" " if at_start else b""))
                 at_start = False
             elif not skip_special:
                 pieces.append(self.token_bytes(token))
         return b"".join(pieces).decode(errors="replace")
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """Plain text from the middle of a longer one: no BOS, and no space put before it."""
+        ids = self.encode_marked([text])
+        if b"".join(map(self.token_bytes, ids)) == text.encode():
+            return ids
+        lead, whole = self.encode_marked(["\n"]), self.encode_marked(["\n" + text])
+        return whole[len(lead) :] if whole[: len(lead)] == lead else ids
 
     def token_text(self, token: int) -> str:
         r"""One token, for display. Bytes that are not a whole character show as \xNN."""

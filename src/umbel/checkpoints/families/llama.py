@@ -3,7 +3,7 @@
 from typing import ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from umbel.checkpoints.families.base import (
     Family,
@@ -18,8 +18,15 @@ from umbel.model.architecture import Architecture, Attention, Norm, Rotary
 
 
 class _Rope(Fields):
-    kind: Literal["default"] = Field("default", validation_alias=AliasChoices("rope_type", "type"))
+    kind: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
     rope_theta: Positive | None = None
+
+    @field_validator("kind")
+    @classmethod
+    def _unscaled(cls, kind: str) -> str:
+        if kind != "default":
+            raise ValueError("RoPE scaling is not supported; use a model without it")
+        return kind
 
 
 class Llama(Family):
