@@ -11,6 +11,7 @@ class Workload:
     prompt_lengths: tuple[int, ...]
     new_tokens: int
     samples: int = 1  # greedy if 1
+    width: int | None = None  # beam search if set
 
     @property
     def output_lengths(self) -> list[int]:
@@ -23,6 +24,7 @@ WORKLOADS = {
     "single": Workload((32,), 128),
     "prefill": Workload((1024,), 1),
     "branch": Workload((512,), 64, samples=16),
+    "beam": Workload((128,), 64, width=16),
     "batch": Workload(tuple(16 + round(240 * i / 31) for i in range(32)), 64),
 }
 

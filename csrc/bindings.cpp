@@ -71,16 +71,17 @@ Draw to_draw(DrawFields& fields) {
 }
 
 auto choose_tokens(Cpu& cpu, Array2d<float, nb::c_contig> logits, int vocabulary,
-                   std::vector<std::tuple<int, int, std::optional<DrawFields>>> fields) {
+                   std::vector<std::tuple<int, int, int, std::optional<DrawFields>>> fields) {
   const Rows rows = rows_of(logits);
   require(static_cast<size_t>(vocabulary) <= rows.stride, "the logits are too narrow");
   std::vector<Query> queries;
-  for (auto& [row, top, draw] : fields) {
-    queries.push_back({row, top, draw ? std::optional(to_draw(*draw)) : std::nullopt});
+  for (auto& [row, top, ranked, draw] : fields) {
+    queries.push_back({row, top, ranked, draw ? std::optional(to_draw(*draw)) : std::nullopt});
   }
-  std::vector<std::tuple<int, double, std::vector<int>>> results;
+  std::vector<std::tuple<int, double, std::vector<int>, decltype(Choice::ranked)>> results;
   for (Choice& choice : exclusively(cpu, [&] { return choose(cpu, rows, vocabulary, queries); })) {
-    results.emplace_back(choice.token, choice.log_normaliser, std::move(choice.top));
+    results.emplace_back(choice.token, choice.log_normaliser, std::move(choice.top),
+                         std::move(choice.ranked));
   }
   return results;
 }

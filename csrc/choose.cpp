@@ -47,20 +47,30 @@ void find_top(const float* x, int size, int k, int* ids) {
   prune();
 }
 
-const float* edit(const float* logits, int size, const Draw& draw, float* x) {
-  if (draw.penalised.empty() && draw.bias.empty() && !draw.allowed) return logits;
+void sort_top(const float* x, int size, int k, int* ids) {
+  find_top(x, size, k, ids);
+  std::sort(ids, ids + k, ranks_before(x));
+}
+
+// Applies the draw's edits to `logits` - `shift`.
+const float* edit(const float* logits, int size, float shift, const Draw& draw, float* x) {
+  if (shift == 0 && draw.penalised.empty() && draw.bias.empty() && !draw.allowed) return logits;
   // Every value is kept finite, or -inf for a ban, so that no later step meets a NaN.
   const auto bounded = [](float value) { return std::clamp(value, -FLT_MAX, FLT_MAX); };
-  std::copy_n(logits, size, x);
+  for (int id = 0; id < size; id++) x[id] = logits[id] - shift;
   for (int id : draw.penalised) {
-    if (logits[id] == -INFINITY) continue;
-    x[id] = bounded(logits[id] > 0 ? logits[id] / draw.penalty : logits[id] * draw.penalty);
+    const float value = logits[id] - shift;
+    if (value != -INFINITY)
+      x[id] = bounded(value > 0 ? value / draw.penalty : value * draw.penalty);
   }
   for (const auto& [id, bias] : draw.bias) {
     x[id] = bias == -INFINITY || x[id] == -INFINITY ? -INFINITY : bounded(x[id] + bias);
   }
-  for (int id = 0; id < size && draw.allowed; id++) {
-    if (!((*draw.allowed)[id / 8] >> (id % 8) & 1)) x[id] = -INFINITY;
+  for (int first = 0; first < size && draw.allowed; first += 8) {
+    const uint8_t bits = (*draw.allowed)[first / 8];
+    for (int i = 0; i < std::min(8, size - first) && bits != 0xff; i++) {
+      x[first + i] = bits >> i & 1 ? x[first + i] : -INFINITY;
+    }
   }
   return x;
 }
@@ -120,6 +130,7 @@ int sample(const Kernels& kernels, const float* x, int size, const Draw& draw, W
 void check(const Query& query, int rows, int size) {
   require(query.row >= 0 && query.row < rows, "a row is outside the logits");
   require(query.top >= 0 && query.top <= size, "top is outside the vocabulary");
+  require(query.ranked >= 0 && query.ranked <= size, "ranked is outside the vocabulary");
   if (!query.draw) return;
   const Draw& draw = *query.draw;
   require(draw.temperature >= 0 && draw.top_k >= 0 && draw.top_p > 0 && draw.min_p <= 1,
@@ -140,6 +151,7 @@ std::vector<Choice> choose(Cpu& cpu, Rows logits, int size, const std::vector<Qu
   for (size_t i = 0; i < queries.size(); i++) {
     check(queries[i], logits.count, size);
     choices[i].top.resize(queries[i].top);
+    choices[i].ranked.reserve(queries[i].ranked);  // a task must not allocate
   }
   const size_t stride = round_up(checked_size(size), kMaxLanes);
   float* scratch = cpu.scratch.reserve(3 * stride * cpu.pool().size());
@@ -154,13 +166,20 @@ std::vector<Choice> choose(Cpu& cpu, Rows logits, int size, const std::vector<Qu
         peak + std::log(cpu.kernels.exponentiate(x, peak, 1, work.weights, size));
     if (!std::isfinite(choice.log_normaliser)) return;  // the row holds NaN or +inf
     if (query.top > 0) {
-      find_top(x, size, query.top, work.ids);
-      std::sort(work.ids, work.ids + query.top, ranks_before(x));
+      sort_top(x, size, query.top, work.ids);
       std::copy_n(work.ids, query.top, choice.top.begin());
     }
     if (!query.draw) return;
-    choice.token =
-        sample(cpu.kernels, edit(x, size, *query.draw, work.edited), size, *query.draw, work);
+    const float shift = query.ranked > 0 ? choice.log_normaliser : 0;
+    const float* edited = edit(x, size, shift, *query.draw, work.edited);
+    if (query.ranked == 0) {
+      choice.token = sample(cpu.kernels, edited, size, *query.draw, work);
+      return;
+    }
+    sort_top(edited, size, query.ranked, work.ids);
+    for (int* id = work.ids; id < work.ids + query.ranked && edited[*id] != -INFINITY; id++) {
+      choice.ranked.emplace_back(*id, edited[*id], x[*id] - choice.log_normaliser);
+    }
   });
   return choices;
 }

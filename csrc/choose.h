@@ -1,9 +1,10 @@
-// Token choice for a batch of logits. `Draw` in protocols.py gives the meaning of each field.
+// Token choice for a batch of logits. protocols.py gives the meaning of each field.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "cpu.h"
@@ -21,7 +22,7 @@ struct Draw {
 };
 
 struct Query {
-  int row, top;
+  int row, top, ranked;
   std::optional<Draw> draw;
 };
 
@@ -29,6 +30,7 @@ struct Choice {
   int token = -1;  // if nothing was drawn
   double log_normaliser = 0;
   std::vector<int> top;
+  std::vector<std::tuple<int, float, double>> ranked;  // token, edited and raw log-probability
 };
 
 std::vector<Choice> choose(Cpu& cpu, Rows logits, int vocabulary,

@@ -1,11 +1,13 @@
 """Every option and its validation, defined once for Python and the command line."""
 
 import difflib
+import json
 import math
 import os
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -16,6 +18,10 @@ from umbel.errors import OptionError
 TokenId = Annotated[int, Field(ge=0)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
+FILTERS = ("top_k", "top_fraction", "top_p", "min_p", "typical_p", "entmax")
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+_ALSO_OFF = {"top_k": -1, "top_fraction": 0, "top_p": 0, "typical_p": 0, "temperature": 0}
+
 
 def _plain(value: Any) -> Any:
     """NumPy values, paths and other collections as the built-in types that they stand for."""
@@ -24,7 +30,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple | set | frozenset | range):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
+        return {k.item() if isinstance(k, np.generic) else k: _plain(v) for k, v in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -64,11 +70,20 @@ class Options(_Strict):
         None, ge=0, description="0 is greedy. Unset, it is 1 with a filter or n > 1, else 0."
     )
     top_k: int = Field(0, ge=-1, description="Keep the k likeliest tokens; 0 or -1 is off.")
+    top_fraction: float = Field(
+        1.0, ge=0, le=1, description="Keep this share of the vocabulary; 0 or 1 is off."
+    )
     top_p: float = Field(
         1.0, ge=0, le=1, description="Keep the likeliest tokens up to this mass; 0 or 1 is off."
     )
     min_p: float = Field(
         0.0, ge=0, le=1, description="Drop tokens less likely than this share of the likeliest."
+    )
+    typical_p: float = Field(
+        1.0, ge=0, le=1, description="Keep the most typical tokens up to this mass; 0 or 1 is off."
+    )
+    entmax: float | None = Field(
+        None, gt=1, le=2, description="Sample from entmax with this alpha, in place of softmax."
     )
     seed: Seed | list[Seed] | None = Field(None, description="The same seed gives the same text.")
     repetition_penalty: float = Field(
@@ -80,9 +95,19 @@ class Options(_Strict):
     frequency_penalty: float = Field(
         0.0, ge=-1e6, le=1e6, description="Subtract for each time a token is in the output."
     )
+    no_repeat_ngram: int = Field(0, ge=0, description="Never repeat a run of this many tokens.")
     logit_bias: dict[TokenId, Annotated[float, Field(allow_inf_nan=True)]] = Field(
-        default_factory=dict, description="Add to the logits of tokens; -inf bans."
+        default_factory=dict, description="Add to the logits of tokens; -Infinity bans."
     )
+    processors: list[Callable[[list[int], Any], Any]] = Field(
+        default_factory=list, description="Functions from (tokens, logits) to logits."
+    )
+    json_schema: dict[str, Any] | None = Field(None, description="Write JSON with this schema.")
+    regex: str | None = Field(None, description="Write text that matches this as a whole.")
+    choices: Annotated[list[str], Field(min_length=1)] | None = Field(
+        None, description="Write one of these texts."
+    )
+    grammar: str | None = Field(None, description="Write text in this Lark or GBNF grammar.")
     stop: list[Annotated[str, Field(min_length=1)]] = Field(
         default_factory=list, description="End at this text, and cut it off."
     )
@@ -96,12 +121,53 @@ class Options(_Strict):
     parse_special: bool = Field(True, description="Read special tokens typed in a prompt as such.")
     top_logprobs: int = Field(0, ge=0, description="Report this many alternatives per position.")
     prompt_logprobs: bool = Field(False, description="Score the prompt too.")
+    context_length: int | None = Field(
+        None, ge=1, description="Tokens that the model sees at once. Unset, all that it can."
+    )
+    overflow: Literal["stop", "slide"] | None = Field(
+        None, description="At the context's edge. Unset: slide if context_length is set, else stop."
+    )
+    context_stride: int = Field(
+        1, ge=1, description="Tokens that a sliding context drops at a time."
+    )
     use_cache: bool = Field(True, description="Off, each step recomputes the whole sequence.")
     speculate: Literal[0, "auto"] = Field(
         "auto", description="Tokens to guess ahead. Umbel makes no guesses, so 0 or auto."
     )
+    width: int | None = Field(None, ge=1, le=65536, description="Beams to keep at each step.")
+    length_penalty: float = Field(
+        1.0, ge=-32, le=32, description="Divide a beam's score by its length to this power."
+    )
+    early_stopping: bool | Literal["never"] = Field(
+        False, description="End once width beams have; never: once no beam can do better."
+    )
+    groups: int = Field(1, ge=1, description="Split the beams into groups that differ.")
+    diversity: float = Field(
+        0.0,
+        ge=0,
+        le=1e6,
+        description="A token's penalty for each earlier group's beam that took it.",
+    )
+    end: bool = Field(False, description="Score an end token after each continuation.")
+    stride: int | None = Field(
+        None, ge=1, description="Tokens between the windows of a perplexity. Unset, their length."
+    )
 
-    @field_validator("stop", "eos_token_id", mode="before")
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _schema_as_data(cls, value: Any) -> Any:
+        if isinstance(value, type) and issubclass(value, BaseModel):
+            return value.model_json_schema()
+        return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("early_stopping", mode="before")
+    @classmethod
+    def _one_message(cls, value: Any) -> Any:
+        if not isinstance(value, bool) and value != "never":
+            raise ValueError('should be True, False or "never"')
+        return value
+
+    @field_validator("stop", "eos_token_id", "processors", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return value if isinstance(value, list) else [value]
@@ -120,30 +186,29 @@ class Options(_Strict):
             raise ValueError("each amount should be finite, or -inf to ban the token")
         return value
 
-    @property
+    @cached_property
+    def in_use(self) -> tuple[str, ...]:
+        """The options that are set to something other than their default, or off."""
+        return tuple(
+            name
+            for name, field in type(self).model_fields.items()
+            if getattr(self, name) != field.get_default(call_default_factory=True)
+            and getattr(self, name) != _ALSO_OFF.get(name, ...)
+        )
+
+    @cached_property
+    def filters(self) -> tuple[str, ...]:
+        return tuple(name for name in self.in_use if name in FILTERS)
+
+    @cached_property
     def effective_temperature(self) -> float:
         if self.temperature is not None:
             return self.temperature
-        return float(self.n > 1 or self.top_k > 0 or 0 < self.top_p < 1 or self.min_p > 0)
+        return float(bool(self.filters) or (self.n > 1 and self.width is None))
 
-    def check(self, vocab_size: int) -> None:
-        """Refuse what is wrong only in combination, or for this vocabulary."""
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise OptionError(
-                f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}. "
-                "Lower the first or raise the second."
-            )
-        if self.top_logprobs > vocab_size:
-            raise OptionError(
-                f"top_logprobs={self.top_logprobs}: the vocabulary has only {vocab_size} tokens."
-            )
-        for name, token in (
-            ("logit_bias", max(self.logit_bias, default=0)),
-            ("eos_token_id", max(self.eos_token_id or [0])),
-            ("bos_token_id", self.bos_token_id or 0),
-        ):
-            if token >= vocab_size:
-                raise OptionError(f"{name} has token id {token}: ids are 0 to {vocab_size - 1}.")
+    @property
+    def slides(self) -> bool:
+        return self.overflow == "slide" or (not self.overflow and self.context_length is not None)
 
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -153,15 +218,21 @@ _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 class LoadOptions(_Strict):
     """How to open a model."""
 
-    checkpoint: str | None = Field(None, description="The weights file, if the folder has several.")
+    checkpoint: str | None = Field(
+        None, min_length=1, description="The weights file, if the folder has several."
+    )
     tokenizer: str | None = Field(
-        None, description="A hub name, folder or tokenizer.json, in place of the model's own."
+        None,
+        min_length=1,
+        description="A hub name, folder or tokenizer.json, in place of the model's own.",
     )
     chat_template: str | None = Field(
         None, description="A Jinja template, or a file with one, in place of the model's own."
     )
     adapter: str | None = Field(None, description="A LoRA adapter (not supported).")
-    revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
+    revision: str | None = Field(
+        None, min_length=1, description="A branch, tag or commit on the hub."
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The weights' precision; auto is the checkpoint's own."
     )

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Row: TypeAlias = NDArray[np.float32]  # [vocabulary]
+Candidate: TypeAlias = tuple[int, float, float]  # token, what it is ranked by, raw log-probability
 
 
 class Draw(NamedTuple):
@@ -36,6 +37,8 @@ class Query(NamedTuple):
     target: int | None = None  # a token to score, in place of a draw
     top: int = 0  # how many of the likeliest tokens to report
     keep_row: bool = False
+    # In place of drawing, apply the draw's edits to the log-probabilities and list the best.
+    ranked: int = 0
 
 
 class Reading(NamedTuple):
@@ -46,6 +49,7 @@ class Reading(NamedTuple):
     log_normaliser: float  # not finite if the model's output was not
     top: Sequence[tuple[int, float]] = ()  # (token, logprob), likeliest first
     row: Row | None = None
+    ranked: Sequence[Candidate] = ()  # best first, without the banned
 
 
 # Below the engine.
@@ -103,6 +107,9 @@ class Branch(Protocol):
     def extend(self, tokens: Sequence[int]) -> None: ...
 
     def truncate(self, length: int) -> None: ...
+
+    def restart(self, tokens: Sequence[int]) -> None:
+        """Become a window on a longer text. No prompt starts so: it is not indexed."""
 
 
 class Answer(NamedTuple):

@@ -27,7 +27,7 @@ class Completion:
     end_token: int | None
     end_logprob: float | None
     stop_string: str | None
-    score: float  # the sum of `logprobs` and `end_logprob`
+    score: float  # the sum of `logprobs` and `end_logprob`; for a beam, see docs/decoding.md
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +52,17 @@ class Generation:
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """What one step added to one completion. A completion's last event has a `finish_reason`."""
+    """What one step added to one branch. A completion's last event has a `finish_reason`.
 
-    index: int  # of the completion
+    While a beam search runs, its events have no `index`. At the end, each completion comes whole.
+    """
+
+    index: int | None  # of the completion
     text: str  # empty while a character or a possible stop string is incomplete
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[list[Alternative]] | None = None
     finish_reason: FinishReason | None = None
     prompt_index: int = 0  # in a batch
+    branch: int = 0
+    parent: int | None = None  # the branch that a new one grows from; None is the prompt

@@ -132,6 +132,17 @@ def test_a_special_token_can_be_a_stop_string(lm):
     )
 
 
+def test_a_stop_string_can_mix_special_tokens_and_text(lm):
+    script = [*lm.tokenizer.encode("a<|turn|>b<|turn|>user"), *[5] * 9]
+
+    def recite(tokens, logits):
+        return np.where(np.arange(len(logits)) == script[len(tokens) - 1], 0, -np.inf)
+
+    for stop, text in ("<|turn|>user", "ab"), ("b<|turn|>", "a"):
+        completion = first(lm.generate([7], processors=[recite], stop=stop, max_tokens=12))
+        assert (completion.text, completion.stop_string) == (text, stop)
+
+
 def test_a_row_that_ends_stops_costing_work(lm):
     spy = Spy(lm)
     result = lm.generate([5, 6], n=12, seed=0, max_tokens=40, eos_token_id=range(20, 60))

@@ -4,6 +4,8 @@ import asyncio
 import gc
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -100,6 +102,31 @@ def test_cancelling_a_task_stops_its_work(lm, streamed):
     asyncio.run(main())
     assert spy.settled_pages().held == 0
     assert len(spy.batches) == 4
+
+
+def test_two_readers_of_one_stream_both_end(lm):
+    stream, options = lm.stream("Once", **LONG), {"max_tokens": 3, "ignore_eos": True}
+    with ThreadPoolExecutor(2) as pool:
+        a, b = pool.map(lambda _: stream.result(), range(2), timeout=60)
+    assert a is b
+
+    async def read(events):
+        return [token async for event in events for token in event.tokens]
+
+    async def main():
+        shared = lm.astream("Once", **options)
+        return await asyncio.wait_for(asyncio.gather(read(shared), read(shared)), 60)
+
+    assert sum(map(len, asyncio.run(main()))) == 3
+
+
+def test_closing_frees_the_model_even_while_an_error_is_held(lm):
+    runner = weakref.ref(lm._thread.engine.runner)
+    with pytest.raises(umbel.OptionError) as held:
+        lm.generate("a", never_end=True, eos_token_id=range(tiny.VOCAB))
+    lm.close()
+    assert held.value
+    assert runner() is None
 
 
 def test_errors_reach_asyncio_callers(lm):

@@ -74,6 +74,18 @@ def test_edits_equal_the_definition_and_leave_logprobs_raw(isa, rng):
     assert [reading.logprob for reading in readings] == pytest.approx(raw, abs=1e-6)
 
 
+@pytest.mark.parametrize("count", [1, 30, 203])
+def test_ranking_edits_the_logprobs_and_leaves_out_the_banned(isa, rng, count):
+    row = np.float32(rng.normal(size=203) * 2)
+    draw = Draw(penalised=range(99), penalty=1.7, bias=[(100, 9.0)], allowed=rng.bytes(26))
+    (reading,) = read(isa, row, [Query(0, draw, ranked=count)])
+    raw = reference.log_softmax(row)
+    values = reference.edited(raw, draw)
+    order = [token for token in np.argsort(-values)[:count] if values[token] > -np.inf]
+    expected = [(token, values[token], raw[token]) for token in order]
+    np.testing.assert_allclose(reading.ranked, expected, rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("top", [1, 5, 200, 50257])
 @pytest.mark.parametrize("shape", ROWS)
 def test_likeliest_tokens_and_targets(isa, rng, top, shape):

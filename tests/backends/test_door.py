@@ -133,7 +133,7 @@ def test_bad_shapes(call):
 )
 def test_bad_queries(vocabulary, query):
     with pytest.raises(REFUSALS):
-        k.choose(CPU, np.zeros((1, 9), np.float32), vocabulary, [query])
+        k.choose(CPU, np.zeros((1, 9), np.float32), vocabulary, [(*query[:2], 0, query[2])])
 
 
 small = st.integers(-1, 5) | st.sampled_from([0, 1, 4, 31, 2**31 - 1, -(2**31)])

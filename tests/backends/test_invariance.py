@@ -83,6 +83,15 @@ def test_generating_scoring_and_advancing_agree(load, expected):
     assert lm.advance([lm.prefill(PROMPT)], [completion.tokens]) == [completion.logprobs]
 
 
+@pytest.mark.parametrize("method", [{}, {"groups": 2, "diversity": 0.5}, {"temperature": 1}])
+def test_beams(load, method):
+    options = {"width": 6, "n": 4, "max_tokens": 30, "seed": 0, **method}
+    alone = (lm := load(threads=1)).beam_search(PROMPT, **options).completions
+    cramped = load(threads=3, cache_memory=lm.info.cache_bytes // lm.info.cache_tokens * 32 * 5)
+    Spy(cramped, batch_rows=40)
+    assert cramped.beam_search([PROMPT, [5] * 60], **options)[0].completions == alone
+
+
 def test_other_threads(load, expected):
     lm = load()
     with ThreadPoolExecutor(6) as pool:

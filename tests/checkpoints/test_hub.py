@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -72,6 +74,7 @@ def test_a_model_downloads_once_and_then_needs_no_network(hub):
     first = hub.info("acme/tiny")
     assert json.loads(first.stdout)["has_chat_template"]
     assert not any("onnx" in path for path in hub.requests)
+    assert f"/acme/tiny/resolve/{'a' * 40}/model.safetensors" in hub.requests
     hub.requests.clear()
     assert hub.info("acme/tiny").stdout == first.stdout
     assert hub.requests == []
@@ -80,9 +83,23 @@ def test_a_model_downloads_once_and_then_needs_no_network(hub):
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "model.safetensors"])
 def test_an_interrupted_download_is_finished_next_time(hub, file):
     hub.refused = {file}
-    assert hub.info("acme/tiny").returncode == 1
+    assert_fails(hub.info("acme/tiny"), file)
     hub.refused = set()
     assert json.loads(hub.info("acme/tiny").stdout)["has_chat_template"]
+
+
+def test_a_cache_that_another_tool_half_filled_is_completed_if_the_hub_answers(hub, tmp_path):
+    hub.info("acme/tiny")
+    next(tmp_path.rglob("snapshots/*/tokenizer_config.json")).unlink()
+    assert not json.loads(hub.info("acme/tiny", HF_HUB_OFFLINE="1").stdout)["has_chat_template"]
+    assert json.loads(hub.info("acme/tiny").stdout)["has_chat_template"]
+
+
+def test_the_advice_for_a_cut_off_file_in_the_cache_works(hub, tmp_path):
+    hub.info("acme/tiny")
+    os.truncate(next(tmp_path.rglob("snapshots/*/model.safetensors")), 999)
+    Path(re.search("Delete (.*), and", hub.info("acme/tiny").stderr)[1]).unlink()
+    assert hub.info("acme/tiny").returncode == 0
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_download(hub):

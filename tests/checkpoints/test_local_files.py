@@ -136,6 +136,7 @@ def test_a_bad_shard(folder, shard, words):
 
 def test_things_that_are_not_models(folder, tmp_path):
     assert "does not exist" in refusal(tmp_path / "nowhere")
+    assert "Give the model's folder" in refusal(folder / "config.json")
     assert "no config.json" in refusal(tmp_path)
     assert "not a folder, a file or a hub name" in refusal("two words")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
@@ -157,6 +158,7 @@ def test_things_that_are_not_models(folder, tmp_path):
         {"revision": "main"},
         {"chat_template": "no-such-file.jinja"},
         {"thread": 2},
+        {"tokenizer": ""},
     ],
 )
 def test_a_load_option_is_honoured_or_refused_by_name(llama_folder, option):

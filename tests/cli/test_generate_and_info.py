@@ -10,18 +10,14 @@ from contextlib import suppress
 
 import pytest
 
+from tests.support.shell import run
+
 ENDLESS = ["-n", "3000", "--max-tokens", "300", "--ignore-eos", "a"]
 
 
 @pytest.fixture
 def command(llama_folder):
     return [sys.executable, "-m", "umbel", "generate", "-m", str(llama_folder)]
-
-
-def run(command, *arguments, stdin=b"", status=0):
-    result = subprocess.run([*command, *arguments], input=stdin, capture_output=True, timeout=120)
-    assert result.returncode == status, result.stderr
-    return result.stdout.decode(), result.stderr.decode()
 
 
 def test_the_prompt_and_its_continuation(command, shared_model):

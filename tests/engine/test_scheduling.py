@@ -71,6 +71,32 @@ def test_a_long_prompt_does_not_stall_a_stream(long_first):
     assert [future.done() for future in futures] == [not long_first, long_first]
 
 
+def test_a_wide_request_does_not_stall_a_long_prompt():
+    engine = Engine(EchoRunner(page_count=999))
+    _, late = start(engine, grow(prompt(3), 99, samples=16), grow(prompt(40, 200), 1))
+    for _ in range(6):
+        engine.step()
+    assert late.done()
+
+
+def test_a_huge_batch_leaves_room_for_another_call():
+    engine = Engine(EchoRunner(page_count=999))
+    for token in range(100):
+        engine.add(grow([token], 50), Future(), call="batch")
+    engine.step()
+    (late,) = start(engine, grow([200], 1))
+    engine.step()
+    engine.step()
+    assert late.done()
+
+
+def test_requests_that_wait_for_pages_leave_their_rows_to_the_others():
+    engine = Engine(runner := EchoRunner(page_count=9))
+    start(engine, *(grow(prompt(32, 100 * i), 1) for i in range(8)))
+    engine.step()
+    assert runner.rows_run == 16
+
+
 def test_a_wide_request_does_not_stall_a_stream():
     engine = Engine(EchoRunner(page_count=999))
     wide, narrow = start(engine, grow(prompt(3), 10, samples=100), grow(prompt(3, 200), 10))

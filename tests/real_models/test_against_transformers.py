@@ -38,6 +38,46 @@ def test_float32_gives_the_same_tokens_and_logprobs(models, prompt):
     assert_allclose(last, expected[len(ids) - 1], rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "ends", "options"),
+    [
+        ("The capital of France", "", {"width": 2}),
+        ("The capital of France", ".", {"width": 5, "length_penalty": 0.0}),
+        ("She opened the door and", ".,\n", {"width": 4, "early_stopping": True}),
+        (
+            "She opened the door and",
+            ".,",
+            {"width": 3, "length_penalty": 2.0, "early_stopping": "never"},
+        ),
+        ("One, two,", ".", {"width": 8, "repetition_penalty": 1.5}),
+        ("One, two,", ".", {"width": 4, "length_penalty": -0.25}),
+        (TEXT, ".,", {"width": 3, "length_penalty": 1.5, "no_repeat_ngram": 2}),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_beam_search_gives_the_same_sequences_and_scores(models, prompt, ends, options):
+    lm, theirs = models
+    ends = lm.eos_token_ids + [lm.tokenizer.encode(end)[0] for end in ends]
+    ids = lm.encode(prompt)
+    oracle.assert_same_beams(
+        lm, theirs, ids, n=options["width"], max_tokens=12, ends=ends, **options
+    )
+
+
+def test_scores_are_those_of_lm_evaluation_harness(models):
+    """Its rule: spaces move to the continuation, which gets the whole's remaining tokens."""
+    lm, theirs = models
+    for prompt, texts in ("The sky is", [" blue", " a potato"]), ("Q: 2 + 2?\nA: ", ["four", "4"]):
+        context = lm.encode(prompt.rstrip())
+        for text, completion in zip(texts, lm.score(prompt, texts).completions, strict=True):
+            tokens = lm.encode(prompt + text)[len(context) :]
+            rows = oracle.logprobs(theirs, context + tokens)[len(context) - 1 : -1]
+            assert (completion.text, completion.tokens) == (text, tokens)
+            assert completion.score == pytest.approx(
+                rows[range(len(tokens)), tokens].sum(), abs=1e-3
+            )
+
+
 def test_bfloat16_errs_no_more_than_that_of_transformers(models):
     exact_lm, exact_model = models
     ids = exact_lm.tokenizer.encode(TEXT)

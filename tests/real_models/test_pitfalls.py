@@ -1,5 +1,7 @@
 """Kinds of fault that other engines have shipped, on the models that showed them."""
 
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -108,3 +110,39 @@ def test_the_same_bits_on_a_real_model(smol):
     assert smol.generate(prompt, use_cache=False, **options | {"n": 1}).completions == expected[:1]
     with umbel.load(smol.info.folder, threads=3, cache_memory="1.5MB") as cramped:
         assert cramped.generate(prompt, **options).completions == expected
+
+
+def test_beams_whose_likeliest_tokens_all_end(gpt2):
+    likeliest = [int(token) for token in gpt2.prefill("I saw a").logits.argsort()[-8:]]
+    result = gpt2.beam_search("I saw a", width=2, n=2, max_tokens=6, eos_token_id=likeliest)
+    assert len({(*c.tokens, c.end_token) for c in result.completions}) == 2
+    assert all(-20 < c.score < 0 and not set(c.tokens) & set(likeliest) for c in result.completions)
+
+
+FLAG = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
+
+
+def test_white_space_in_json_is_bounded(smol):
+    newline = smol.tokenizer.encode("\n")[0]
+    completion = streamed(smol, "JSON:", json_schema=FLAG, logit_bias={newline: 100})
+    assert json.loads(completion.text) in ({"ok": True}, {"ok": False})
+    assert completion.finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "constraint", [{"regex": "a\x04b"}, {"regex": "\x04|\x06"}, {"choices": ["a", "\x04"]}]
+)
+def test_a_constraint_that_the_vocabulary_cannot_spell(smol, constraint):
+    with pytest.raises(umbel.OptionError, match="cannot spell"):
+        smol.generate("a", **constraint)
+
+
+def test_a_continuation_that_merges_into_the_prompt_is_still_scored(gpt2):
+    (completion,) = gpt2.score("She walk", ["s"]).completions
+    assert completion.tokens == gpt2.tokenizer.encode("s")
+    assert completion.score < 0

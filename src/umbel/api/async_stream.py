@@ -37,6 +37,7 @@ class AsyncStream:
         self._start = start
         self._events: asyncio.Queue[Event | None] = asyncio.Queue()
         self._outcome: Future[Any] | None = None
+        self._starting = asyncio.Lock()
         self._ended = False
 
     def __aiter__(self) -> Self:
@@ -45,7 +46,8 @@ class AsyncStream:
     async def __anext__(self) -> Event:
         if not self._ended:
             try:
-                outcome = self._outcome or await self._begin()
+                async with self._starting:
+                    outcome = self._outcome or await self._begin()
                 event = None if self._ended else await self._events.get()
             except BaseException:
                 await self.aclose()
@@ -66,6 +68,7 @@ class AsyncStream:
     async def aclose(self) -> None:
         """Stop generating and free the pages, within a step."""
         self._ended = True
+        self._events.put_nowait(None)  # for any other reader
         if self._outcome:
             self._outcome.cancel()
 

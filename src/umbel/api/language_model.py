@@ -7,24 +7,31 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from umbel.api.branch import Branch, Snapshot
-from umbel.api.call import gather, wait
+from umbel.api.continuations import scoring_tasks
+from umbel.api.futures import gather, wait
 from umbel.api.info import ModelInfo
-from umbel.api.preparation import Preparer
+from umbel.api.preparation import Call, Preparer
 from umbel.api.prompts import AnyPrompts, OnePrompt, Prompts, token_id_lists
 from umbel.api.stream import Stream
 from umbel.checkpoints.checkpoint import Checkpoint
+from umbel.decoding.beam_search import beam_search
+from umbel.decoding.diverse_beam_search import diverse_beam_search
 from umbel.decoding.extension import Extension, extend
+from umbel.decoding.perplexity import perplexity
 from umbel.decoding.sampling import sample
-from umbel.decoding.task import Prompt
+from umbel.decoding.scoring import score
+from umbel.decoding.stochastic_beam_search import stochastic_beam_search
+from umbel.decoding.task import Prompt, Task
 from umbel.engine.thread import EngineThread
 from umbel.errors import OptionError
-from umbel.protocols import Runner
+from umbel.options import Options
+from umbel.protocols import Runner, Steps, Tree
 from umbel.results import Event, Generation
 
 if TYPE_CHECKING:
     from umbel.api.async_stream import AsyncStream
 
-_PREFILL_OPTIONS = ("attention_mask", "pad_id", "bos_token_id", "parse_special")
+_DEFAULT_WIDTH = 4
 
 
 class LanguageModel:
@@ -51,7 +58,7 @@ class LanguageModel:
     @overload
     def generate(self, prompt: AnyPrompts, **options: Any) -> Any: ...
     def generate(self, prompt: AnyPrompts = "", **options: Any) -> Any:
-        """Continue a prompt. A batch gives a list, in order."""
+        """Continue a prompt. A batch gives a list, in order. With `width`, it is `beam_search`."""
         return wait(self._start(prompt, options, None))
 
     def stream(self, prompt: AnyPrompts = "", **options: Any) -> Stream:
@@ -77,6 +84,52 @@ class LanguageModel:
         return AsyncStream(partial(self._start, prompt, options))
 
     @overload
+    def beam_search(self, prompt: OnePrompt = "", **options: Any) -> Generation: ...
+    @overload
+    def beam_search(self, prompt: Prompts, **options: Any) -> list[Generation]: ...
+    @overload
+    def beam_search(self, prompt: AnyPrompts, **options: Any) -> Any: ...
+    def beam_search(self, prompt: AnyPrompts = "", **options: Any) -> Any:
+        """The `n` best of `width` beams or, with a temperature, `n` distinct samples."""
+        if options.get("width") is None:
+            options["width"] = _DEFAULT_WIDTH
+        return self.generate(prompt, **options)
+
+    @overload
+    def score(self, prompt: OnePrompt, continuations: Any, **options: Any) -> Generation: ...
+    @overload
+    def score(self, prompt: Prompts, continuations: Any, **options: Any) -> list[Generation]: ...
+    @overload
+    def score(self, prompt: AnyPrompts, continuations: Any, **options: Any) -> Any: ...
+    def score(self, prompt: AnyPrompts, continuations: Any, **options: Any) -> Any:
+        """A completion for each continuation, text or token ids, in the order given."""
+        call = self._call("score", prompt, options)
+        methods = [
+            partial(score, *work) for work in scoring_tasks(self._preparer, call, continuations)
+        ]
+        return wait(gather(self._thread.submit(methods), as_list=call.is_batch))
+
+    @overload
+    def perplexity(self, text: OnePrompt, **options: Any) -> float: ...
+    @overload
+    def perplexity(self, text: Prompts, **options: Any) -> list[float]: ...
+    @overload
+    def perplexity(self, text: AnyPrompts, **options: Any) -> Any: ...
+    def perplexity(self, text: AnyPrompts, **options: Any) -> Any:
+        """Of a text of any length, in windows of the context's length that are `stride` apart."""
+        call = self._call("perplexity", text, options)
+        tasks = self._preparer.tasks(call)
+        if any(len(task.prompt.tokens) < 2 for task in tasks):
+            raise OptionError("perplexity needs at least 2 tokens: the first is not predicted.")
+        methods = [partial(perplexity, task) for task in tasks]
+        return wait(gather(self._thread.submit(methods), as_list=call.is_batch))
+
+    def encode(self, prompt: OnePrompt, **options: Any) -> list[int]:
+        """The token ids that a prompt of any form and length stands for."""
+        call = self._call("prefill", [prompt], options)
+        return list(self._preparer.prompt(call.prompts[0], call.options).tokens)
+
+    @overload
     def prefill(self, prompt: OnePrompt = "", **options: Any) -> Branch: ...
     @overload
     def prefill(self, prompt: Prompts, **options: Any) -> list[Branch]: ...
@@ -84,12 +137,11 @@ class LanguageModel:
     def prefill(self, prompt: AnyPrompts, **options: Any) -> Any: ...
     def prefill(self, prompt: AnyPrompts = "", **options: Any) -> Any:
         """Read a prompt, and return a branch to build on. A batch gives a list."""
-        for name in options.keys() - _PREFILL_OPTIONS:
-            raise OptionError(f"prefill has no {name}. It takes {', '.join(_PREFILL_OPTIONS)}.")
-        tasks, is_batch = self._preparer.tasks(prompt, options, self._unwrap)
+        call = self._call("prefill", prompt, options)
+        tasks = self._preparer.tasks(call)
         extensions = self._extend([(task.prompt, []) for task in tasks])
         branches = [Branch(self, snapshot) for snapshot, _ in extensions]
-        return branches if is_batch else branches[0]
+        return branches if call.is_batch else branches[0]
 
     def advance(
         self, branches: Sequence[Branch], tokens: Sequence[Sequence[int]]
@@ -106,13 +158,15 @@ class LanguageModel:
         before = [branch._state(self) for branch in branches]
         moving = [index for index, added in enumerate(additions) if added]
         for index in moving:
-            self._preparer.check_length(len(before[index].prompt.tokens) + len(additions[index]))
+            length = len(before[index].prompt.tokens) + len(additions[index])
+            self._preparer.check_length(length, None, "The branch would have")
         extensions = self._extend([(before[index].prompt, additions[index]) for index in moving])
         logprobs: list[list[float]] = [[] for _ in branches]
         for index, (snapshot, rest) in zip(moving, extensions, strict=True):
             first = before[index].logits.item(additions[index][0]) - before[index].log_normaliser
             logprobs[index] = [first, *rest]
-            branches[index]._snapshot = snapshot
+            if branches[index]._snapshot is not None:  # else another thread released it meanwhile
+                branches[index]._snapshot = snapshot
         return logprobs
 
     def close(self) -> None:
@@ -128,17 +182,30 @@ class LanguageModel:
     def __repr__(self) -> str:
         return f"<LanguageModel {self.info.source} in {self.info.dtype}>"
 
-    def _unwrap(self, prompt: object) -> object:
-        return prompt._state(self).prompt if isinstance(prompt, Branch) else prompt
+    def _call(self, method: str, prompt: object, options: dict[str, Any]) -> Call:
+        def unwrap(item: object) -> object:
+            return item._state(self).prompt if isinstance(item, Branch) else item
+
+        return self._preparer.call(method, prompt, options, unwrap)
 
     def _start(
         self, prompt: object, options: dict[str, Any], emit: Callable[[Event], None] | None
     ) -> Future[Any]:
-        tasks, is_batch = self._preparer.tasks(prompt, options, self._unwrap, emit)
-        futures = self._thread.submit([partial(sample, task) for task in tasks])
-        return gather(futures, as_list=is_batch)
+        name = "generate" if options.get("width") is None else "beam_search"
+        call = self._call(name, prompt, options)
+        method = _method_for(call.options)
+        methods = [partial(method, task) for task in self._preparer.tasks(call, emit)]
+        return gather(self._thread.submit(methods), as_list=call.is_batch)
 
     def _extend(self, work: list[tuple[Prompt, list[int]]]) -> list[tuple[Snapshot, list[float]]]:
         methods = [partial(extend, prompt, tokens) for prompt, tokens in work]
         done: list[Extension] = wait(gather(self._thread.submit(methods)))
         return [(Snapshot(e.prompt, e.logits, e.log_normaliser), e.logprobs) for e in done]
+
+
+def _method_for(options: Options) -> Callable[[Task, Tree], Steps[Generation]]:
+    if options.width is None:
+        return sample
+    if options.effective_temperature > 0:
+        return stochastic_beam_search
+    return diverse_beam_search if options.groups > 1 else beam_search

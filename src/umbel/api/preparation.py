@@ -1,78 +1,106 @@
 """From a call's prompts and options to checked tasks. This runs on the caller's thread."""
 
 import reprlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from umbel.api.prompts import is_conversation, split_batch, token_ids
 from umbel.checkpoints.checkpoint import Checkpoint
+from umbel.compatibility import check_against_model, check_options
+from umbel.decoding.constraints import ConstraintCompiler
 from umbel.decoding.randomness import fresh_seed, prompt_seed
 from umbel.decoding.task import Prompt, Task
+from umbel.decoding.window import Window
 from umbel.errors import OptionError
 from umbel.options import Options
 from umbel.results import Event
 from umbel.text.tokenizer import Tokenizer
 
 
+class Call(NamedTuple):
+    method: str
+    options: Options
+    prompts: list[Any]  # as given, but with a `Prompt` for each branch
+    is_batch: bool
+
+
 class Preparer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tokenizer = checkpoint.tokenizer
+        self.tokenizer = checkpoint.tokenizer
+        self.vocab_size = checkpoint.architecture.vocab_size
         self._chat_template = checkpoint.chat_template
-        self._vocab_size = checkpoint.architecture.vocab_size
         self._context_length = checkpoint.architecture.context_length
         self._eos_token_ids = checkpoint.eos_token_ids
         self._bos_token_id = checkpoint.bos_token_id
-        self._spellable = _spellable(self._tokenizer, self._vocab_size)
+        self._spellable = _spellable(self.tokenizer, self.vocab_size)
+        self._constraints = ConstraintCompiler(self.tokenizer, self.vocab_size)
 
-    def tasks(
+    def call(
         self,
+        method: str,
         prompts: object,
         arguments: Mapping[str, Any],
-        resolve: Callable[[Any], Any],
-        emit: Callable[[Event], None] | None = None,
-    ) -> tuple[list[Task], bool]:
-        """A task for each prompt, and whether they are a batch. `resolve` unwraps branches."""
+        unwrap: Callable[[Any], Any],
+    ) -> Call:
         values = dict(arguments)
         padding = values.pop("attention_mask", None), values.pop("pad_id", None)
         options = Options.parse(values)
-        options.check(self._vocab_size)
+        check_options(method, options)
+        check_against_model(options, self.tokenizer.size, self._context_length)
         items, is_batch = split_batch(prompts, *padding)
-        ends = self._eos_token_ids if options.eos_token_id is None else options.eos_token_id
+        return Call(method, options, list(map(unwrap, items)), is_batch)
+
+    def tasks(self, call: Call, emit: Callable[[Event], None] | None = None) -> list[Task]:
+        options = call.options
+        window = Window(options.context_length or self._context_length, options.context_stride)
+        constraint = self._constraints.compile(options)
+        if constraint and not self.end_tokens(options):
+            raise OptionError(
+                f"{constraint.name} finishes with an end token. Give an eos_token_id."
+            )
         tasks = []
-        for index, (item, seed) in enumerate(zip(items, _seeds(options, len(items)), strict=True)):
-            try:
-                prompt = self._prompt(resolve(item), options)
-            except OptionError as error:
-                raise OptionError(f"Prompt {index}: {error}" if len(items) > 1 else error) from None
-            room = self._context_length - len(prompt.tokens)
+        for index, seed in enumerate(_seeds(options, len(call.prompts))):
+            with naming_prompt(index, call):
+                prompt = self.prompt(call.prompts[index], options)
+                if call.method != "perplexity":
+                    self.check_length(len(prompt.tokens), options)
+                max_tokens = _max_tokens(options, window.length - len(prompt.tokens))
             tasks.append(
                 Task(
                     prompt=prompt,
                     index=index,
                     seed=seed,
                     options=options,
-                    max_tokens=room
-                    if options.max_tokens is None
-                    else min(options.max_tokens, room),
-                    end_tokens=frozenset(ends),
-                    tokenizer=self._tokenizer,
-                    vocab_size=self._vocab_size,
+                    max_tokens=max_tokens,
+                    end_tokens=frozenset(self.end_tokens(options)),
+                    tokenizer=self.tokenizer,
+                    vocab_size=self.vocab_size,
                     spellable=self._spellable,
+                    window=window,
+                    constraint=constraint and constraint.fork(),
                     emit=emit,
                 )
             )
-        return tasks, is_batch
+        return tasks
 
-    def check_length(self, tokens: int) -> None:
-        if tokens > self._context_length:
+    def end_tokens(self, options: Options) -> list[int]:
+        return list(self._eos_token_ids if options.eos_token_id is None else options.eos_token_id)
+
+    def check_length(
+        self, tokens: int, options: Options | None, what: str = "The prompt has"
+    ) -> None:
+        """Without options, for a branch, which cannot slide."""
+        context = (options and options.context_length) or self._context_length
+        if tokens > context and not (options and options.slides):
+            way_out = 'Shorten it, or generate with overflow="slide"'
             raise OptionError(
-                f"The prompt has {tokens} tokens, but the model's context holds "
-                f"{self._context_length}. Shorten it."
+                f"{what} {tokens} tokens, but the context holds {context}. {way_out}."
             )
 
-    def _prompt(self, item: object, options: Options) -> Prompt:
+    def prompt(self, item: object, options: Options) -> Prompt:
         if isinstance(item, Prompt):
             return item
         tokens = self._encode(item, options)
@@ -84,12 +112,11 @@ class Preparer:
                     "The prompt is empty, and the model has no BOS. Give text or a bos_token_id."
                 )
             tokens = [self._bos_token_id]
-        self.check_length(len(tokens))
         return Prompt(tuple(tokens))
 
     def _encode(self, item: Any, options: Options) -> list[int]:
         if isinstance(item, str):
-            return self._tokenizer.encode(item, parse_special=options.parse_special)
+            return self.tokenizer.encode(item, parse_special=options.parse_special)
         if is_conversation(item):
             if self._chat_template is None:
                 raise OptionError(
@@ -98,10 +125,30 @@ class Preparer:
                 )
             return self._chat_template.encode(item)
         if isinstance(item, list):
-            return token_ids(item, self._vocab_size)
+            return token_ids(item, self.vocab_size)
         raise OptionError(
             f"A prompt is text, token ids, messages or a branch, not {reprlib.repr(item)}."
         )
+
+
+@contextmanager
+def naming_prompt(index: int, call: Call) -> Iterator[None]:
+    try:
+        yield
+    except OptionError as error:
+        raise OptionError(
+            f"Prompt {index}: {error}" if len(call.prompts) > 1 else str(error)
+        ) from None
+
+
+def _max_tokens(options: Options, room: int) -> int:
+    if options.max_tokens is not None:
+        return options.max_tokens if options.slides else min(options.max_tokens, room)
+    if options.slides and room <= 0:
+        raise OptionError(
+            "max_tokens=None runs to the context's edge, and the prompt is past it. Give a number."
+        )
+    return room
 
 
 def _seeds(options: Options, prompts: int) -> list[int]:

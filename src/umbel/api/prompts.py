@@ -21,14 +21,14 @@ def split_batch(
     prompts: object, attention_mask: object = None, pad_id: object = None
 ) -> tuple[list[Any], bool]:
     """The prompts, without their padding, and whether they came as a batch."""
-    items = _listed(prompts)
+    items = listed(prompts)
     if not isinstance(items, list):
         is_batch = False
     elif items:
-        is_batch = isinstance(_listed(items[0]), str | list | Branch)
+        is_batch = isinstance(listed(items[0]), str | list | Branch)
     else:
         is_batch = getattr(prompts, "ndim", 2) > 1  # [] is an empty batch; an empty vector is not
-    rows = [_listed(row) for row in items] if is_batch else [items]
+    rows = [listed(row) for row in items] if is_batch else [items]
     if attention_mask is None and pad_id is None:
         return rows, is_batch
     if attention_mask is not None and pad_id is not None:
@@ -39,10 +39,10 @@ def split_batch(
         if not _is_integer(pad_id):
             raise OptionError(f"pad_id={pad_id!r}: should be an integer.")
         return [row[_inside([token != pad_id for token in row])] for row in rows], is_batch
-    masks = _listed(attention_mask) if is_batch else [attention_mask]
+    masks = listed(attention_mask) if is_batch else [attention_mask]
     if not isinstance(masks, list) or len(masks) != len(rows):
         raise OptionError(f"attention_mask should have {len(rows)} rows, as the prompts do.")
-    return [_unmasked(row, _listed(masks[i]), i) for i, row in enumerate(rows)], is_batch
+    return [_unmasked(row, listed(masks[i]), i) for i, row in enumerate(rows)], is_batch
 
 
 def is_conversation(prompt: object) -> bool:
@@ -50,7 +50,7 @@ def is_conversation(prompt: object) -> bool:
 
 
 def token_ids(ids: object, vocab_size: int) -> list[int]:
-    tokens = _listed(ids)
+    tokens = listed(ids)
     if not isinstance(tokens, list):
         raise OptionError(f"Expected a list of token ids, not {reprlib.repr(ids)}.")
     for token in tokens:
@@ -63,13 +63,13 @@ def token_ids(ids: object, vocab_size: int) -> list[int]:
 
 
 def token_id_lists(lists: object, count: int, vocab_size: int) -> list[list[int]]:
-    rows = _listed(lists)
+    rows = listed(lists)
     if not isinstance(rows, list) or len(rows) != count:
         raise OptionError(f"Expected {count} lists of token ids: one for each branch.")
     return [token_ids(row, vocab_size) for row in rows]
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     """Arrays, tensors and other sequences as lists."""
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -78,7 +78,7 @@ def _listed(value: Any) -> Any:
 
 
 def _is_integer(value: object) -> bool:
-    return type(value := _listed(value)) is not bool and isinstance(value, int)
+    return type(value := listed(value)) is not bool and isinstance(value, int)
 
 
 def _inside(real: list[bool]) -> slice:

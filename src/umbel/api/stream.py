@@ -44,6 +44,7 @@ class Stream:
             if event is not None:
                 return event
             self._ended = True
+            self._events.put(None)  # for any other reader
             if not self._outcome.cancelled():
                 self._outcome.result()
         raise StopIteration

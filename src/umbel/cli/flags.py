@@ -1,12 +1,18 @@
 """Flags for the library's options. Their meaning, defaults and checks stay in `umbel.options`."""
 
 import json
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import click
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
+import umbel
+from umbel.cli.prompt_input import read_prompt
+from umbel.compatibility import TAKES, check_options
 from umbel.options import LoadOptions, Options
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -14,74 +20,107 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # What the sampling scripts of training repositories call them.
 _ALIASES = {
     "max_tokens": ["--max-new-tokens"],
-    "n": ["-n", "--num-samples"],
+    "n": ["-n", "--num-samples", "--num-candidates"],
+    "width": ["--beam-width"],
+    "use_cache": [" /--no-kv-cache"],
+    "choices": ["--choice"],
     "adapter": ["--lora-path"],
     "checkpoint": ["--checkpoint-path"],
 }
-_OFF_ALIASES = {"use_cache": "--no-kv-cache"}
 
 
-def _number_or_word(text: str) -> int | str | None:
-    if text.lower() == "none":
-        return None
-    return int(text) if text.removeprefix("-").isdecimal() else text
+def _value(text: str) -> object:
+    """A whole number, or a word."""
+    if text.removeprefix("-").isdecimal():
+        return int(text)
+    return {"none": None, "true": True, "false": False}.get(text.lower(), text)
+
+
+def _text_or_file(text: str) -> str:
+    if not os.path.isfile(text):  # noqa: PTH113 - Path's own raises for a long text
+        return text
+    with Path(text).open("rb") as file:
+        return read_prompt(file)
 
 
 # How to read the options that are not plain text, int, float or bool: (parser, metavar).
 _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
-    "max_tokens": (_number_or_word, "N|none"),
-    "temperature": (float, "FLOAT"),
-    "seed": (int, "N"),
+    "max_tokens": (_value, "N|none"),
     "logit_bias": (json.loads, "JSON"),
+    "json_schema": (_text_or_file, "JSON|FILE"),
+    "grammar": (_text_or_file, "TEXT|FILE"),
+    "overflow": (str, "stop|slide"),
+    "seed": (int, "N"),
     "eos_token_id": (int, "ID"),
     "bos_token_id": (int, "ID"),
-    "speculate": (_number_or_word, "0|auto"),
-    "threads": (int, "N"),
+    "speculate": (_value, "0|auto"),
+    "early_stopping": (_value, "[true|false|never]"),
+    "entmax": (float, "[ALPHA]"),
+    "cache_memory": (str, "SIZE"),
 }
-_PLAIN: dict[object, tuple[Callable[[str], Any], str]] = {int: (int, "N"), float: (float, "FLOAT")}
-_REPEATABLE = ("stop", "eos_token_id")
+_PLAIN: dict[object, tuple[Callable[[str], Any], str]] = {
+    **dict.fromkeys([int, int | None], (int, "N")),
+    **dict.fromkeys([float, float | None], (float, "FLOAT")),
+}
+_REPEATABLE = ("stop", "eos_token_id", "choices")
+_WHEN_BARE = {"entmax": "1.3", "early_stopping": "true"}
 
 
-def _flags(options: type[BaseModel]) -> list[click.Parameter]:
-    flags: list[click.Parameter] = []
-    for name, field in options.model_fields.items():
-        flag, text = name.replace("_", "-"), field.description or ""
-        if field.annotation is bool:
-            off = f"--no-{flag.removeprefix('use-')}"
-            names = [f"--{flag}/{off}" if field.default else f"--{flag}"]
-            names += [f" /{_OFF_ALIASES[name]}"] if name in _OFF_ALIASES else []
-            flags.append(click.Option([name, *names], is_flag=True, default=None, help=text))
-            continue
-        parser, metavar = _PARSERS.get(name) or _PLAIN.get(field.annotation, (str, "TEXT"))
-        if name in _REPEATABLE:
-            text += " Repeatable."
-        elif field.default_factory is None and field.default:
-            text += f"  [default: {field.default}]"
-        names = [name, f"--{flag}", *_ALIASES.get(name, [])]
-        repeat = name in _REPEATABLE
-        flags.append(click.Option(names, type=parser, metavar=metavar, multiple=repeat, help=text))
-    return flags
+def _flag(name: str, field: FieldInfo, default: object) -> click.Option:
+    flag, text = name.replace("_", "-"), field.description or ""
+    if field.annotation is bool:
+        spelling = f"--{flag}/--no-{flag.removeprefix('use-')}" if field.default else f"--{flag}"
+        names = [name, spelling, *_ALIASES.get(name, [])]
+        return click.Option(names, is_flag=True, default=None, help=text)
+    parser, metavar = _PARSERS.get(name) or _PLAIN.get(field.annotation, (str, "TEXT"))
+    settings: dict[str, Any] = {"type": parser, "metavar": metavar}
+    if name in _REPEATABLE:
+        text += " Repeatable."
+        settings["multiple"] = True
+    elif name in _WHEN_BARE:
+        text += f" Bare, it means {_WHEN_BARE[name]}."
+        settings |= {"is_flag": False, "flag_value": _WHEN_BARE[name]}
+    elif field.default_factory is None and default:
+        text += f"  [default: {default}]"
+    return click.Option([name, f"--{flag}", *_ALIASES.get(name, [])], help=text, **settings)
 
 
-def generation_flags() -> list[click.Parameter]:
-    return _flags(Options)
+def option_flags(*methods: str, **defaults: object) -> list[click.Parameter]:
+    """For the options that the methods take. `defaults` are a command's own, for its help."""
+    names = {name for method in methods for name in TAKES[method]} - {"processors"}
+    fields = Options.model_fields.items()
+    return [_flag(name, f, defaults.get(name, f.default)) for name, f in fields if name in names]
 
 
 def model_flags() -> list[click.Parameter]:
     text = f"A hub name, a folder or a safetensors file.  [default: {DEFAULT_MODEL}]"
-    model = click.Option(["model", "-m", "--model", "--run-dir"], metavar="SOURCE", help=text)
-    return [model, *_flags(LoadOptions)]
+    return [
+        click.Option(["-m", "--model"], metavar="SOURCE", help=text),
+        click.Option(["--run-dir"], metavar="FOLDER", help="The model, if it is a folder."),
+        *(_flag(name, field, field.default) for name, field in LoadOptions.model_fields.items()),
+    ]
 
 
-def given(options: type[BaseModel], values: Mapping[str, Any]) -> dict[str, Any]:
+def given(flags: Mapping[str, Any], options: type[BaseModel] = Options) -> dict[str, Any]:
     """Those of the options that the command line set."""
     source = click.get_current_context().get_parameter_source
-    typed = click.core.ParameterSource.COMMANDLINE
-    return {name: values[name] for name in options.model_fields if source(name) is typed}
+    names: Collection[str] = options.model_fields
+    return {n: flags[n] for n in names if source(n) is click.core.ParameterSource.COMMANDLINE}
 
 
-def model_arguments(values: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The source and options for `umbel.load`. A checkpoint given alone is the source."""
-    options = given(LoadOptions, values)
-    source = values["model"]
-    return options.pop("checkpoint", DEFAULT_MODEL) if source is None else source, options
+def checked(method: str, options: Mapping[str, Any]) -> Options:
+    """Refuses what it can before the wait for the model."""
+    parsed = Options.parse(options)
+    check_options(method, parsed)
+    return parsed
+
+
+def load_model(flags: Mapping[str, Any]) -> "umbel.LanguageModel":
+    options, source = given(flags, LoadOptions), flags["model"]
+    if flags["run_dir"] is not None:
+        if source is not None:
+            raise click.UsageError("--model and --run-dir both name the model. Give one.")
+        source = Path(flags["run_dir"]).absolute()  # so that a missing one is not sought on the hub
+    if source is None:
+        source = options.pop("checkpoint", DEFAULT_MODEL)
+    return umbel.load(source, **options)

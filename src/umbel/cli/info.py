@@ -7,15 +7,14 @@ from typing import Any
 import click
 
 import umbel
-from umbel.cli.flags import model_arguments, model_flags
+from umbel.cli.flags import load_model, model_flags
 
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def info(as_json: bool, **flags: Any) -> None:
     """Show a model's shape, size and tokenizer, and how it runs here."""
-    source, options = model_arguments(flags)
-    with umbel.load(source, **options) as model:
+    with load_model(flags) as model:
         if as_json:
             click.echo(json.dumps(asdict(model.info)))
             return

@@ -8,15 +8,18 @@ from typing import NoReturn
 import click
 
 import umbel
+from umbel.cli.beam import beam
+from umbel.cli.chat import chat
 from umbel.cli.generate import generate
 from umbel.cli.info import info
+from umbel.cli.score import score
 
 # As shells report a death by SIGINT and by SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 @click.group(
-    commands=[generate, info],
+    commands=[generate, beam, score, chat, info],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,

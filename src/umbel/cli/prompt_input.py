@@ -12,6 +12,10 @@ import click
 
 def read_prompt(file: BinaryIO) -> str:
     """The whole file, less the last line break: a model would take that for the prompt's end."""
+    return read_text(file).removesuffix("\n")
+
+
+def read_text(file: BinaryIO) -> str:
     data = file.read()
     encoding = "utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
     try:
@@ -22,7 +26,7 @@ def read_prompt(file: BinaryIO) -> str:
         ) from None
     if "\0" in text:
         raise click.UsageError(f"{file.name} holds NUL bytes, so is not text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def typed_prompts() -> Iterator[str]:
@@ -35,7 +39,7 @@ def typed_prompts() -> Iterator[str]:
         if sys.stdin.isatty() and not on_screen:
             click.echo("> ", nl=False, err=True)
         try:
-            yield input("> " if on_screen else "")
+            yield input("> " if on_screen else "").removesuffix("\r")
         except EOFError:
             if sys.stdin.isatty():
                 click.echo(err=True)

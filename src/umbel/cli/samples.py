@@ -23,6 +23,11 @@ def visible(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def quoted(text: str) -> str:
+    """On one line, with its spaces plain to see."""
+    return '"' + visible(text).replace("\n", "\\n").replace("\t", "\\t") + '"'
+
+
 def blank_samples(echoes: Sequence[str], n: int) -> list[Sample]:
     """`echoes` has what to print before the completions of each prompt."""
     return [
@@ -35,6 +40,7 @@ def blank_samples(echoes: Sequence[str], n: int) -> list[Sample]:
 def grow(samples: Sequence[Sample], events: Iterable[Event], n: int) -> Iterator[None]:
     """Apply the events, yielding after each."""
     for event in events:
+        assert event.index is not None
         sample = samples[event.prompt_index * n + event.index]
         sample.text += event.text
         sample.finished = event.finish_reason is not None

@@ -3,7 +3,13 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
+import click
+
 from umbel.results import Event, Generation
+
+
+def stats_flag() -> click.Option:
+    return click.Option(["--stats"], is_flag=True, help="Report the speed and the seed on stderr.")
 
 
 class Clock:

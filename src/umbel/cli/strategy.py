@@ -4,6 +4,8 @@ from typing import Any
 
 import click
 
+from umbel.options import FILTERS
+
 _USES = {
     "greedy": (),
     "sample": ("temperature",),
@@ -16,6 +18,7 @@ def strategy_flag() -> click.Option:
     return click.Option(
         ["--strategy"],
         type=click.Choice(list(_USES)),
+        metavar="|".join(_USES),
         help="Use just this way to choose tokens, as a training repository's script would.",
     )
 
@@ -26,7 +29,7 @@ def apply_strategy(strategy: str | None, options: dict[str, Any]) -> dict[str, A
     if strategy in ("top_k", "top_p") and strategy not in options:
         raise click.UsageError(f"--strategy {strategy} needs {_flag(strategy)}.")
     kept = dict(options)
-    for name in ("temperature", "top_k", "top_p", "min_p"):
+    for name in ("temperature", *FILTERS):
         if name not in _USES[strategy] and kept.pop(name, None) is not None:
             click.echo(
                 f"umbel: warning: --strategy {strategy} leaves {_flag(name)} unused.", err=True

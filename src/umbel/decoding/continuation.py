@@ -1,83 +1,104 @@
 """One growing completion: its tokens, its text, and whether it has ended."""
 
 import math
+from collections.abc import Sequence
+from copy import copy
 
-from umbel.decoding.readings import token_of
+from umbel.decoding.readings import alternatives
 from umbel.decoding.task import Task
-from umbel.protocols import Reading
 from umbel.results import Alternative, Completion, Event, FinishReason
 from umbel.text.incremental import IncrementalDecoder
 from umbel.text.stops import StopMatcher
 
 
 class Continuation:
-    def __init__(self, task: Task, index: int) -> None:
-        self.index = index
+    def __init__(self, task: Task) -> None:
+        self.task = task
         self.tokens: list[int] = []
-        self.finish_reason: FinishReason | None = None
-        self._task = task
+        self.finish_reason: FinishReason | None = "length" if task.max_tokens == 0 else None
+        self.constraint = task.constraint and task.constraint.fork()
         self._logprobs: list[float] = []
         self._alternatives: list[list[Alternative]] = []
-        self._pieces: list[str] = []
-        self._end: Reading | None = None
+        self.text = ""
+        self.end_token: int | None = None
+        self._end_logprob: float | None = None
         self._stop_string: str | None = None
-        self._decoder = IncrementalDecoder(task.tokenizer, task.prompt.tokens)
-        self._stops = StopMatcher(task.options.stop)
-        if task.max_tokens == 0:
-            self.finish_reason = "length"
-            self._report("", since=0)
+        verbatim = task.constraint is not None
+        self._decoder = IncrementalDecoder(task.tokenizer, task.prompt.tokens, verbatim=verbatim)
+        self._stops = StopMatcher(task.options.stop, task.tokenizer.special_tokens.values())
+        self._before = 0, 0  # tokens and characters, before the last step
 
-    def accept(self, reading: Reading) -> None:
-        """Take the drawn token."""
-        token, task, since = token_of(reading), self._task, len(self.tokens)
+    @property
+    def steps(self) -> int:
+        """Tokens taken, an end token included."""
+        return len(self.tokens) + (self.end_token is not None)
+
+    def fork(self) -> "Continuation":
+        twin = copy(self)
+        for name in "tokens", "_logprobs", "_alternatives", "_decoder", "_stops":
+            setattr(twin, name, copy(getattr(self, name)))
+        twin.constraint = self.constraint and self.constraint.fork()
+        return twin
+
+    def accept(self, token: int, logprob: float, top: Sequence[tuple[int, float]]) -> None:
+        task = self.task
+        self._before = len(self.tokens), len(self.text)
         if token in task.end_tokens and not task.options.ignore_eos:
-            self._end, self.finish_reason, text = reading, "stop", ""
+            self.end_token, self._end_logprob, self.finish_reason = token, logprob, "stop"
         else:
             self.tokens.append(token)
-            self._logprobs.append(reading.logprob)
+            self._logprobs.append(logprob)
             if task.options.top_logprobs:
-                show = task.tokenizer.token_text
-                self._alternatives.append([Alternative(i, show(i), p) for i, p in reading.top])
-            text = self._add_text(token)
+                self._alternatives.append(alternatives(top, task.tokenizer))
+            if self.constraint:
+                self.constraint.push(token)
+            self._add_text(token)
             if self._stop_string is not None:
                 self.finish_reason = "stop"
             elif len(self.tokens) == task.max_tokens:
-                self.finish_reason = "length"
+                complete = self.constraint and self.constraint.complete
+                self.finish_reason = "stop" if complete else "length"
         if self.finish_reason:
-            text += self._stops.flush()
+            self.text += self._stops.flush()
             if self._stop_string is None and self.tokens:
-                text += self._decoder.flush()
-        self._report(text, since)
+                self.text += self._decoder.flush()
+
+    def report(
+        self, index: int | None, branch: int, parent: int | None = None, *, whole: bool = False
+    ) -> None:
+        """Send the last step, or the `whole` completion, to the task's stream if it has one."""
+        if self.task.emit is None:
+            return
+        tokens, characters = (0, 0) if whole else self._before
+        event = Event(
+            index=index,
+            text=self.text[characters:],
+            tokens=self.tokens[tokens:],
+            logprobs=self._logprobs[tokens:],
+            top_logprobs=self._alternatives[tokens:] if self.task.options.top_logprobs else None,
+            finish_reason=None if index is None else self.finish_reason,
+            prompt_index=self.task.index,
+            branch=branch,
+            parent=parent,
+        )
+        self.task.emit(event)
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
-        end = self._end
         return Completion(
-            text="".join(self._pieces),
+            text=self.text,
             tokens=self.tokens,
             logprobs=self._logprobs,
-            top_logprobs=self._alternatives if self._task.options.top_logprobs else None,
+            top_logprobs=self._alternatives if self.task.options.top_logprobs else None,
             finish_reason=self.finish_reason,
-            end_token=end.token if end else None,
-            end_logprob=end.logprob if end else None,
+            end_token=self.end_token,
+            end_logprob=self._end_logprob,
             stop_string=self._stop_string,
-            score=math.fsum([*self._logprobs, end.logprob if end else 0.0]),
+            score=math.fsum([*self._logprobs, self._end_logprob or 0.0]),
         )
 
-    def _add_text(self, token: int) -> str:
-        options = self._task.options
-        armed = len(self.tokens) >= options.min_tokens
-        text, self._stop_string = self._stops.push(self._decoder.push(token), armed=armed)
-        # A special token adds no text, but can still be named as a stop string.
-        if armed and (special := self._task.tokenizer.special_tokens.get(token)) in options.stop:
-            self._stop_string = special
-        return text
-
-    def _report(self, text: str, since: int) -> None:
-        self._pieces.append(text)
-        if self._task.emit:
-            top = self._alternatives[since:] if self._task.options.top_logprobs else None
-            tokens, logprobs = self.tokens[since:], self._logprobs[since:]
-            self._task.emit(
-                Event(self.index, text, tokens, logprobs, top, self.finish_reason, self._task.index)
-            )
+    def _add_text(self, token: int) -> None:
+        mark = self._stops.mark(self.task.tokenizer.special_tokens.get(token))
+        armed = len(self.tokens) >= self.task.options.min_tokens
+        text, self._stop_string = self._stops.push(self._decoder.push(token) + mark, armed=armed)
+        self.text += text

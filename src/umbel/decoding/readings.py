@@ -1,9 +1,12 @@
 """Takes values out of readings, and refuses those of a model that has gone wrong."""
 
 import math
+from collections.abc import Sequence
 
-from umbel.errors import CheckpointError, OptionError
+from umbel.errors import CheckpointError
 from umbel.protocols import Reading
+from umbel.results import Alternative
+from umbel.text.tokenizer import Tokenizer
 
 
 def check_finite(reading: Reading) -> None:
@@ -19,11 +22,5 @@ def logprob_of(reading: Reading) -> float:
     return reading.logprob
 
 
-def token_of(reading: Reading) -> int:
-    check_finite(reading)
-    if reading.token is None:
-        raise OptionError(
-            "Every token is banned. Loosen logit_bias, or the end tokens that min_tokens or "
-            "never_end rule out."
-        )
-    return reading.token
+def alternatives(top: Sequence[tuple[int, float]], tokenizer: Tokenizer) -> list[Alternative]:
+    return [Alternative(token, tokenizer.token_text(token), logprob) for token, logprob in top]

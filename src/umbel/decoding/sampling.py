@@ -1,53 +1,48 @@
 """Greedy decoding and sampling: read the prompt once, then fork a branch for each sample."""
 
+from umbel.decoding.choice import Choice
 from umbel.decoding.continuation import Continuation
-from umbel.decoding.draws import next_draw
-from umbel.decoding.readings import logprob_of
+from umbel.decoding.draws import dead_end
+from umbel.decoding.prompt_reading import read_prompt
+from umbel.decoding.randomness import noise_key
 from umbel.decoding.task import Task
-from umbel.protocols import Branch, Query, Reading, Steps, Tree
+from umbel.protocols import Branch, Reading, Steps, Tree
 from umbel.results import Generation
 
 
 def sample(task: Task, tree: Tree) -> Steps[Generation]:
-    options, prompt = task.options, task.prompt.tokens
-    samples = [Continuation(task, index) for index in range(options.n)]
-    growing: dict[Branch, Continuation] = {}
+    samples = [Continuation(task) for _ in range(task.options.n)]
+    growing: dict[Branch, tuple[int, Choice]] = {}
 
-    def next_query(sample: Continuation) -> Query:
-        draw = next_draw(task, sample.index, sample.tokens)
-        return Query(len(prompt) + len(sample.tokens) - 1, draw, top=options.top_logprobs)
+    def next_choice(index: int) -> Choice:
+        return Choice(samples[index], key=noise_key(task.seed, index, len(samples[index].tokens)))
 
-    def grow(branch: Branch, sample: Continuation, reading: Reading) -> None:
-        sample.accept(reading)
-        if sample.finish_reason:
-            growing.pop(branch, None)
+    def grow(branch: Branch, index: int, choice: Choice, reading: Reading) -> None:
+        text, drawn = samples[index], choice.candidates(reading)
+        if not drawn:
+            raise dead_end(task)
+        token, _, logprob = drawn[0]
+        text.accept(token, logprob, reading.top)
+        text.report(index, branch=index)
+        if text.finish_reason:
             tree.release(branch)
-        else:
-            growing[branch] = sample
-            branch.extend(sample.tokens[-1:])
-            tree.ask(branch, [next_query(sample)])
+            return
+        task.window.follow(branch, task.prompt.tokens, text.tokens)
+        growing[branch] = index, (choice := next_choice(index))
+        tree.ask(branch, [choice.query])
 
-    scored = prompt[1:] if options.prompt_logprobs else ()
-    queries = [Query(position, target=token) for position, token in enumerate(scored)]
-    queries += [next_query(sample) for sample in samples if not sample.finish_reason]
-    prompt_logprobs: list[float | None] = [None]
-    cached_tokens = 0
-    if queries:
-        root = task.prompt.root(tree, use_cache=options.use_cache)
-        tree.ask(root, queries)
-        ((_, readings, cached_tokens),) = yield
-        prompt_logprobs += map(logprob_of, readings[: len(scored)])
-        for sample, reading in zip(samples, readings[len(scored) :], strict=False):
-            grow(tree.fork(root), sample, reading)
-        tree.release(root)
+    choices = [next_choice(index) for index in range(len(samples)) if task.max_tokens]
+    queries = [choice.query for choice in choices]
+    shared = bool(queries) and queries[0].keep_row  # then one copy of the row serves every sample
+    prompt = yield from read_prompt(task, tree, queries[:1] if shared else queries)
+    for index, text in enumerate(samples):
+        if choices:
+            reading = prompt.readings[0 if shared else index]
+            grow(tree.fork(prompt.root), index, choices[index], reading)
+        else:
+            text.report(index, branch=index)
+    tree.release(prompt.root)
     while growing:
         for branch, (reading,), _ in (yield):
-            grow(branch, growing[branch], reading)
-
-    return Generation(
-        prompt_tokens=list(prompt),
-        completions=[sample.completion() for sample in samples],
-        seed=task.seed,
-        cached_tokens=cached_tokens,
-        prompt_logprobs=prompt_logprobs if options.prompt_logprobs else None,
-    )
+            grow(branch, *growing.pop(branch), reading)
+    return prompt.generation([text.completion() for text in samples])

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from umbel.decoding.constraints import Constraint
+from umbel.decoding.window import Window
 from umbel.options import Options
 from umbel.protocols import Branch, Lease, Tree
 from umbel.results import Event
@@ -31,4 +33,6 @@ class Task:
     tokenizer: Tokenizer
     vocab_size: int
     spellable: bytes | None  # a mask of the ids that the tokenizer has, unless it has them all
+    window: Window
+    constraint: Constraint | None  # at its start; copied, never changed
     emit: Callable[[Event], None] | None

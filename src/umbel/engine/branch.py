@@ -16,12 +16,14 @@ class PagedBranch:
         self.computed = 0  # how many tokens have their keys and values in `pages`
         self.pages: list[int] = []  # any beyond those tokens are reserved, and not shared
         self._pool = pool
+        self._indexed = use_cache
         self._digests: list[bytes] = []  # of the prefix that each full page ends
 
     def fork(self) -> "PagedBranch":
         child = PagedBranch(self._pool, self.tokens, use_cache=self.use_cache)
         child.computed = self.computed
         child.pages = self.pages[: self._pool.pages_for(self.computed)]
+        child._indexed = self._indexed
         child._digests = self._digests.copy()
         for page in child.pages:
             self._pool.hold(page)
@@ -34,6 +36,11 @@ class PagedBranch:
         del self.tokens[length:]
         del self._digests[length // self._pool.page_size :]
         self._rewind(min(length, self.computed))
+
+    def restart(self, tokens: Sequence[int]) -> None:
+        self.truncate(0)
+        self.extend(tokens)
+        self._indexed = False
 
     def drop_pages(self) -> None:
         self._rewind(0)
@@ -53,7 +60,7 @@ class PagedBranch:
     def next_digest(self) -> bytes | None:
         """The index key of the next page to compute, if the branch has the tokens to fill it."""
         index, size = self.computed // self._pool.page_size, self._pool.page_size
-        if not self.use_cache or (index + 1) * size > len(self.tokens):
+        if not self._indexed or (index + 1) * size > len(self.tokens):
             return None
         return self._digest(index)
 
@@ -80,7 +87,7 @@ class PagedBranch:
     def commit(self, end: int) -> None:
         """Record that tokens up to `end` are computed, and index the pages that they filled."""
         size = self._pool.page_size
-        if self.use_cache:
+        if self._indexed:
             for index in range(self.computed // size, end // size):
                 self._adopt(index, self._pool.publish(self.pages[index], self._digest(index)))
         self.computed = end

@@ -1,7 +1,8 @@
 """The step loop: schedule, run, hand back. For one thread only; see `EngineThread`."""
 
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import Future
+from itertools import chain
 from typing import Any
 
 from umbel.engine.leases import Leases
@@ -17,14 +18,16 @@ class Engine:
         self.pool = PagePool(runner.limits.page_size, runner.limits.page_count)
         self.leases = Leases()
         self.running: list[Request] = []  # oldest first
-        self._waiting: deque[Request] = deque()
+        self._waiting: dict[object, deque[Request]] = {}  # by call
 
     @property
     def busy(self) -> bool:
         return bool(self.running or self._waiting)
 
-    def add(self, method: Method[Any], future: Future[Any]) -> None:
-        self._waiting.append(Request(method, future, self.pool, self.leases))
+    def add(self, method: Method[Any], future: Future[Any], call: object = None) -> None:
+        """`call` is the same for the requests of one batch."""
+        request = Request(method, future, call or future, self.pool, self.leases)
+        self._waiting.setdefault(request.call, deque()).append(request)
 
     def step(self) -> None:
         self.leases.collect()
@@ -41,23 +44,31 @@ class Engine:
             self._hand_back(plan)
         self.running = [request for request in self.running if not request.ended]
 
-    def abort_all(self, error: BaseException) -> None:
-        for request in [*self.running, *self._waiting]:
+    def shut_down(self, error: BaseException) -> None:
+        for request in chain(self.running, *self._waiting.values()):
             if not request.ended:
                 request.abort(error)
         self.running.clear()
         self._waiting.clear()
+        del self.runner  # the traceback of some old error may still hold the engine
 
     def _admit(self) -> None:
         for request in self.running:
             if request.future.cancelled():
                 request.abort()
         self.running = [request for request in self.running if not request.ended]
-        while self._waiting and len(self.running) < self.runner.limits.batch_rows:
-            request = self._waiting.popleft()
-            request.abort() if request.future.cancelled() else request.resume(None)
-            if not request.ended:
-                self.running.append(request)
+        # One call takes half the places at most, so that a huge batch leaves room for others.
+        places = self.runner.limits.batch_rows
+        taken = Counter(request.call for request in self.running) if self._waiting else Counter()
+        for call, queue in list(self._waiting.items()):
+            while queue and len(self.running) < places and 2 * taken[call] < places:
+                request = queue.popleft()
+                request.abort() if request.future.cancelled() else request.resume(None)
+                if not request.ended:
+                    self.running.append(request)
+                    taken[call] += 1
+            if not queue:
+                del self._waiting[call]
 
     def _run(self, plan: Plan) -> None:
         """Run the planned rows, and add a reading for every query that they reach."""

@@ -34,9 +34,10 @@ class Request:
     """The `Tree` that a method sees. Its future stays pending, so cancellable, until the end."""
 
     def __init__(
-        self, method: Method[Any], future: Future[Any], pool: PagePool, leases: Leases
+        self, method: Method[Any], future: Future[Any], call: object, pool: PagePool, leases: Leases
     ) -> None:
         self.future = future
+        self.call = call
         self.ended = False
         self.branches: dict[PagedBranch, Question | None] = {}  # oldest first
         self._pool = pool
@@ -85,7 +86,7 @@ class Request:
                 raise RuntimeError("a decoding method yielded with no question open")
         except StopIteration as stop:
             self._succeed(stop.value)
-        except Exception as error:
+        except BaseException as error:  # a processor's sys.exit() too
             self.abort(error)
 
     def abort(self, error: BaseException | None = None) -> None:

@@ -1,11 +1,11 @@
 """Decides which tokens the next step computes, and finds pages for them.
 
-There are no prefill and decode phases: rows go to branches whose cache lags their question, oldest
-first. When pages run out, the newest give way, so the oldest branch always advances.
+There are no prefill and decode phases: rows go to branches whose cache lags their question. Each
+request gets an equal share, so that none stalls another, and what is left goes to the oldest. When
+pages run out, the newest give way, so the oldest branch always advances.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from umbel.engine.branch import PagedBranch
@@ -21,59 +21,66 @@ class Work(NamedTuple):
     end: int
 
 
-@dataclass
 class Plan:
-    work: dict[PagedBranch, Work] = field(default_factory=dict)
-    copies: list[tuple[int, int]] = field(default_factory=list)
+    def __init__(self, pool: PagePool, rows: int) -> None:
+        self.work: dict[PagedBranch, Work] = {}
+        self.copies: list[tuple[int, int]] = []
+        self.spare_rows = rows
+        self._pool = pool
+        self._under_way: set[bytes | None] = set()
+
+    def spend(self, request: Request, rows: int, victims: Iterator[PagedBranch]) -> bool:
+        """Give a request's branches up to `rows` more, oldest first. False if pages ran out."""
+        for branch, question in request.branches.items():
+            if rows == 0:
+                break
+            if question is None:
+                continue
+            if branch not in self.work:
+                branch.seek(question.position)
+                digest = branch.next_digest()
+                if digest and digest in self._under_way and branch.computed < question.position:
+                    continue  # another branch computes this page now; share it at the next step
+                # Pages for the whole question, so that a prompt that cannot finish does not start.
+                if not self._make_room(branch, question.end, victims):
+                    return False
+                self.copies += branch.reserve(question.end)
+                self._under_way.add(digest)
+            start = self.work[branch].end if branch in self.work else branch.computed
+            taken = min(question.end - start, rows)
+            self.work[branch] = Work(request, question, start + taken)
+            rows -= taken
+            self.spare_rows -= taken
+        return True
+
+    def _make_room(self, branch: PagedBranch, end: int, victims: Iterator[PagedBranch]) -> bool:
+        while branch.pages_needed(end) > self._pool.available:
+            others = (v for v in victims if v.pages and v is not branch and v not in self.work)
+            if (victim := next(others, None)) is None:
+                return False
+            victim.drop_pages()
+        return True
 
 
 def schedule(
     requests: Sequence[Request], leased: Iterable[PagedBranch], pool: PagePool, rows: int
 ) -> Plan:
     """Spend at most `rows` rows, which must be at least one for each request."""
-    plan = Plan()
-    under_way: set[bytes | None] = set()
-    promised = [_short_work(request, rows // len(requests)) for request in requests]
-    rows -= sum(promised)
+    plan = Plan(pool, rows)
+    served = []
     for age, request in enumerate(requests):
-        rows += promised[age]
-        for branch, question in request.branches.items():
-            if question is None or rows == 0:
-                continue
-            branch.seek(question.position)
-            digest = branch.next_digest()
-            if digest and digest in under_way and branch.computed < question.position:
-                continue  # an older branch computes this page now; share it at the next step
-            # Pages for the whole question, so that a prompt that cannot finish does not start.
-            if branch.pages_needed(question.end) > pool.available:
-                for victim in _victims(leased, requests[age:]):
-                    if victim is not branch and victim not in plan.work:
-                        victim.drop_pages()
-                        if branch.pages_needed(question.end) <= pool.available:
-                            break
-                else:
-                    return plan
-            plan.copies += branch.reserve(question.end)
-            end = min(question.end, branch.computed + rows)
-            plan.work[branch] = Work(request, question, end)
-            under_way.add(digest)
-            rows -= end - branch.computed
+        served.append(request)
+        if not plan.spend(request, rows // len(requests), _victims(leased, requests, age)):
+            break
+    for request in served:
+        plan.spend(request, plan.spare_rows, iter(()))
     return plan
 
 
-def _short_work(request: Request, share: int) -> int:
-    """Rows for the questions that the request can finish within its share of a step.
-
-    They are set aside, so that an older request's long prompt does not stall its stream.
-    """
-    rows = 0
-    for branch, question in request.branches.items():
-        if question is not None and rows + question.end - branch.computed <= share:
-            rows += question.end - branch.computed
-    return rows
-
-
-def _victims(leased: Iterable[PagedBranch], requests: Sequence[Request]) -> Iterator[PagedBranch]:
+def _victims(
+    leased: Iterable[PagedBranch], requests: Sequence[Request], age: int
+) -> Iterator[PagedBranch]:
+    """The branches that must give way to a request, in order."""
     yield from leased
-    for request in reversed(requests):
+    for request in reversed(requests[age:]):
         yield from reversed(request.branches)

@@ -32,6 +32,8 @@ class EngineThread:
         """Start methods together. Cancelling a future stops its method before the next step."""
         if os.getpid() != self._process:
             raise UmbelError("A model does not survive a fork. Load it in the child process.")
+        if threading.current_thread() is self._thread:
+            raise UmbelError("A processor cannot call its own model, which is waiting for it.")
         futures: list[Future[Result]] = [Future() for _ in methods]
         with self._gate:
             if self._ended:
@@ -64,7 +66,7 @@ class EngineThread:
                 self._ended = reason
             while not self._inbox.empty():
                 self._receive(engine)
-            engine.abort_all(UmbelError(reason))
+            engine.shut_down(UmbelError(reason))
             self.engine = None
 
     def _receive_all(self, engine: Engine) -> bool:
@@ -75,6 +77,7 @@ class EngineThread:
     def _receive(self, engine: Engine) -> bool:
         """Wait for one message and act on it. False if it says to end."""
         message = self._inbox.get()
+        call = object()
         for method, future in message or ():
-            engine.add(method, future)
+            engine.add(method, future, call)
         return message is not None

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.protocols import Draw
+from umbel.protocols import Candidate, Draw
 
 PAGE_SIZE: int
 MAX_SIZE: int  # of any dimension, and of the pool in pages
@@ -18,8 +18,10 @@ def choose(
     cpu: Cpu,
     logits: NDArray[np.float32],  # [rows, at least vocabulary]
     vocabulary: int,
-    queries: Sequence[tuple[int, int, Draw | None]],  # row, top, draw
-) -> list[tuple[int, float, list[int]]]: ...  # token or -1, log-normaliser, top ids
+    queries: Sequence[tuple[int, int, int, Draw | None]],  # row, top, ranked, draw
+) -> list[
+    tuple[int, float, list[int], list[Candidate]]
+]: ...  # token or -1, normaliser, top, ranked
 
 class Dtype(enum.Enum):
     float32 = 0

@@ -17,11 +17,11 @@ class NativeLogits(NamedTuple):
     vocab_size: int
 
     def read(self, queries: Sequence[tuple[int, Query]]) -> list[Reading]:
-        fields = [(row, query.top, query.draw) for row, query in queries]
+        fields = [(row, query.top, query.ranked, query.draw) for row, query in queries]
         choices = _kernels.choose(self.cpu, self.rows, self.vocab_size, fields)
         logit = self.rows.item
         readings = []
-        for (row, query), (drawn, normaliser, top) in zip(queries, choices, strict=True):
+        for (row, query), (drawn, normaliser, top, ranked) in zip(queries, choices, strict=True):
             token = drawn if drawn >= 0 else query.target
             readings.append(
                 Reading(
@@ -30,6 +30,7 @@ class NativeLogits(NamedTuple):
                     normaliser,
                     [(other, logit(row, other) - normaliser) for other in top],
                     self.rows[row, : self.vocab_size].copy() if query.keep_row else None,
+                    ranked,
                 )
             )
         return readings

@@ -1,0 +1,84 @@
+"""The continuations of a `score` call as tokens, with the joint of lm-evaluation-harness."""
+
+import reprlib
+from typing import Any
+
+from umbel.api.preparation import Call, Preparer, naming_prompt
+from umbel.api.prompts import listed, token_ids
+from umbel.decoding.scoring import Given
+from umbel.decoding.task import Task
+from umbel.errors import OptionError
+from umbel.text.incremental import IncrementalDecoder
+
+
+def scoring_tasks(
+    preparer: Preparer, call: Call, continuations: object
+) -> list[tuple[Task, list[Given]]]:
+    ends = preparer.end_tokens(call.options)
+    if call.options.end and not ends:
+        raise OptionError(
+            "end=True needs an end token, and the model has none. Give an eos_token_id."
+        )
+    end_token = ends[0] if call.options.end else None
+    lists = _lists(continuations, call)
+    # A word's token starts with its space, so a prompt's last spaces belong to the continuation.
+    contexts = [
+        prompt.rstrip()
+        if isinstance(prompt, str) and all(isinstance(c, str) for c in each)
+        else prompt
+        for prompt, each in zip(call.prompts, lists, strict=True)
+    ]
+    work = []
+    for index, task in enumerate(preparer.tasks(call._replace(prompts=contexts))):
+        with naming_prompt(index, call):
+            givens = [
+                Given(*_tokenise(task, call.prompts[index], contexts[index], c), end_token)
+                for c in lists[index]
+            ]
+            # The last token is predicted, never read.
+            longest = len(task.prompt.tokens) + max(len(given.targets) for given in givens) - 1
+            preparer.check_length(longest, call.options, "The prompt and a continuation need")
+        work.append((task, givens))
+    return work
+
+
+def _lists(continuations: object, call: Call) -> list[list[Any]]:
+    """The continuations of each prompt. A batch has one list for all, or a list for each."""
+    items: Any = [continuations] if isinstance(continuations, str) else listed(continuations)
+    if not isinstance(items, list) or not items:
+        raise OptionError(
+            f"continuations should be a list of texts or of token ids, not {reprlib.repr(items)}."
+        )
+    items = [listed(item) for item in items]
+    first = items[0]
+    if not (
+        call.is_batch
+        and isinstance(first, list)
+        and first
+        and isinstance(listed(first[0]), str | list)
+    ):
+        return [items] * len(call.prompts)
+    if len(items) != len(call.prompts) or not all(
+        isinstance(each, list) and each for each in items
+    ):
+        raise OptionError(
+            f"continuations should be {len(call.prompts)} lists: one for each prompt."
+        )
+    return list(items)
+
+
+def _tokenise(
+    task: Task, prompt: object, context: object, continuation: object
+) -> tuple[str, list[int]]:
+    tokenizer = task.tokenizer
+    if not isinstance(continuation, str):
+        tokens = token_ids(continuation, task.vocab_size)
+        decoder = IncrementalDecoder(tokenizer, task.prompt.tokens)
+        return "".join(map(decoder.push, tokens)) + decoder.flush(), tokens
+    if not isinstance(prompt, str) or not isinstance(context, str):
+        return continuation, tokenizer.encode_fragment(continuation)
+    parse_special = task.options.parse_special
+    whole = tokenizer.encode(prompt + continuation, parse_special=parse_special)
+    tokens = whole[len(tokenizer.encode(context, parse_special=parse_special)) :]
+    # A continuation that merges into the prompt's last token would otherwise score a perfect 0.
+    return continuation, tokens or tokenizer.encode_fragment(prompt[len(context) :] + continuation)

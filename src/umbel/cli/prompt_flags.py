@@ -1,0 +1,62 @@
+"""Where `generate` and `beam` get their prompts."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import click
+
+from umbel.cli.prompt_input import read_prompt, typed_prompts
+from umbel.errors import CapacityError, OptionError
+
+
+def prompt_flags() -> list[click.Parameter]:
+    return [
+        click.Argument(["arguments"], nargs=-1, metavar="[PROMPT]..."),
+        click.Option(["--prompt"], multiple=True, help="A prompt. Repeatable."),
+        click.Option(
+            ["--prompt-file"], type=click.File("rb"), multiple=True, help="A whole prompt."
+        ),
+        click.Option(["-i", "--interactive"], is_flag=True, help="Ask for prompts until Ctrl-D."),
+        click.Option(["--chat"], is_flag=True, help="Send the prompt as a user's turn."),
+        click.Option(["--system"], help="The system message, with --chat."),
+    ]
+
+
+class Prompts:
+    def __init__(self, flags: Mapping[str, Any], *, ask_if_none: bool = False) -> None:
+        self._chat, self._system = flags["chat"], flags["system"]
+        if self._system is not None and not self._chat:
+            raise click.UsageError("--system needs --chat.")
+        files = map(read_prompt, flags["prompt_file"])
+        self._texts = [*flags["arguments"], *flags["prompt"], *files]
+        piped = sys.stdin is not None and not sys.stdin.isatty()
+        self._ask = flags["interactive"] or (ask_if_none and not self._texts and not piped)
+        if not self._texts and not self._ask:
+            self._texts = [read_prompt(sys.stdin.buffer) if piped else ""]
+            if self._chat and self._texts == [""]:
+                raise click.UsageError("--chat needs a prompt, or -i.")
+
+    def wrap(self, text: str) -> str | list[dict[str, str]]:
+        if not self._chat:
+            return text
+        system = [] if self._system is None else [{"role": "system", "content": self._system}]
+        return [*system, {"role": "user", "content": text}]
+
+    def feed(self, run: Callable[[list[str]], None]) -> None:
+        """Call `run` with the batch that was given, and then with each prompt that is typed."""
+        if self._texts:
+            run(self._texts)
+        if self._ask:
+            ask_until_the_end(lambda text: run([text]))
+
+
+def ask_until_the_end(answer: Callable[[str], None]) -> None:
+    """A bad prompt, or Ctrl-C, ends one answer and not the conversation."""
+    for text in typed_prompts():
+        try:
+            answer(text)
+        except (OptionError, CapacityError) as error:
+            click.echo(f"umbel: {error}", err=True)
+        except KeyboardInterrupt:
+            continue

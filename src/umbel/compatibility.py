@@ -1,0 +1,85 @@
+"""Which options each method takes, and which go together. The rest are refused by name."""
+
+from collections.abc import Iterator
+
+from umbel.errors import OptionError
+from umbel.options import CONSTRAINTS, FILTERS, Options
+
+_PROMPT = {"bos_token_id", "parse_special"}
+_CONTEXT = {"context_length", "overflow", "context_stride"}
+_REPORTS = {"top_logprobs", "prompt_logprobs", "use_cache", "speculate"}
+_BEAMS = {"width", "length_penalty", "early_stopping", "groups", "diversity"}
+_DECODING = set(Options.model_fields) - _BEAMS - {"end", "stride"}
+
+TAKES = {
+    "generate": _DECODING,
+    "beam_search": _DECODING | _BEAMS,
+    "score": _PROMPT | _CONTEXT | _REPORTS | {"end", "eos_token_id"},
+    "perplexity": {"parse_special", "context_length", "stride"},
+    "prefill": _PROMPT,
+}
+
+
+def check_options(method: str, options: Options) -> None:
+    """What can be told without the model."""
+    for name in options.model_fields_set - TAKES[method]:
+        if name in options.in_use:
+            takers = " or ".join(other for other, names in TAKES.items() if name in names)
+            raise OptionError(f"{method} has no use for {name}, which is for {takers}.")
+    for problem in _conflicts(method, options):
+        raise OptionError(problem)
+
+
+def check_against_model(options: Options, vocab_size: int, context_length: int) -> None:
+    context = options.context_length or context_length
+    for name, value, limit, what in (
+        ("top_logprobs", options.top_logprobs, vocab_size, "the vocabulary's size"),
+        ("logit_bias", max(options.logit_bias, default=0), vocab_size - 1, "the last token id"),
+        ("eos_token_id", max(options.eos_token_id or [0]), vocab_size - 1, "the last token id"),
+        ("bos_token_id", options.bos_token_id or 0, vocab_size - 1, "the last token id"),
+        ("context_length", context, context_length, "the model's context"),
+        ("context_stride", options.context_stride, context, "the context's length"),
+        ("stride", options.stride or 1, context, "the context's length"),
+    ):
+        if value > limit:
+            raise OptionError(f"{name} has {value}, which is above {what}, {limit}.")
+
+
+def _conflicts(method: str, options: Options) -> Iterator[str]:
+    used = options.in_use
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        yield (
+            f"min_tokens={options.min_tokens} is above max_tokens={options.max_tokens}. "
+            "Lower the first or raise the second."
+        )
+    if "context_stride" in used and not options.slides:
+        yield 'context_stride is for a sliding context. Set context_length, or overflow="slide".'
+    if method == "score" and "eos_token_id" in used and not options.end:
+        yield "score uses eos_token_id only with end=True."
+    if method == "perplexity" and options.context_length == 1:
+        yield "perplexity needs a context_length of at least 2."
+    constraints = [name for name in used if name in CONSTRAINTS]
+    if len(constraints) > 1:
+        yield f"{' and '.join(constraints)} each constrain the whole text. Give one."
+    for name in "never_end", "ignore_eos":
+        if constraints and name in used:
+            yield f"{constraints[0]} finishes with an end token, which {name} prevents. Give one."
+    if options.width is not None:
+        yield from _beam_conflicts(options, options.width)
+
+
+def _beam_conflicts(options: Options, width: int) -> Iterator[str]:
+    if options.n > width:
+        yield f"n={options.n} is above width={width}, the beams that there are. Raise width."
+    if options.effective_temperature > 0:
+        cause = "temperature" if options.temperature else options.filters[0]
+        for name in "groups", "diversity", "early_stopping":
+            if name in options.in_use:
+                yield f"{cause} makes beam_search stochastic, and that has no use for {name}."
+    for name in FILTERS if options.temperature == 0 else ():
+        if name in options.filters:
+            yield f"{name} is for sampling, so beam_search needs a temperature above 0 for it."
+    if width % options.groups:
+        yield f"groups={options.groups} does not divide width={width}. Change either."
+    if (options.groups > 1) != (options.diversity > 0):
+        yield "A diverse beam_search needs both groups above 1 and diversity above 0."

@@ -1,0 +1,124 @@
+"""Every option with every method: it takes effect, or is refused with both names."""
+
+import numpy as np
+import pytest
+
+import umbel
+from tests.support.spy import Spy
+from umbel.options import Options
+
+PROMPT = "Once upon a time</s> there was"
+DECODING = {"max_tokens": 24, "seed": 0, "eos_token_id": list(range(100, 130))}
+METHODS = {
+    "greedy": ("generate", DECODING),
+    "sample": ("generate", DECODING | {"n": 3, "temperature": 1.0}),
+    "beam": ("beam_search", DECODING | {"width": 4, "n": 3}),
+    "diverse": ("beam_search", DECODING | {"width": 4, "n": 3, "groups": 2, "diversity": 0.5}),
+    "stochastic": ("beam_search", DECODING | {"width": 4, "n": 3, "temperature": 1.0}),
+    "score": ("score", {}),
+    "perplexity": ("perplexity", {}),
+    "prefill": ("prefill", {}),
+}
+GENERATE, BEAMS = {"greedy", "sample"}, {"beam", "diverse", "stochastic"}
+DECODERS = GENERATE | BEAMS
+SAMPLERS = DECODERS - {"diverse"}  # a filter makes greedy decoding and plain beams sample
+
+# name: (value, the methods that take it, what else it needs in order to show)
+TABLE = {
+    "max_tokens": (1, DECODERS, {}),
+    "n": (2, DECODERS, {}),
+    "temperature": (3.0, SAMPLERS, {}),
+    "top_k": (3, SAMPLERS, {}),
+    "top_fraction": (0.01, SAMPLERS, {}),
+    "top_p": (0.6, SAMPLERS, {}),
+    "min_p": (0.2, SAMPLERS, {}),
+    "typical_p": (0.3, SAMPLERS, {}),
+    "entmax": (1.5, SAMPLERS, {}),
+    "seed": (1, DECODERS, {}),
+    "repetition_penalty": (0.1, DECODERS, {}),
+    "presence_penalty": (-9.0, DECODERS, {}),
+    "frequency_penalty": (-9.0, DECODERS, {}),
+    "no_repeat_ngram": (1, DECODERS, {"logit_bias": {70: 9}}),
+    "logit_bias": ({70: 9}, DECODERS, {}),
+    "processors": ([lambda _, logits: np.roll(logits, 1)], DECODERS, {}),
+    "json_schema": ({"type": "boolean"}, DECODERS, {}),
+    "regex": ("[a-z]{3}", DECODERS, {}),
+    "choices": (["a", "b"], DECODERS, {}),
+    "grammar": ('start: "a" | "b"', DECODERS, {}),
+    "stop": ("d", DECODERS, {"logit_bias": {70: 9}}),
+    "eos_token_id": (list(range(200, 300)), DECODERS | {"score"}, {"end": True}),
+    "min_tokens": (23, DECODERS, {"logit_bias": {100: 9}}),
+    "never_end": (True, DECODERS, {"logit_bias": {100: 9}}),
+    "ignore_eos": (True, DECODERS, {"logit_bias": {100: 9}}),
+    "bos_token_id": (9, DECODERS | {"score", "prefill"}, {"prompt": ""}),
+    "parse_special": (False, set(METHODS), {}),
+    "top_logprobs": (2, DECODERS | {"score"}, {}),
+    "prompt_logprobs": (True, DECODERS | {"score"}, {}),
+    "context_length": (4, DECODERS | {"score", "perplexity"}, {}),
+    "overflow": ("stop", DECODERS | {"score"}, {"context_length": 4}),
+    "context_stride": (3, DECODERS | {"score"}, {"context_length": 4}),
+    "use_cache": (False, DECODERS | {"score"}, {}),
+    "width": (8, DECODERS, {}),
+    "length_penalty": (0.0, BEAMS, {}),
+    "early_stopping": (True, {"beam", "diverse"}, {"length_penalty": 2.0, "logit_bias": {100: 4}}),
+    "groups": (4, {"beam", "diverse"}, {}),
+    "diversity": (9.0, {"beam", "diverse"}, {}),
+    "end": (True, {"score"}, {}),
+    "stride": (1, {"perplexity"}, {"context_length": 4}),
+}
+# Plain beams take these two together, and stochastic ones are exact whatever the width above n.
+SPECIAL = {("groups", "beam"), ("diversity", "beam"), ("width", "stochastic")}
+
+
+def test_the_table_is_whole():
+    assert {*TABLE, "speculate"} == set(Options.model_fields)  # which never changes the output
+
+
+def outcome(folder, name, options):
+    """The result and, since use_cache changes nothing else, the work that it took."""
+    options = dict(options)
+    arguments = [options.pop("prompt", PROMPT), *[[" a small engine"]] * (name == "score")]
+    with umbel.load(folder, threads=1) as lm:
+        spy = Spy(lm)
+        result = getattr(lm, name)(*arguments, **options)
+        return result.tokens if name == "prefill" else result, sum(spy.rows)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("option", TABLE)
+def test_pair(llama_folder, option, method):
+    (name, base), (value, takers, setting) = METHODS[method], TABLE[option]
+    if method not in takers:
+        with pytest.raises(umbel.OptionError) as refusal:
+            outcome(llama_folder, name, base | {option: value})
+        assert option in str(refusal.value)
+        assert name in str(refusal.value)
+        return
+    base = base | {key: v for key, v in setting.items() if key != "end" or name == "score"}
+    if (option, method) in SPECIAL:
+        with pytest.raises(umbel.OptionError, match=option):
+            outcome(llama_folder, name, base | {option: 2})
+    elif option == "overflow":
+        with pytest.raises(umbel.OptionError, match="context holds 4"):
+            outcome(llama_folder, name, base | {option: value})
+    else:
+        before, after = (outcome(llama_folder, name, base | each) for each in ({}, {option: value}))
+        assert after[1] > before[1] if option == "use_cache" else after[0] != before[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"width": 2, "n": 3}, "n=3.*width=2"),
+        ({"width": 6, "groups": 4, "diversity": 1}, "groups=4.*width=6"),
+        ({"temperature": 0, "top_k": 5}, "top_k.*beam_search.*temperature"),
+        ({"early_stopping": "maybe"}, "early_stopping"),
+        ({"entmax": 1}, "entmax"),
+        ({"context_length": 321}, "context_length.*320"),
+        ({"context_length": 8, "context_stride": 9}, "context_stride"),
+        ({"context_stride": 2}, "context_stride.*sliding"),
+    ],
+)
+def test_conflicts(shared_model, options, words):
+    with pytest.raises(umbel.OptionError, match=words):
+        shared_model.beam_search("a", **options)
