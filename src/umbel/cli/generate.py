@@ -40,7 +40,7 @@ def generate(**flags: Any) -> None:
             updates = grow(samples, clock.watch(stream), n)
             if view:
                 list(updates)
-                view.show(model, echoes, stream.result())
+                view.show(model, echoes if flags["echo"] is False else texts, stream.result())
             elif len(samples) > 1 and sys.stdout.isatty():
                 from umbel.cli.live import watch  # only a terminal pays for importing rich
 
