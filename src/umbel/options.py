@@ -11,7 +11,14 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PydanticUserError,
+    ValidationError,
+    field_validator,
+)
 
 from umbel.errors import OptionError
 
@@ -157,7 +164,10 @@ class Options(_Strict):
     @classmethod
     def _schema_as_data(cls, value: Any) -> Any:
         if isinstance(value, type) and issubclass(value, BaseModel):
-            return value.model_json_schema()
+            try:
+                return value.model_json_schema()
+            except PydanticUserError as error:
+                raise ValueError(error.message.partition("\n")[0]) from None
         return json.loads(value) if isinstance(value, str) else value
 
     @field_validator("early_stopping", mode="before")

@@ -28,6 +28,7 @@ class Completion:
     end_logprob: float | None
     stop_string: str | None
     score: float  # the sum of `logprobs` and `end_logprob`; for a beam, see docs/decoding.md
+    end_top_logprobs: list[Alternative] | None = None  # at the end token's position
 
 
 @dataclass(frozen=True, slots=True)

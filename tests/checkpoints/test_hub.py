@@ -21,7 +21,7 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
         name = path.rpartition("/")[2]
-        if path == "/api/models/acme/tiny":
+        if path in ("/api/models/acme/tiny", f"/api/models/acme/tiny/revision/{'a' * 40}"):
             files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
             self.reply(200, json.dumps({"id": "acme/tiny", "siblings": files}).encode())
         elif path.startswith("/acme/tiny/resolve/") and name not in hub.refused:
@@ -92,7 +92,11 @@ def test_a_cache_that_another_tool_half_filled_is_completed_if_the_hub_answers(h
     hub.info("acme/tiny")
     next(tmp_path.rglob("snapshots/*/tokenizer_config.json")).unlink()
     assert not json.loads(hub.info("acme/tiny", HF_HUB_OFFLINE="1").stdout)["has_chat_template"]
+    hub.refused = {"tokenizer_config.json"}
+    assert_fails(hub.info("acme/tiny"), "tokenizer_config.json")
+    hub.refused, hub.requests = set(), []
     assert json.loads(hub.info("acme/tiny").stdout)["has_chat_template"]
+    assert all("a" * 40 in path for path in hub.requests if "acme" in path)  # main may move
 
 
 def test_the_advice_for_a_cut_off_file_in_the_cache_works(hub, tmp_path):

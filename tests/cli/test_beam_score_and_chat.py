@@ -74,6 +74,12 @@ def test_a_trace_shows_each_token_and_its_rivals(umbel, shared_model):
         assert re.findall(r"[\d.]+%", line) == [f"{math.exp(each.logprob):.1%}" for each in top]
 
 
+def test_a_trace_has_rivals_for_the_end_token(umbel):
+    step = umbel("generate", "a", "--choice", "", "--trace")[0].splitlines()[1]
+    assert '"</s>"' in step
+    assert step.count("%") > 3
+
+
 def test_score(umbel, shared_model, tmp_path):
     a, b = (c.score for c in shared_model.score("Once", [" a", "s"], end=True).completions)
     lines = umbel("score", "Once", " a", "s", "--end")[0].splitlines()
@@ -95,7 +101,9 @@ def test_a_chat_remembers_reuses_the_cache_and_drops_old_turns(umbel, shared_mod
         expected.append(shared_model.generate(messages, **options).text)
         messages.append({"role": "assistant", "content": expected[-1]})
     typed = "\n".join([*lines[:2], "", "x" * 999, *lines[2:]]).encode()
-    out, err = umbel("chat", "--system", "S", "--regex", options["regex"], "--stats", stdin=typed)
+    out, err = umbel(
+        "chat", "--system", "S", "--regex", options["regex"], "--stats", stdin=typed, status=2
+    )
     assert out.splitlines() == expected
     assert re.findall(r"\((\d+) cached", err)[:2] == ["0", "64"]
     assert "the context holds 320" in err
@@ -108,6 +116,7 @@ def test_a_chat_remembers_reuses_the_cache_and_drops_old_turns(umbel, shared_mod
         (["beam", "a", "--width", "2", "-n", "3"], "width=2"),
         (["beam", "a", "--tree", "--json"], "Give one"),
         (["generate", "a", "--regex", "("], "regex"),
+        (["generate", "a", "--json-schema", "missing.json"], "no file missing.json"),
         (["score", "a"], "CONTINUATION"),
         (["score", "a", "b", "--stride", "2"], "stride"),
         (["chat", "-n", "2"], "-n"),

@@ -52,8 +52,8 @@ def test_json(command, shared_model):
 
 
 def test_prompts_from_files_a_pipe_and_nowhere(command, shared_model, tmp_path):
-    def prompts(*arguments, stdin=b""):
-        out, _ = run(command, "--json", "--max-tokens", "0", *arguments, stdin=stdin)
+    def prompts(*arguments, **options):
+        out, _ = run(command, "--json", "--max-tokens", "0", *arguments, **options)
         return [
             shared_model.tokenizer.decode(json.loads(g)["prompt_tokens"]) for g in out.splitlines()
         ]
@@ -65,7 +65,7 @@ def test_prompts_from_files_a_pipe_and_nowhere(command, shared_model, tmp_path):
     assert prompts(*files) == ["Café\nau lait"] * 3
     assert prompts(stdin="猫\n".encode()) == ["猫"]
     assert prompts() == ["<s>"]
-    assert prompts("-i", stdin=b"a\n" + b"x" * 999 + b"\nb\n") == ["a", "b"]
+    assert prompts("-i", stdin=b"a\r\n" + b"x" * 999 + b"\nb\n", status=2) == ["a", "b"]
     chat = "<s><|turn|>system\nS</s><|turn|>user\nU</s><|turn|>assistant\n"
     assert prompts("--chat", "--system", "S", "U") == [chat]
 

@@ -120,6 +120,11 @@ def test_diverse_beams_follow_the_papers_algorithm(shared_model, theirs, groups,
     assert found == pytest.approx(expected, abs=1e-3)
 
 
+def test_diversity_acts_on_the_last_token_too(shared_model):
+    options = {"width": 4, "n": 4, "groups": 4, "diversity": 100, "max_tokens": 1}
+    assert len(set(sequences(shared_model.beam_search(PROMPT, **options)))) == 4
+
+
 METHODS = [{}, {"groups": 2, "diversity": 1.0}, {"temperature": 1.0}]
 
 

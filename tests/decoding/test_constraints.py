@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Literal
 
 import jsonschema
@@ -76,6 +77,25 @@ def test_beams_give_each_text_once(model):
     assert sorted(c.text for c in result.completions) == ["Once upon", "a time", "an umbel"]
 
 
+def test_beams_rank_choices_as_scoring_does(model):
+    choices = ["", " a", " a time", " Once", " upon", " umbel"]
+    beams = model.beam_search("a", choices=choices, width=6, n=6, length_penalty=0).completions
+    scored = model.score(model.encode("a"), choices, end=True).completions
+    assert [c.text for c in beams] == [c.text for c in sorted(scored, key=lambda c: -c.score)]
+
+
+def test_a_valid_text_is_kept_however_unlikely_its_end_token(shared_model):
+    options = {"regex": "q|[a-p]{9}", "width": 2, "n": 2, "length_penalty": 0}
+    bias = {shared_model.encode("q")[0]: 20, tiny.EOS: -30}
+    assert shared_model.beam_search("a", logit_bias=bias, **options).text == "q"
+
+
+def test_thousands_of_choices_and_those_long_enough(shared_model):
+    choices = [f"q{number}" for number in range(5000)]
+    assert shared_model.generate("a", choices=choices).text in choices
+    assert shared_model.generate("a", choices=["q", "zqzq"], min_tokens=3).text == "zqzq"
+
+
 def test_the_reason_says_whether_the_text_is_whole(shared_model):
     for max_tokens, reason in (2, "length"), (3, "stop"):
         result = shared_model.generate("a", regex="[qz]{3}", max_tokens=max_tokens)
@@ -106,7 +126,9 @@ def test_an_ordinary_token_as_the_end_token_cannot_end_the_text_early(shared_mod
         ({"choices": ["a"], "never_end": True}, "choices.*never_end"),
         ({"choices": ["a"], "ignore_eos": True}, "choices.*ignore_eos"),
         ({"choices": ["a"], "eos_token_id": []}, "choices.*eos_token_id"),
-        ({"choices": ["a"], "min_tokens": 5}, "banned by choices and min_tokens"),
+        ({"choices": ["a"], "min_tokens": 5}, "choices has min_tokens=5"),
+        ({"regex": "a", "min_tokens": 5}, "banned by regex and min_tokens"),
+        ({"json_schema": pydantic.create_model("M", f=(Callable, ...))}, "json_schema"),
     ],
 )
 @pytest.mark.parametrize("method", ["generate", "beam_search"])

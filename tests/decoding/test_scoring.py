@@ -62,6 +62,7 @@ def test_prompts_and_continuations_of_every_form(lm):
     assert scores(lm.score(lm.prefill("Once"), [" upon", a.completions[1].tokens])) == scores(a)
     assert scores(lm.score("Once", " upon")) == scores(a)[:1]
     assert lm.score("", ["Once"]).prompt_tokens == [tiny.BOS]
+    assert lm.score([9], ["a</s>"]).completions[0].tokens == lm.encode("a</s>")
     chat = [{"role": "user", "content": "Hi"}]
     assert scores(lm.score(chat, ["a"])) == scores(lm.score(lm.encode(chat), [lm.encode("a")]))
 
@@ -79,6 +80,7 @@ def test_sentencepiece_adds_no_space_or_bos_at_the_joint(tmp_path):
     [
         ("a", [], "continuations"),
         ("a", [5, 6], "list of token ids"),
+        ("a ", ["b", [5]], "white space"),
         ("a", [[-1]], "-1"),
         (["a", "b"], [["c"]], "2 lists"),
         ([1] * 300, [[1] * 22], "321 tokens.*320"),

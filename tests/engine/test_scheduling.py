@@ -90,6 +90,17 @@ def test_a_huge_batch_leaves_room_for_another_call():
     assert late.done()
 
 
+def test_a_free_place_goes_to_the_call_that_has_the_fewest():
+    engine = Engine(EchoRunner(page_count=999))
+    for token in range(200):
+        engine.add(grow([token], 3), Future(), call=1 + token % 2)
+    engine.step()
+    (late,) = start(engine, grow([200], 1))
+    for _ in range(5):
+        engine.step()
+    assert late.done()
+
+
 def test_requests_that_wait_for_pages_leave_their_rows_to_the_others():
     engine = Engine(runner := EchoRunner(page_count=9))
     start(engine, *(grow(prompt(32, 100 * i), 1) for i in range(8)))

@@ -21,13 +21,7 @@ def scoring_tasks(
         )
     end_token = ends[0] if call.options.end else None
     lists = _lists(continuations, call)
-    # A word's token starts with its space, so a prompt's last spaces belong to the continuation.
-    contexts = [
-        prompt.rstrip()
-        if isinstance(prompt, str) and all(isinstance(c, str) for c in each)
-        else prompt
-        for prompt, each in zip(call.prompts, lists, strict=True)
-    ]
+    contexts = [_context(prompt, each) for prompt, each in zip(call.prompts, lists, strict=True)]
     work = []
     for index, task in enumerate(preparer.tasks(call._replace(prompts=contexts))):
         with naming_prompt(index, call):
@@ -40,6 +34,19 @@ def scoring_tasks(
             preparer.check_length(longest, call.options, "The prompt and a continuation need")
         work.append((task, givens))
     return work
+
+
+def _context(prompt: object, continuations: list[Any]) -> object:
+    """A word's token starts with its space, so a prompt's last spaces go to the continuations."""
+    are_text = [isinstance(continuation, str) for continuation in continuations]
+    if not isinstance(prompt, str) or not any(are_text):
+        return prompt
+    if prompt != prompt.rstrip() and not all(are_text):
+        raise OptionError(
+            "A prompt that ends in white space cannot take both texts and token ids as its "
+            "continuations. Give one kind, or move the space to them."
+        )
+    return prompt.rstrip()
 
 
 def _lists(continuations: object, call: Call) -> list[list[Any]]:
@@ -76,7 +83,11 @@ def _tokenise(
         decoder = IncrementalDecoder(tokenizer, task.prompt.tokens)
         return "".join(map(decoder.push, tokens)) + decoder.flush(), tokens
     if not isinstance(prompt, str) or not isinstance(context, str):
-        return continuation, tokenizer.encode_fragment(continuation)
+        parts = (
+            tokenizer.split_special(continuation) if task.options.parse_special else [continuation]
+        )
+        pieces = ([p] if isinstance(p, int) else tokenizer.encode_fragment(p) for p in parts)
+        return continuation, [token for piece in pieces for token in piece]
     parse_special = task.options.parse_special
     whole = tokenizer.encode(prompt + continuation, parse_special=parse_special)
     tokens = whole[len(tokenizer.encode(context, parse_special=parse_special)) :]

@@ -10,7 +10,7 @@ import numpy as np
 from umbel.api.prompts import is_conversation, split_batch, token_ids
 from umbel.checkpoints.checkpoint import Checkpoint
 from umbel.compatibility import check_against_model, check_options
-from umbel.decoding.constraints import ConstraintCompiler
+from umbel.decoding.grammars import ConstraintCompiler
 from umbel.decoding.randomness import fresh_seed, prompt_seed
 from umbel.decoding.task import Prompt, Task
 from umbel.decoding.window import Window

@@ -19,7 +19,7 @@ class HubRepository:
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
         self._revision = revision
-        self._listing: list[str] | None = None
+        self._listings: dict[str | None, list[str]] = {}  # by revision
 
     def cached_snapshot(self, file: str) -> Path | None:
         with self._explained():
@@ -28,7 +28,9 @@ class HubRepository:
 
     def latest_snapshot(self, file: str) -> Path:
         """Download `file`, which settles the commit that the others come from."""
-        return self._download(file, self._revision).parent
+        snapshot = self._download(file, self._revision).parent
+        self._listings[snapshot.name] = self._listings[self._revision]
+        return snapshot
 
     def fetch(self, snapshot: Path, files: Sequence[str]) -> None:
         for file in files:
@@ -38,30 +40,31 @@ class HubRepository:
     def fetch_optional(self, snapshot: Path, files: Sequence[str]) -> None:
         """Fetch those that exist. The others are noted in the cache, as the hub's client does."""
         absent = snapshot.parents[1] / ".no_exist" / snapshot.name
-        for file in files:
-            if (snapshot / file).is_file() or (absent / file).is_file():
-                continue
-            if self._has(file, snapshot.name):
-                self._download(file, snapshot.name)
-            else:
-                with suppress(OSError):  # a read-only cache
-                    absent.mkdir(parents=True, exist_ok=True)
-                    (absent / file).touch()
+        unknown = [f for f in files if not ((snapshot / f).is_file() or (absent / f).is_file())]
+        try:
+            listing = self._listing(snapshot.name) if unknown else []
+        except CheckpointError:
+            return  # offline, what is in the cache has to do
+        self.fetch(snapshot, [file for file in unknown if file in listing])
+        for file in set(unknown) - set(listing):
+            with suppress(OSError):  # a read-only cache
+                absent.mkdir(parents=True, exist_ok=True)
+                (absent / file).touch()
 
-    def _has(self, file: str, revision: str | None) -> bool:
-        if self._listing is None and revision != self._revision:
+    def _listing(self, revision: str | None) -> list[str]:
+        if revision not in self._listings and revision != self._revision:
             with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves a listing
                 tree = hub.get_cached_repo_tree(self._name, revision=revision)
-                self._listing = [entry.path for entry in tree]
-        if self._listing is None:
+                self._listings[revision] = [entry.path for entry in tree]
+        if revision not in self._listings:
             with self._explained():
                 # Not list_repo_files, which retries for 20 seconds when there is no network.
-                info = hub.model_info(self._name, revision=self._revision, timeout=_TIMEOUT_SECONDS)
-            self._listing = [sibling.rfilename for sibling in info.siblings or ()]
-        return file in self._listing
+                info = hub.model_info(self._name, revision=revision, timeout=_TIMEOUT_SECONDS)
+            self._listings[revision] = [sibling.rfilename for sibling in info.siblings or ()]
+        return self._listings[revision]
 
     def _download(self, file: str, revision: str | None) -> Path:
-        if not self._has(file, self._revision):
+        if file not in self._listing(revision):
             raise CheckpointError(
                 f"The hub model {self._name} has no {file}. Umbel needs config.json, "
                 "tokenizer.json and safetensors weights."

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -98,9 +97,7 @@ def _snapshot(
     """A folder with `first`, the files that are `needed` beside it, and the optional ones."""
     folder = repository.cached_snapshot(first)
     if folder and all((folder / name).is_file() for name in needed(folder)):
-        # Another tool may have fetched just some files. Offline, those have to do.
-        with suppress(CheckpointError):
-            repository.fetch_optional(folder, optional)
+        repository.fetch_optional(folder, optional)  # another tool may have left them out
         return folder
     folder = repository.latest_snapshot(first)
     repository.fetch_optional(folder, optional + [INDEX] * (first == CONFIG))

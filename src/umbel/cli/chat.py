@@ -73,10 +73,15 @@ class _Conversation:
 
     def _that_fit(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         reserved = min(self._options["max_tokens"] or self._context, self._context // _REPLY_SHARE)
-        while (
-            turns[1:] and len(self._model.encode(self._system + turns)) > self._context - reserved
-        ):
+        while (length := len(self._model.encode(self._system + turns))) > self._context - reserved:
+            if len(turns) == 1:
+                break
             turns = turns[2:]
+        if length >= self._context:
+            raise umbel.OptionError(
+                f"The message makes {length} tokens, but the context holds {self._context}. "
+                "Shorten it."
+            )
         return turns
 
 

@@ -18,16 +18,28 @@ def prompt_flags() -> list[click.Parameter]:
             ["--prompt-file"], type=click.File("rb"), multiple=True, help="A whole prompt."
         ),
         click.Option(["-i", "--interactive"], is_flag=True, help="Ask for prompts until Ctrl-D."),
+        *chat_flags(),
+    ]
+
+
+def chat_flags() -> list[click.Parameter]:
+    return [
         click.Option(["--chat"], is_flag=True, help="Send the prompt as a user's turn."),
         click.Option(["--system"], help="The system message, with --chat."),
     ]
 
 
+def wrap(text: str, chat: bool, system: str | None) -> str | list[dict[str, str]]:
+    if system is not None and not chat:
+        raise click.UsageError("--system needs --chat.")
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return [*opening, {"role": "user", "content": text}] if chat else text
+
+
 class Prompts:
     def __init__(self, flags: Mapping[str, Any], *, ask_if_none: bool = False) -> None:
         self._chat, self._system = flags["chat"], flags["system"]
-        if self._system is not None and not self._chat:
-            raise click.UsageError("--system needs --chat.")
+        self.wrap("")  # refuses --system without --chat before the model loads
         files = map(read_prompt, flags["prompt_file"])
         self._texts = [*flags["arguments"], *flags["prompt"], *files]
         piped = sys.stdin is not None and not sys.stdin.isatty()
@@ -38,10 +50,7 @@ class Prompts:
                 raise click.UsageError("--chat needs a prompt, or -i.")
 
     def wrap(self, text: str) -> str | list[dict[str, str]]:
-        if not self._chat:
-            return text
-        system = [] if self._system is None else [{"role": "system", "content": self._system}]
-        return [*system, {"role": "user", "content": text}]
+        return wrap(text, self._chat, self._system)
 
     def feed(self, run: Callable[[list[str]], None]) -> None:
         """Call `run` with the batch that was given, and then with each prompt that is typed."""
@@ -53,10 +62,14 @@ class Prompts:
 
 def ask_until_the_end(answer: Callable[[str], None]) -> None:
     """A bad prompt, or Ctrl-C, ends one answer and not the conversation."""
+    failed = False
     for text in typed_prompts():
         try:
             answer(text)
         except (OptionError, CapacityError) as error:
             click.echo(f"umbel: {error}", err=True)
+            failed = True
         except KeyboardInterrupt:
             continue
+    if failed and not sys.stdin.isatty():  # a script did not see the message
+        raise click.exceptions.Exit(2)

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 import click
 
 from umbel.cli.flags import checked, given, load_model, model_flags, option_flags
+from umbel.cli.prompt_flags import chat_flags, wrap
 from umbel.cli.prompt_input import read_text
 from umbel.cli.samples import quoted
 from umbel.cli.views import View, view_flags
@@ -19,9 +20,7 @@ from umbel.results import Generation
         click.Option(
             ["--file"], type=click.File("rb"), help="Print this text's perplexity instead."
         ),
-        click.Option(
-            ["--chat"], is_flag=True, help="Score replies to the prompt as a user's turn."
-        ),
+        *chat_flags(),
         *view_flags(),
         *option_flags("score", "perplexity"),
         *model_flags(),
@@ -31,16 +30,15 @@ def score(texts: tuple[str, ...], file: BinaryIO | None, chat: bool, **flags: An
     """Give the log-probability of each CONTINUATION of PROMPT, or a file's perplexity."""
     options = given(flags)
     if file:
-        if texts or chat or flags["tree"] or flags["trace"]:
-            raise click.UsageError("--file takes no PROMPT, --chat, --tree or --trace.")
+        if texts or chat or flags["system"] or flags["tree"] or flags["trace"]:
+            raise click.UsageError("--file takes no PROMPT, --chat, --system, --tree or --trace.")
         _perplexity(read_text(file), options, flags)
         return
     if len(texts) < 2:
         raise click.UsageError("Give a PROMPT and at least one CONTINUATION, or --file.")
     checked("score", options)
-    view = View(flags, options)
+    view, prompt = View(flags, options), wrap(texts[0], chat, flags["system"])
     with load_model(flags) as model:
-        prompt = [{"role": "user", "content": texts[0]}] if chat else texts[0]
         generation = model.score(prompt, texts[1:], **options)
         view.show(model, texts[:1], [generation]) if view else _print(generation)
 

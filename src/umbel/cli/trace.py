@@ -9,7 +9,7 @@ from umbel.cli.samples import quoted
 from umbel.results import Generation
 from umbel.text.tokenizer import Tokenizer
 
-RUNNERS_UP = 3
+LIKELIEST = 4  # tokens to compare with at each step
 
 
 def print_trace(prompt: str, generation: Generation, tokenizer: Tokenizer) -> None:
@@ -21,13 +21,10 @@ def print_trace(prompt: str, generation: Generation, tokenizer: Tokenizer) -> No
             steps.append((completion.end_token, completion.end_logprob))
         names = [quoted(tokenizer.token_text(token)) for token, _ in steps]
         width = max(map(_cells, names), default=0)
-        tops = completion.top_logprobs or []
+        tops = [*(completion.top_logprobs or []), completion.end_top_logprobs]
         for step, ((token, logprob), name) in enumerate(zip(steps, names, strict=True)):
-            others = [other for top in tops[step : step + 1] for other in top if other.id != token]
-            shown = others[: len(tops[0]) - 1] if others else []
-            rest = "  ".join(
-                f"{quoted(other.text)} {math.exp(other.logprob):.1%}" for other in shown
-            )
+            others = [other for other in tops[step] or () if other.id != token]
+            rest = "  ".join(f"{quoted(o.text)} {math.exp(o.logprob):.1%}" for o in others)
             colour = "green" if logprob > math.log(0.5) else "yellow" if logprob > -2.3 else "red"
             chance = click.style(f"{math.exp(logprob):6.1%}", fg=colour)
             padding = " " * (width - _cells(name))

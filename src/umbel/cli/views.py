@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import umbel
-from umbel.cli.trace import RUNNERS_UP, print_trace
+from umbel.cli.trace import LIKELIEST, print_trace
 
 _HELP = {
     "json": "Print one JSON object for each prompt.",
@@ -35,8 +35,8 @@ class View:
             raise click.UsageError("--prompt-logprobs only shows with --json.")
         if options.get("top_logprobs") and self._name not in ("json", "trace"):
             raise click.UsageError("--top-logprobs only shows with --json or --trace.")
-        if self._name == "trace":
-            options.setdefault("top_logprobs", RUNNERS_UP + 1)
+        if self._name == "trace" and not options.get("top_logprobs"):
+            options["top_logprobs"] = LIKELIEST
 
     def __bool__(self) -> bool:
         return self._name is not None

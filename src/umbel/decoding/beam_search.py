@@ -3,12 +3,15 @@
 import heapq
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from typing import TypeAlias
 
 from umbel.decoding.beams import Beam, Beams, per_length
 from umbel.decoding.choice import Choice
 from umbel.decoding.task import Task
 from umbel.protocols import Steps, Tree
 from umbel.results import Generation
+
+_Extension: TypeAlias = tuple[float, Beam, int, float]  # value, parent, token, raw log-probability
 
 
 def beam_search(task: Task, tree: Tree) -> Steps[Generation]:
@@ -46,27 +49,47 @@ class Group:
         self.finished = [(root, 0.0)] if root.text.finish_reason else []  # with scores, best first
 
     def step(self, penalties: Mapping[int, float]) -> list[int]:
-        """Extend the beams by a token. Returns the tokens of those that go on."""
-        ranked = heapq.merge(
-            *(_extensions(b, penalties) for b in self.running), key=lambda e: -e[0]
-        )
-        self.running = []
-        for rank, (value, parent, token, logprob) in enumerate(
-            islice(ranked, candidates_for(self._task, self._width))
-        ):
-            beam = self._beams.child(parent, token, logprob, value)
-            if not beam.text.finish_reason:
-                self.running.append(beam)
-            elif rank < self._width:
-                self.finished.append((beam, self._score(value, beam.text.steps)))
-            at_the_limit = len(parent.text.tokens) + 1 == self._task.max_tokens
-            if (rank + 1 if at_the_limit else len(self.running)) == self._width:
-                break
-        self.finished = best_distinct(self.finished, self._width)
-        tokens = [beam.text.tokens[-1] for beam in self.running]
+        """Extend the beams by a token. Returns the tokens taken, end tokens aside."""
+        extensions = (_extensions(beam, penalties) for beam in self.running)
+        ranked = heapq.merge(*extensions, key=lambda extension: -extension[0])
+        taken = self._constrained(ranked) if self._task.constraint else self._free(ranked)
+        self.running = [beam for beam in taken if not beam.text.finish_reason]
+        ended = [(b, self._score(b.value, b.text.steps)) for b in taken if b.text.finish_reason]
+        self.finished = best_distinct(self.finished + ended, self._width)
         if self.running and self._settled():
             self.running = []
-        return tokens
+        return [beam.text.tokens[-1] for beam in taken if beam.text.end_token is None]
+
+    def _free(self, ranked: Iterator[_Extension]) -> list[Beam]:
+        """The best `width` that go on, and those that end with a rank within `width`."""
+        taken, going_on = [], 0
+        limit = self._width if self._last_step() else candidates_for(self._task, self._width)
+        for rank, (value, parent, token, logprob) in enumerate(islice(ranked, limit)):
+            beam = self._beams.child(parent, token, logprob, value)
+            if not beam.text.finish_reason or rank < self._width:
+                taken.append(beam)
+            going_on += not beam.text.finish_reason
+            if going_on == self._width:
+                break
+        return taken
+
+    def _constrained(self, ranked: Iterator[_Extension]) -> list[Beam]:
+        """A mask forces tokens that the model finds unlikely, the end token above all. So a valid
+        text is kept whatever its rank, and spellings of one text share one place."""
+        taken, spelled, places = [], set(), self._width
+        for value, parent, token, logprob in ranked:
+            if token in self._task.end_tokens:
+                taken.append(self._beams.child(parent, token, logprob, value))
+            elif places:
+                text = b"".join(map(self._task.tokenizer.token_bytes, [*parent.text.tokens, token]))
+                if text not in spelled:
+                    spelled.add(text)
+                    taken.append(self._beams.child(parent, token, logprob, value))
+                    places -= not taken[-1].text.finish_reason or self._last_step()
+        return taken
+
+    def _last_step(self) -> bool:
+        return any(len(b.text.tokens) + 1 == self._task.max_tokens for b in self.running[:1])
 
     def _settled(self) -> bool:
         options, leader = self._task.options, self.running[0]
@@ -82,10 +105,8 @@ class Group:
         return per_length(total, length, self._task.options.length_penalty)
 
 
-def _extensions(
-    beam: Beam, penalties: Mapping[int, float]
-) -> Iterator[tuple[float, Beam, int, float]]:
-    """(summed value, the beam, token, raw log-probability), best first."""
+def _extensions(beam: Beam, penalties: Mapping[int, float]) -> Iterator[_Extension]:
+    """Best first."""
     candidates = beam.candidates
     if penalties:
         lowered = (

@@ -22,6 +22,7 @@ class Continuation:
         self.text = ""
         self.end_token: int | None = None
         self._end_logprob: float | None = None
+        self._end_alternatives: list[Alternative] | None = None
         self._stop_string: str | None = None
         verbatim = task.constraint is not None
         self._decoder = IncrementalDecoder(task.tokenizer, task.prompt.tokens, verbatim=verbatim)
@@ -45,6 +46,7 @@ class Continuation:
         self._before = len(self.tokens), len(self.text)
         if token in task.end_tokens and not task.options.ignore_eos:
             self.end_token, self._end_logprob, self.finish_reason = token, logprob, "stop"
+            self._end_alternatives = alternatives(top, task.tokenizer) or None
         else:
             self.tokens.append(token)
             self._logprobs.append(logprob)
@@ -95,6 +97,7 @@ class Continuation:
             end_logprob=self._end_logprob,
             stop_string=self._stop_string,
             score=math.fsum([*self._logprobs, self._end_logprob or 0.0]),
+            end_top_logprobs=self._end_alternatives,
         )
 
     def _add_text(self, token: int) -> None:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from umbel.decoding.constraints import allowed
 from umbel.decoding.continuation import Continuation
 from umbel.decoding.task import Task
 from umbel.errors import OptionError
@@ -36,7 +37,7 @@ def next_draw(text: Continuation, key: int = 0) -> Draw:
         penalised=(*task.prompt.tokens, *generated) if options.repetition_penalty != 1 else (),
         penalty=options.repetition_penalty,
         bias=bias,
-        allowed=text.constraint.allowed(task.end_tokens) if text.constraint else task.spellable,
+        allowed=allowed(text.constraint, task.end_tokens) if text.constraint else task.spellable,
     )
 
 

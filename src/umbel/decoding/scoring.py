@@ -44,15 +44,16 @@ def score(task: Task, continuations: Sequence[Given], tree: Tree) -> Steps[Gener
 
 def _completion(task: Task, given: Given, readings: list[Reading]) -> Completion:
     logprobs, count = [logprob_of(reading) for reading in readings], len(given.tokens)
-    top = [alternatives(reading.top, task.tokenizer) for reading in readings[:count]]
+    top = [alternatives(reading.top, task.tokenizer) for reading in readings]
     return Completion(
         text=given.text,
         tokens=given.tokens,
         logprobs=logprobs[:count],
-        top_logprobs=top if task.options.top_logprobs else None,
+        top_logprobs=top[:count] if task.options.top_logprobs else None,
         finish_reason="length" if given.end_token is None else "stop",
         end_token=given.end_token,
         end_logprob=None if given.end_token is None else logprobs[-1],
         stop_string=None,
         score=math.fsum(logprobs),
+        end_top_logprobs=None if given.end_token is None else top[-1] or None,
     )

@@ -57,18 +57,20 @@ class Engine:
             if request.future.cancelled():
                 request.abort()
         self.running = [request for request in self.running if not request.ended]
-        # One call takes half the places at most, so that a huge batch leaves room for others.
+        # One call takes half the places at most, and the call with the fewest chooses first.
         places = self.runner.limits.batch_rows
         taken = Counter(request.call for request in self.running) if self._waiting else Counter()
-        for call, queue in list(self._waiting.items()):
-            while queue and len(self.running) < places and 2 * taken[call] < places:
-                request = queue.popleft()
-                request.abort() if request.future.cancelled() else request.resume(None)
-                if not request.ended:
-                    self.running.append(request)
-                    taken[call] += 1
-            if not queue:
+        while self._waiting and len(self.running) < places:
+            call = min(self._waiting, key=taken.__getitem__)
+            if 2 * taken[call] >= places:
+                break
+            request = self._waiting[call].popleft()
+            if not self._waiting[call]:
                 del self._waiting[call]
+            request.abort() if request.future.cancelled() else request.resume(None)
+            if not request.ended:
+                self.running.append(request)
+                taken[call] += 1
 
     def _run(self, plan: Plan) -> None:
         """Run the planned rows, and add a reading for every query that they reach."""

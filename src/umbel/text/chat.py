@@ -19,16 +19,14 @@ class ChatTemplate:
         self._source = source
         self._tokenizer = tokenizer
         self._variables = variables  # bos_token and the like
-        self._id_of = {text: token for token, text in tokenizer.special_tokens.items()}
-        longest_first = sorted(self._id_of, key=len, reverse=True)
-        self._special = f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})"
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
         """The conversation, ending where the assistant's next turn begins."""
         secret = secrets.token_hex(16)
 
         def disguise(text: str) -> str:
-            return re.sub(self._special, lambda m: f"{secret}x{self._id_of[m[0]]}x", text)
+            parts = self._tokenizer.split_special(text)
+            return "".join(f"{secret}x{p}x" if isinstance(p, int) else p for p in parts)
 
         def reveal(text: str) -> str:
             specials = self._tokenizer.special_tokens
@@ -42,9 +40,10 @@ class ChatTemplate:
                 f"The chat template failed: {reveal(str(error))}. "
                 "Change the messages, or give another chat_template."
             ) from None
-        pieces = re.split(self._special, text)  # text, special token, text, ...
-        parts = [self._id_of[piece] if i % 2 else reveal(piece) for i, piece in enumerate(pieces)]
-        return self._tokenizer.encode_marked(parts)
+        parts = self._tokenizer.split_special(text)
+        return self._tokenizer.encode_marked(
+            [p if isinstance(p, int) else reveal(p) for p in parts]
+        )
 
     @cached_property
     def _render(self) -> Callable[..., str]:

@@ -1,5 +1,6 @@
 """What Umbel needs of a tokenizer."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import index
@@ -57,6 +58,13 @@ class Tokenizer(ABC):
             return ids
         lead, whole = self.encode_marked(["\n"]), self.encode_marked(["\n" + text])
         return whole[len(lead) :] if whole[: len(lead)] == lead else ids
+
+    def split_special(self, text: str) -> list[str | int]:
+        """The plain stretches of a text, and the ids of the special tokens between them."""
+        id_of = {name: token for token, name in self.special_tokens.items()}
+        pattern = "|".join(map(re.escape, sorted(id_of, key=len, reverse=True))) or "(?!)"
+        pieces = re.split(f"({pattern})", text)
+        return [id_of[piece] if i % 2 else piece for i, piece in enumerate(pieces)]
 
     def token_text(self, token: int) -> str:
         r"""One token, for display. Bytes that are not a whole character show as \xNN."""

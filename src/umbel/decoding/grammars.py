@@ -1,0 +1,121 @@
+"""Schemas, regular expressions and grammars as masks of tokens, through llguidance."""
+
+import json
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from umbel.decoding.constraints import Choices, Constraint
+from umbel.errors import OptionError
+from umbel.options import CONSTRAINTS, Options
+from umbel.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# Room for any indentation, but a model that likes white space cannot go on for ever.
+_JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
+
+
+class Matcher:
+    """How far one text has come through a grammar."""
+
+    def __init__(self, name: str, matcher: "LLMatcher") -> None:
+        self.name = name  # of the option
+        self._matcher = matcher
+        self._check()
+
+    @property
+    def valid(self) -> bool:
+        return self._matcher.is_accepting()
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped() and self.valid
+
+    def fork(self) -> "Matcher":
+        return Matcher(self.name, self._matcher.deep_copy())
+
+    def push(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def mask(self) -> bytearray:
+        mask = bytearray(self._matcher.compute_bitmask())
+        self._check()
+        return mask
+
+    def _check(self) -> None:
+        # A matcher never raises, and the mask of a broken one looks like a clean stop.
+        if not self._matcher.is_error():
+            return
+        error = self._matcher.get_error()
+        if "NoExtension" in error:
+            raise OptionError(f"{self.name} needs text that the model's vocabulary cannot spell.")
+        raise _refusal(self.name, error)
+
+
+class ConstraintCompiler:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+
+    def compile(self, options: Options) -> Constraint | None:
+        name = next((name for name in options.in_use if name in CONSTRAINTS), None)
+        if name is None:
+            return None
+        if options.choices is not None:
+            return Choices(options.choices, self._tokenizer, self._vocab_size, options.min_tokens)
+        from llguidance import LLMatcher, LLParserLimits  # only a grammar pays for the import
+
+        try:
+            grammar = self._grammar(options)
+        except Exception as error:  # the GBNF converter raises nothing narrower
+            raise _refusal(name, str(error)) from None
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        return Matcher(name, matcher)
+
+    def _grammar(self, options: Options) -> str:
+        from llguidance import LLMatcher, grammar_from
+
+        if options.json_schema is not None:
+            schema = json.dumps(options.json_schema, allow_nan=False)
+            return LLMatcher.grammar_from_json_schema(
+                schema, overrides={"whitespace_pattern": _JSON_SPACE}
+            )
+        if options.regex is not None:
+            return LLMatcher.grammar_from_regex(options.regex)
+        return grammar_from("gbnf", options.grammar or "")  # which passes Lark through
+
+    @cached_property
+    def _vocabulary(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        return LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer, self._vocab_size)))
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance reads it. Its end token is one past the model's vocabulary, so
+    that the same tables serve whatever end tokens a request has."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        pieces = [*map(tokenizer.token_bytes, range(vocab_size)), b""]
+        unused = [token for token, piece in enumerate(pieces) if not piece]
+        self.tokens = [piece or b"<[%d]>" % token for token, piece in enumerate(pieces)]
+        self.special_token_ids = [*tokenizer.special_tokens, *unused]
+        self.eos_token_id, self.bos_token_id = vocab_size, None
+        self._tokenizer = tokenizer
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokens for as much of `text` as the vocabulary can spell."""
+        tokens = []
+        for token in self._tokenizer.encode_fragment(text.decode()):
+            if not text.startswith(self.tokens[token]):
+                break
+            tokens.append(token)
+            text = text[len(self.tokens[token]) :]
+        return tokens
+
+
+def _refusal(name: str, reason: str) -> OptionError:
+    return OptionError(f"{name} cannot be used: {' '.join(reason.split())[:300].rstrip('.')}.")
