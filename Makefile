@@ -26,8 +26,7 @@ format: .venv/.lint
 	$(BIN)/clang-format -i $(CPP)
 
 bench: .venv/.built .venv/.test
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.compare $(ARGS)
-	$(BIN)/python -m benchmarks.costs
+	$(BIN)/python -m benchmarks $(ARGS)
 
 .venv/.made:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

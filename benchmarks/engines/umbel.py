@@ -1,0 +1,47 @@
+"""Umbel, with speculation off: greedy text soon repeats itself, which would flatter it."""
+
+import os
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+import umbel
+from benchmarks.engines import Contender, Run
+from benchmarks.workloads import Prompts, Workload
+from umbel.protocols import Query, Steps, Tree
+
+
+class Engine:
+    def __init__(self, source: str, contender: Contender, threads: int) -> None:
+        if contender.variant:
+            os.environ["UMBEL_ISA"] = contender.variant
+        self.lm = umbel.load(source, dtype=contender.dtype, threads=threads)
+
+    def prepare(self, workload: Workload) -> Run:
+        def run(prompts: Prompts) -> list[int]:
+            generations = self.lm.generate(
+                prompts,
+                max_tokens=workload.new_tokens,
+                n=workload.samples,
+                width=workload.width if workload.width > 1 else None,
+                ignore_eos=True,
+                speculate=0,
+                **workload.sampling,
+            )
+            if sum(g.cached_tokens for g in generations) > 0.02 * sum(workload.prompt_lengths):
+                raise RuntimeError("the prefix cache did part of the work")
+            return [len(c.tokens) for generation in generations for c in generation.completions]
+
+        return run
+
+    def logits(self, tokens: list[int]) -> NDArray[np.float32]:
+        (future,) = self.lm._thread.submit([partial(_every_row, tokens)])
+        return future.result()
+
+
+def _every_row(tokens: list[int], tree: Tree) -> Steps[NDArray[np.float32]]:
+    branch = tree.plant(tokens, use_cache=False)
+    tree.ask(branch, [Query(position, keep_row=True) for position in range(len(tokens))])
+    (answer,) = yield
+    return np.stack([reading.row for reading in answer.readings])

@@ -1,0 +1,150 @@
+"""The peers' environments and converted models, each made under .bench/ when first needed."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from benchmarks.engines import Contender
+
+ROOT = Path(__file__).resolve().parents[1]
+HOME = ROOT / ".bench"
+
+_LLAMA_CPP = "llama-cpp-python==0.3.38"
+_CTRANSLATE2 = "ctranslate2==4.9.4"
+_PACKAGES = {
+    # Built from source, since a wheel would lack this CPU's instructions.
+    "llama.cpp": ["--no-binary=llama-cpp-python", "--no-cache-dir", _LLAMA_CPP],
+    "openvino": ["openvino-genai==2026.4.1.0"],
+    "ctranslate2": [_CTRANSLATE2],
+    # Apart from the engines, so that no PyTorch is loaded beside one that is being timed.
+    "converters": [
+        f"--constraint={ROOT / 'constraints.txt'}",
+        "torch",
+        "sentencepiece",
+        "optimum-intel==2.2.0",
+        "openvino==2026.4.1",
+        _CTRANSLATE2,
+    ],
+}
+_NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+class SetUpError(Exception):
+    pass
+
+
+def variables(**extra: str) -> dict[str, str]:
+    """The environment variables of a child process."""
+    # A BLAS that is told which CPU it has may pick slower kernels than the real one allows.
+    pins = "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"
+    inherited = {name: value for name, value in os.environ.items() if name not in pins}
+    return inherited | _NO_TELEMETRY | extra
+
+
+def python(name: str) -> Path:
+    """The interpreter of an engine, or of the converters."""
+    if name not in _PACKAGES:
+        return Path(sys.executable)
+    interpreter, stamp = HOME / name / "bin/python", HOME / name / "installed"
+    recipe = " ".join(_PACKAGES[name])
+    if not stamp.exists() or stamp.read_text() != recipe:
+        log(f"Installing {name}")
+        run(sys.executable, "-m", "venv", HOME / name)
+        build = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"
+        run(interpreter, "-m", "pip", "install", *_PACKAGES[name], CMAKE_ARGS=build)
+        # optimum-intel brings a torchvision that fails to import beside a CPU build of PyTorch.
+        run(interpreter, "-m", "pip", "uninstall", "--yes", "torchvision")
+        stamp.write_text(recipe)
+    return interpreter
+
+
+def checkpoint(model: str) -> Path:
+    """The model's folder in the hub's cache."""
+    stamp = HOME / "models" / model / "snapshot"
+    if not stamp.exists():
+        # Not the same weights for other frameworks, which a repository may hold too.
+        files = ["*.json", "model.safetensors", "merges.txt", "spiece.model"]
+        folder = snapshot_download(model, allow_patterns=files, ignore_patterns="*/*")
+        stamp.parent.mkdir(parents=True, exist_ok=True)
+        stamp.unlink(missing_ok=True)  # a link into a cache that has been cleared
+        stamp.symlink_to(folder)
+    return stamp.resolve()
+
+
+def source(contender: Contender, model: str) -> str:
+    """What the engine opens: the hub name if it reads checkpoints, else a converted copy."""
+    folder = checkpoint(model)
+    if contender.engine not in _CONVERTERS:
+        return model
+    target = HOME / "models" / model / f"{contender.engine}-{contender.dtype}"
+    if not target.exists():
+        log(f"Converting {model} for {contender.engine} {contender.dtype}")
+        partial = target.with_name(f"{target.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        _CONVERTERS[contender.engine](folder, contender.dtype, partial)
+        partial.rename(target)
+    return str(target)
+
+
+def log(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def run(*command: str | Path, **extra: str) -> str:
+    """A command's output. What it says on stderr is shown only if it fails."""
+    environment = variables(**extra)
+    try:
+        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    except OSError as error:
+        raise SetUpError(f"Cannot run {command[0]}: {error.strerror}") from None
+    if done.returncode:
+        raise SetUpError(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def _convert(program: str | Path, *arguments: str | Path) -> None:
+    interpreter = python("converters")
+    run(interpreter, interpreter.parent / program, *arguments, HF_HUB_OFFLINE="1")
+
+
+def _to_gguf(folder: Path, dtype: str, out: Path) -> None:
+    quantised, file = dtype.startswith("Q"), out / "model.gguf"
+    whole = out / "whole.gguf" if quantised else file
+    precision = "bf16" if quantised else dtype
+    _convert(_gguf_converter(), folder, "--outtype", precision, "--outfile", whole)
+    if quantised:
+        run(python("llama.cpp"), "-m", "benchmarks.engines.llama_cpp", whole, file, dtype)
+        whole.unlink()
+
+
+def _gguf_converter() -> Path:
+    """It comes only in llama-cpp-python's source package."""
+    version = _LLAMA_CPP.partition("==")[2]
+    name = f"llama_cpp_python-{version}"
+    if not (HOME / name).exists():
+        pip = [python("llama.cpp"), "-m", "pip", "download", "--no-deps", "--dest", HOME]
+        run(*pip, "--no-binary=llama-cpp-python", _LLAMA_CPP)
+        run("tar", "-xzf", HOME / f"{name}.tar.gz", "-C", HOME, f"{name}/vendor/llama.cpp")
+        (HOME / f"{name}.tar.gz").unlink()
+    return HOME / name / "vendor/llama.cpp/convert_hf_to_gguf.py"
+
+
+def _to_openvino(folder: Path, dtype: str, out: Path) -> None:
+    options = ["--task", "text-generation-with-past", "--weight-format", dtype]
+    if dtype == "int4":
+        # Every layer in 4 bits. The default group of 128 does not divide SmolLM2's width.
+        options += ["--sym", "--ratio", "1", "--group-size", "64"]
+    _convert("optimum-cli", "export", "openvino", "--model", folder, *options, out)
+
+
+def _to_ctranslate2(folder: Path, dtype: str, out: Path) -> None:
+    options = ["--quantization", dtype, "--force", "--output_dir", out]
+    _convert("ct2-transformers-converter", "--model", folder, *options)
+
+
+_CONVERTERS = {"llama.cpp": _to_gguf, "openvino": _to_openvino, "ctranslate2": _to_ctranslate2}

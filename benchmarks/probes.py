@@ -1,0 +1,66 @@
+"""Measurements that run inside a worker. All but `logits` need Umbel's."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from benchmarks.worker import timed
+from benchmarks.workloads import Prompts, Workload
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from benchmarks.engines.llama_cpp import Engine as LlamaCpp
+    from benchmarks.engines.umbel import Engine as Umbel
+
+
+def logits(engine: "Umbel | LlamaCpp", tokens: list[int]) -> "NDArray[np.float32]":
+    return engine.logits(tokens)
+
+
+def info(engine: "Umbel") -> dict[str, Any]:
+    return asdict(engine.lm.info)
+
+
+def instruction_sets(_: "Umbel") -> list[str]:
+    from umbel.backends.native import _kernels
+
+    return _kernels.instruction_sets()
+
+
+def generate(
+    engine: "Umbel", prompt: Any, options: dict[str, Any]
+) -> tuple[float, list[list[tuple[int, float]]]]:
+    """The seconds that a call takes, and each completion's tokens with their log-probabilities."""
+    start = time.perf_counter()
+    generation = engine.lm.generate(prompt, **options)
+    seconds = time.perf_counter() - start
+    return seconds, [list(zip(c.tokens, c.logprobs, strict=True)) for c in generation.completions]
+
+
+def python_share(engine: "Umbel", workload: Workload, prompts: Prompts) -> float:
+    """The part of a call that is spent outside the kernels."""
+    from unittest.mock import patch  # imports asyncio, which no other probe should pay for
+
+    from umbel.backends.native import _kernels
+
+    inside = 0.0
+
+    def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            nonlocal inside
+            start = time.perf_counter()
+            result = function(*arguments, **keywords)
+            inside += time.perf_counter() - start
+            return result
+
+        return wrapper
+
+    with (
+        patch.object(_kernels.Program, "run", clocked(_kernels.Program.run)),
+        patch.object(_kernels, "choose", clocked(_kernels.choose)),
+    ):
+        seconds, _ = timed(engine, workload, prompts)
+    return 1 - inside / seconds

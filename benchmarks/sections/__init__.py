@@ -1,0 +1,24 @@
+"""The parts of the benchmark, which run and are stored one by one.
+
+Each module has `measure(bench)`, which returns plain data for the results file, and
+`render(data, everything)`, which makes Markdown blocks of it by name. `everything` is the data of
+all sections, by theirs.
+"""
+
+from types import ModuleType
+
+from benchmarks.sections import (
+    costs,
+    growth,
+    isa,
+    limits,
+    overheads,
+    quantisation,
+    speculation,
+    table,
+)
+
+SECTIONS: dict[str, ModuleType] = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (limits, table, growth, overheads, quantisation, speculation, isa, costs)
+}

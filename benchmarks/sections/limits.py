@@ -1,0 +1,34 @@
+"""The machine's read bandwidth and arithmetic peaks."""
+
+import json
+import os
+from typing import Any
+
+from benchmarks import install
+from benchmarks.driver import Bench
+from benchmarks.markdown import figure, table
+
+
+def measure(bench: Bench) -> dict[str, float]:
+    install.HOME.mkdir(exist_ok=True)
+    source, program = install.ROOT / "benchmarks/limits.c", install.HOME / "limits"
+    flags = "-O2", "-march=native", "-ffp-contract=fast", "-pthread"
+    install.run(os.environ.get("CC", "cc"), *flags, source, "-o", program)
+    return json.loads(install.run(program, str(bench.flags.threads)))
+
+
+def peak(limits: dict[str, float], dtype: str) -> float:
+    """Operations a second on weights of a dtype, which can always be widened to float32."""
+    return max(limits["float32"], limits.get("int8" if dtype == "int4" else dtype, 0))
+
+
+def render(limits: dict[str, float], _: dict[str, Any]) -> dict[str, str]:
+    columns = {
+        "bandwidth": ("Memory read", "{:.1f} GB/s"),
+        "float32": ("float32 multiply-add", "{:.0f} GFLOP/s"),
+        "bfloat16": ("bfloat16 dot product", "{:.0f} GFLOP/s"),
+        "int8": ("int8 dot product", "{:.0f} GOP/s"),
+    }
+    billions = {name: rate / 1e9 for name, rate in limits.items()}
+    cells = [figure(billions.get(name), unit, "n/a") for name, (_, unit) in columns.items()]
+    return {"limits": table([title for title, _ in columns.values()], [cells])}

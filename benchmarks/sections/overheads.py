@@ -1,0 +1,63 @@
+"""The time to start, the memory beside the weights, and the time spent in Python."""
+
+import statistics
+import time
+from typing import Any
+
+from benchmarks import probes
+from benchmarks.driver import Bench, reported
+from benchmarks.engines import TITLES, Contender
+from benchmarks.markdown import figure, table
+from benchmarks.worker import peak_memory
+from benchmarks.workloads import SMALL, WORKLOADS, Workload
+
+_UMBEL = Contender("umbel", "bfloat16")
+_STARTERS = _UMBEL, Contender("llama.cpp", "bf16"), Contender("transformers", "bfloat16")
+_FIRST_TOKENS = Workload((8,), 16)
+_MEMORY_TARGETS = {"single": 200, "branch": 300}  # MiB
+
+
+def measure(bench: Bench) -> dict[str, Any]:
+    runs, single = bench.flags.runs or 3, WORKLOADS["single"]
+    worker = bench.worker(_UMBEL, SMALL)
+    worker.time(single.shortened(), bench.prompts(single.shortened()))
+    shares = [worker.call(probes.python_share, single, bench.prompts(single)) for _ in range(runs)]
+    return {
+        "start": _start_seconds(bench, runs),
+        "memory": {name: _memory(bench, WORKLOADS[name]) for name in _MEMORY_TARGETS},
+        "python": statistics.median(shares),
+    }
+
+
+def _start_seconds(bench: Bench, runs: int) -> dict[str, float]:
+    seconds: dict[str, list[float]] = {}
+    for _ in range(runs + 1):
+        prompts = bench.prompts(_FIRST_TOKENS)
+        for contender in _STARTERS:
+            with reported(contender), bench.start(contender, SMALL) as worker:
+                worker.time(_FIRST_TOKENS, prompts)
+                seconds.setdefault(contender.engine, []).append(time.perf_counter() - worker.born)
+    # The first start brings the files into memory.
+    return {engine: statistics.median(each[1:]) for engine, each in seconds.items() if each[1:]}
+
+
+def _memory(bench: Bench, workload: Workload) -> float:
+    with bench.start(_UMBEL, workload.model) as worker:  # a peak never comes down
+        worker.time(workload, bench.prompts(workload))
+        return (worker.call(peak_memory) - worker.call(probes.info)["weight_bytes"]) / 2**20
+
+
+def render(data: dict[str, Any], _: dict[str, Any]) -> dict[str, str]:
+    start = data["start"]
+    rows = [
+        [f"Process start to 16 tokens, {TITLES[engine]}", figure(start.get(engine), "{:.2f} s"), ""]
+        for engine, *_ in _STARTERS
+    ]
+    if {"umbel", "transformers"} <= start.keys():
+        share = start["umbel"] / start["transformers"]
+        rows.append(["Umbel's start as a share of transformers'", f"{share:.0%}", "at most 20%"])
+    for name, target in _MEMORY_TARGETS.items():
+        used = f"{data['memory'][name]:.0f} MiB"
+        rows.append([f"Peak memory above the weights, {name}", used, f"under {target} MiB"])
+    rows.append(["Python's share of the time, single", f"{data['python']:.1%}", "under 5%"])
+    return {"overheads": table(["Overhead", "Measured", "Target"], rows)}
