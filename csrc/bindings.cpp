@@ -54,9 +54,11 @@ void fill(Matrix& matrix, int first, Array2d<nb::ro, nb::c_contig> rows) {
 }
 
 void run(Program& program, const std::vector<Span>& spans, const Copies& copies,
-         std::vector<int> selected, int output, Array2d<float, nb::c_contig> result) {
+         std::vector<int> selected, std::optional<int> output, Array2d<float, nb::c_contig> result,
+         const std::vector<Source>& sources) {
   const Rows rows = rows_of(result);
-  exclusively(*program.cpu, [&] { program.run(spans, copies, std::move(selected), output, rows); });
+  exclusively(*program.cpu,
+              [&] { program.run(spans, sources, copies, std::move(selected), output, rows); });
 }
 
 using DrawFields = std::tuple<uint64_t, double, int, double, double, std::vector<int>, float,
@@ -108,6 +110,10 @@ NB_MODULE(_kernels, m) {
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("relu", Activation::kRelu);
+  nb::enum_<Sees>(m, "Sees")
+      .value("past", Sees::kPast)
+      .value("all", Sees::kAll)
+      .value("source", Sees::kSource);
 
   nb::class_<Cpu>(m, "Cpu").def(nb::init<const std::string&, int>());
   nb::class_<Matrix>(m, "Matrix")
@@ -116,8 +122,9 @@ NB_MODULE(_kernels, m) {
   nb::class_<KvLayout>(m, "KvLayout")
       .def(nb::init<int, int, int, Dtype>())
       .def_prop_ro("page_bytes", [](const KvLayout& kv) { return kv.page_words * sizeof(Word); });
+  nb::class_<KvCache>(m, "KvCache").def(nb::init<const KvLayout&, int>());
   nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Cpu>, const KvLayout&, int>())
+      .def(nb::init<std::shared_ptr<Cpu>, std::shared_ptr<KvCache>>())
       .def_static("stride_for", Program::stride_for)
       .def("buffer", recording(&Program::buffer))
       .def("embed", recording(&Program::embed))
@@ -128,6 +135,9 @@ NB_MODULE(_kernels, m) {
       .def("attention", recording(&Program::attention))
       .def("activation", recording(&Program::activation))
       .def("add", recording(&Program::add))
+      .def("scale", recording(&Program::scale))
+      .def("store", recording(&Program::store))
       .def("select_rows", recording(&Program::select_rows))
-      .def("run", run, "spans"_a, "copies"_a, "selected"_a, "output"_a, "result"_a.noconvert());
+      .def("run", run, "spans"_a, "copies"_a, "selected"_a, "output"_a, "result"_a.noconvert(),
+           "sources"_a = std::vector<Source>());
 }

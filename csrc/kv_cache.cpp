@@ -49,6 +49,7 @@ KvLayout::KvLayout(int layer_count, int heads, int size, Dtype type)
     : layers(checked_size(layer_count)),
       kv_heads(checked_size(heads)),
       head_size(checked_size(size)),
+      row_width(checked_size(std::min<size_t>(checked_product(heads, size), kMaxSize + 1))),
       dtype(type),
       value_width(round_up(head_size, kMaxLanes)),
       key_words(divide_up(head_size, terms_per_word(dtype)) * kPageSize),
@@ -78,18 +79,19 @@ void KvCache::write(Cpu& cpu, const Step& step, int layer, Rows keys, Rows value
     const size_t head = task % layout.kv_heads, offset = head * layout.head_size;
     const int first = task / layout.kv_heads * kPageSize;
     for (int i = first; i < std::min(rows, first + kPageSize); i++) {
-      const Attender& token = step.attenders[i];
-      const int position = token.end - 1;
-      write_one(layout, keys_of(token.pages[position / kPageSize], layer, head),
-                position % kPageSize, keys[token.row] + offset, values[token.row] + offset);
+      const Attender& token = step.attenders(Sees::kPast)[i];
+      write_one(layout, keys_of(token.pages[token.position / kPageSize], layer, head),
+                token.position % kPageSize, keys[token.row] + offset, values[token.row] + offset);
     }
   });
 }
 
-void KvCache::attend(Cpu& cpu, const Step& step, int layer, Rows queries, int group, float scale,
-                     int window, Rows out) const {
-  std::vector<Attender> tokens = step.attenders;
-  for (Attender& token : tokens) token.first = std::max(0, token.end - window);
+void KvCache::attend(Cpu& cpu, const Step& step, const AttentionSettings& settings, Rows queries,
+                     Rows out) const {
+  const int group = settings.group;
+  std::vector<Attender> tokens = step.attenders(settings.sees);
+  require(!tokens.empty(), "cross-attention needs sources");
+  for (Attender& token : tokens) token.first = std::max(0, token.end - settings.window);
 
   // Long runs read a page fewest times, but every thread should get a few tasks.
   const int threads = cpu.pool().size();
@@ -104,12 +106,14 @@ void KvCache::attend(Cpu& cpu, const Step& step, int layer, Rows queries, int gr
     // Backwards, since a prompt's last tokens have the most to read.
     const int run = runs - 1 - task / layout.kv_heads, head = task % layout.kv_heads;
     const size_t offset = head * group * layout.head_size;
-    const Word* keys = keys_of(0, layer, head);
+    const Word* keys = keys_of(0, settings.layer, head);
+    const size_t bias_offset = size_t{2} * head * group * settings.bias_reach;
+    const float* bias = settings.bias.empty() ? nullptr : &settings.bias[bias_offset];
     cpu.products(layout.dtype)
         .attend({&tokens[cuts[run]], cuts[run + 1] - cuts[run], group, layout.head_size,
                  static_cast<int>(layout.value_width), queries.data + offset, out.data + offset,
                  queries.stride, out.stride, keys, keys + layout.key_words, layout.page_words,
-                 scale, scratch + thread * floats});
+                 settings.scale, bias, settings.bias_reach, scratch + thread * floats});
   });
 }
 

@@ -17,8 +17,18 @@ struct KvLayout {
   KvLayout(int layers, int kv_heads, int head_size, Dtype dtype);
 
   int layers, kv_heads, head_size;
+  int row_width;  // of one token's keys
   Dtype dtype;
   size_t value_width, key_words, head_words, page_words;
+};
+
+struct AttentionSettings {
+  int layer, group;  // `group` query heads share each KV head
+  float scale;
+  Sees sees;
+  int window;               // a token sees at most so many positions, counted from the last
+  std::vector<float> bias;  // empty, or [heads][2 * bias_reach]: see AttentionTask
+  int bias_reach;
 };
 
 class KvCache {
@@ -30,9 +40,8 @@ class KvCache {
   // Writes the step's keys and values, each [rows][kv_heads * head_size].
   void write(Cpu& cpu, const Step& step, int layer, Rows keys, Rows values);
 
-  // Causal attention of `group` query heads per KV head, over the last `window` positions.
-  void attend(Cpu& cpu, const Step& step, int layer, Rows queries, int group, float scale,
-              int window, Rows out) const;
+  void attend(Cpu& cpu, const Step& step, const AttentionSettings& settings, Rows queries,
+              Rows out) const;
 
   const KvLayout layout;
   const int pages;

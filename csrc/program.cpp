@@ -5,8 +5,10 @@
 
 namespace umbel {
 
-Program::Program(std::shared_ptr<Cpu> owner, const KvLayout& layout, int pages)
-    : cpu(std::move(owner)), cache_(layout, pages) {}
+Program::Program(std::shared_ptr<Cpu> owner, std::shared_ptr<KvCache> cache)
+    : cpu(std::move(owner)), cache_(std::move(cache)) {
+  require(cpu && cache_, "a program needs a Cpu and a cache");
+}
 
 int Program::buffer(int width, bool selected) {
   buffers_.push_back({checked_size(width), selected, {}, {}});
@@ -54,10 +56,13 @@ void Program::norm(int out, View x, Vector gain, std::optional<Vector> bias, flo
                    bool centre) {
   const size_t width = checked(out).width;
   expect(x, width, checked(out).selected);
-  require(gain.size() == width && (!bias || bias->size() == width), "a norm has the wrong width");
+  const size_t size = checked_size(gain.size());
+  require(width % size == 0 && (!bias || bias->size() == size), "a norm has the wrong width");
   record_rowwise(out, [=](const Step&, int row, float* y) {
-    cpu->kernels.norm(rows_of(x)[row], gain.data(), bias ? bias->data() : nullptr, y, width,
-                      epsilon, centre);
+    for (size_t head = 0; head < width; head += size) {
+      cpu->kernels.norm(rows_of(x)[row] + head, gain.data(), bias ? bias->data() : nullptr,
+                        y + head, size, epsilon, centre);
+    }
   });
 }
 
@@ -73,15 +78,15 @@ void Program::linear(int out, View x, std::shared_ptr<Matrix> weights, std::opti
                          }});
 }
 
-void Program::turns(int out, Vector frequencies) {
+void Program::turns(int out, Vector frequencies, float amplitude) {
   const int pairs = frequencies.size();
   expect({out, 0, checked(out).width}, 2 * pairs, false);
   record_rowwise(out, [=](const Step& step, int row, float* y) {
     for (int i = 0; i < pairs; i++) {
       const float angle =
           step.positions[row] * frequencies[i];  // in float32, as models are trained
-      y[i] = std::cos(angle);
-      y[pairs + i] = std::sin(angle);
+      y[i] = std::cos(angle) * amplitude;
+      y[pairs + i] = std::sin(angle) * amplitude;
     }
   });
 }
@@ -98,22 +103,36 @@ void Program::rotary(int out, View x, View turns, int head_size) {
   });
 }
 
-void Program::attention(int out, View q, View k, View v, int layer, float scale,
-                        std::optional<int> window) {
-  const KvLayout& layout = cache_.layout;
-  const size_t width = checked(out).width;
-  const size_t kv_width = checked_product(layout.kv_heads, layout.head_size);
-  require(width % kv_width == 0, "query heads must be a multiple of KV heads");
+void Program::store(View k, View v, int layer) {
+  const KvLayout& layout = cache_->layout;
+  require(layer >= 0 && layer < layout.layers, "there is no such layer");
+  for (View view : {k, v}) expect(view, layout.row_width, false);
+  operations_.push_back({std::get<0>(k), [=](const Step& step, Rows) {
+                           cache_->write(*cpu, step, layer, rows_of(k), rows_of(v));
+                         }});
+}
+
+void Program::attention(int out, View q, int layer, float scale, Sees sees,
+                        std::optional<int> window, std::vector<Vector> bias) {
+  const KvLayout& layout = cache_->layout;
+  const int width = checked(out).width;
+  require(width % layout.row_width == 0, "query heads must be a multiple of KV heads");
   require(layer >= 0 && layer < layout.layers, "there is no such layer");
   require(!checked(out).selected, "attention needs every row");
   expect(q, width, false);
-  expect(k, kv_width, false);
-  expect(v, kv_width, false);
-  const int reach = checked_size(window.value_or(kMaxSize));
+  const int reach = bias.empty() ? 0 : checked_size(bias[0].size()) / 2;
+  AttentionSettings settings{
+      layer, width / layout.row_width, scale, sees, checked_size(window.value_or(kMaxSize)),
+      {},    reach + kPageSize};
+  for (const Vector& head : bias) {
+    require(head.size() == size_t{2} * reach + 1 && bias.size() * layout.head_size == size_t(width),
+            "the position bias has the wrong shape");
+    settings.bias.insert(settings.bias.end(), kPageSize, head.front());
+    settings.bias.insert(settings.bias.end(), head.begin(), head.end());
+    settings.bias.insert(settings.bias.end(), kPageSize - 1, head.back());
+  }
   operations_.push_back({out, [=](const Step& step, Rows y) {
-                           cache_.write(*cpu, step, layer, rows_of(k), rows_of(v));
-                           cache_.attend(*cpu, step, layer, rows_of(q), width / kv_width, scale,
-                                         reach, y);
+                           cache_->attend(*cpu, step, settings, rows_of(q), y);
                          }});
 }
 
@@ -136,6 +155,14 @@ void Program::add(int out, View a, View b) {
   });
 }
 
+void Program::scale(int out, View x, float factor) {
+  const int width = checked(out).width;
+  expect(x, width, checked(out).selected);
+  record_rowwise(out, [=](const Step&, int row, float* y) {
+    cpu->kernels.scale(rows_of(x)[row], factor, y, width);
+  });
+}
+
 void Program::select_rows(int out, View x) {
   const int width = checked(out).width;
   expect(x, width, false);
@@ -145,21 +172,23 @@ void Program::select_rows(int out, View x) {
   });
 }
 
-void Program::run(const std::vector<Span>& spans, const Copies& copies, std::vector<int> selected,
-                  int output, Rows result) {
-  const Step step(spans, std::move(selected), cache_.pages);
+void Program::run(const std::vector<Span>& spans, const std::vector<Source>& sources,
+                  const Copies& copies, std::vector<int> selected, std::optional<int> output,
+                  Rows result) {
+  const Step step(spans, sources, std::move(selected), cache_->pages);
   for (int token : step.tokens) require(token >= 0 && token < token_limit_, "unknown token id");
   for (int position : step.positions) require(position < position_limit_, "unknown position");
-  require(result.stride == stride_for(checked(output).width), "the result has the wrong width");
+  require(!output || result.stride == stride_for(checked(*output).width),
+          "the result has the wrong width");
   for (Buffer& buffer : buffers_) {
     const int count = buffer.selected ? step.selected.size() : step.tokens.size();
     const size_t stride = stride_for(buffer.width);
     require(count * stride >> 31 == 0, "the batch is too large");
-    const bool is_output = &buffer == &buffers_[output];
+    const bool is_output = output && &buffer == &buffers_[*output];
     require(!is_output || result.count >= count, "the result has too few rows");
     buffer.rows = {is_output ? result.data : buffer.memory.reserve(count * stride), stride, count};
   }
-  for (const auto& [from, to] : copies) cache_.copy_page(from, to);
+  for (const auto& [from, to] : copies) cache_->copy_page(from, to);
   for (const Operation& operation : operations_) {
     const Rows out = buffers_[operation.out].rows;
     if (out.count > 0) operation.run(step, out);

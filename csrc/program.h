@@ -21,7 +21,8 @@ using Copies = std::vector<std::pair<int, int>>;
 
 class Program {
  public:
-  Program(std::shared_ptr<Cpu> cpu, const KvLayout& layout, int pages);
+  Program(std::shared_ptr<Cpu> cpu, std::shared_ptr<KvCache> cache);
+  Program(const Program&) = delete;
 
   // A new buffer, with a row for each token of a batch or for each selected one.
   int buffer(int width, bool selected);
@@ -32,17 +33,22 @@ class Program {
   void embed(int out, std::shared_ptr<Matrix> table, bool by_position);
   void norm(int out, View x, Vector gain, std::optional<Vector> bias, float epsilon, bool centre);
   void linear(int out, View x, std::shared_ptr<Matrix> weights, std::optional<Vector> bias);
-  void turns(int out, Vector frequencies);
+  void turns(int out, Vector frequencies, float amplitude);
   void rotary(int out, View x, View turns, int head_size);
-  void attention(int out, View q, View k, View v, int layer, float scale,
-                 std::optional<int> window);
+  // `bias` has, for each head, an odd number of entries that are centred on the distance 0.
+  void attention(int out, View q, int layer, float scale, Sees sees, std::optional<int> window,
+                 std::vector<Vector> bias);
   void activation(int out, View x, std::optional<View> factor, Activation kind);
   void add(int out, View a, View b);
+  void scale(int out, View x, float factor);
   void select_rows(int out, View x);
 
+  // Records the writing of keys and values to the cache.
+  void store(View k, View v, int layer);
+
   // Copies pages, in order, then replays the operations, with `result` as the buffer `output`.
-  void run(const std::vector<Span>& spans, const Copies& copies, std::vector<int> selected,
-           int output, Rows result);
+  void run(const std::vector<Span>& spans, const std::vector<Source>& sources, const Copies& copies,
+           std::vector<int> selected, std::optional<int> output, Rows result);
 
   const std::shared_ptr<Cpu> cpu;
 
@@ -65,7 +71,7 @@ class Program {
   template <class Body>
   void record_rowwise(int out, Body body);
 
-  KvCache cache_;
+  const std::shared_ptr<KvCache> cache_;
   std::vector<Buffer> buffers_;
   std::vector<Operation> operations_;
   int token_limit_ = kMaxSize, position_limit_ = kMaxSize;

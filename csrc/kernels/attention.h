@@ -57,7 +57,7 @@ class Attention {
         const int row = i * task_.group, rows = (next - i) * task_.group;
         const int upcoming = after.end ? after.page : slots.page;
         score(slots.page, upcoming, row, rows);
-        for (int r = row; r < row + rows; r++) weigh(slots, r);
+        for (int r = row; r < row + rows; r++) weigh(slots, r, bias_for(index, r));
         mix(slots, upcoming, row, rows);
       }
     }
@@ -104,12 +104,22 @@ class Attention {
     multiply(p, rows, kPageVectors);
   }
 
+  const float* bias_for(int page_index, int row) const {
+    if (!task_.bias) return nullptr;
+    const int reach = task_.bias_reach;
+    const int distance = page_index * kPageSize - task_.tokens[row / task_.group].position;
+    const size_t head = row % task_.group;
+    return task_.bias + (2 * head + 1) * reach +
+           least(greatest(distance, -reach), reach - kPageSize);
+  }
+
   // Turns a row's scores into shares, relative to the highest score so far.
-  UMBEL_INLINE void weigh(Slots slots, int row) {
+  UMBEL_INLINE void weigh(Slots slots, int row, const float* bias) {
     Floats scores[kPageVectors], top = splat(-kInfinity);
     UMBEL_UNROLL
     for (int v = 0; v < kPageVectors; v++) {
       scores[v] = load(scores_ + row * kPageSize + v * kLanes) * task_.scale;
+      if (bias) scores[v] += load(bias + v * kLanes);
       if (slots.end - slots.first < kPageSize) {
         const Ints slot = lane_numbers() + v * kLanes;
         scores[v] =

@@ -33,7 +33,7 @@ struct LinearTask {
 
 // A token whose queries attend to the positions [first, end) of a sequence.
 struct Attender {
-  int row, first, end;
+  int row, position, first, end;
   const int* pages;
 };
 
@@ -49,6 +49,10 @@ struct AttentionTask {
   const Word* values;  // in page 0: [steps over kPageSize][value_width]
   size_t page_stride;
   float scale;
+  // Null, or for each head of the group, what to add to a score by the key's position less the
+  // query's: from -bias_reach on, 2 * bias_reach entries. A page's worth at each end is constant.
+  const float* bias;
+  int bias_reach;
   float* scratch;
 };
 
@@ -78,6 +82,7 @@ struct Kernels {
   // activation(x) * factor. `factor` may be null.
   void (*activate)(Activation, const float* x, const float* factor, float* out, int width);
   void (*add)(const float* a, const float* b, float* out, int width);
+  void (*scale)(const float* x, float factor, float* out, int width);
   float (*maximum)(const float* x, int width);  // ignores NaN
   // out = exp((x - shift) * scale). Returns the sum.
   double (*exponentiate)(const float* x, float shift, float scale, float* out, int width);

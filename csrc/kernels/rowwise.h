@@ -74,6 +74,10 @@ void add(const float* a, const float* b, float* out, int width) {
   for_vectors(width, [&](int i, int n) { store(out + i, load(a + i, n) + load(b + i, n), n); });
 }
 
+void scale(const float* x, float factor, float* out, int width) {
+  for_vectors(width, [&](int i, int n) { store(out + i, load(x + i, n) * factor, n); });
+}
+
 float maximum(const float* x, int width) {
   Floats top = splat(-kInfinity);
   for_vectors(width, [&](int i, int n) { top = larger(load(x + i, n, -kInfinity), top); });

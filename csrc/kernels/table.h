@@ -13,9 +13,9 @@ constexpr ProductKernels kProducts = {prepare<Format>, linear<Format>, attend<Fo
                                       sizeof(typename Format::Input)};
 
 constexpr Kernels make_kernels(const char* name) {
-  return {name,    kPanel,      kBlock,   {kProducts<Float32>, kProducts<Bfloat16>},
-          norm,    rotate,      activate, add,
-          maximum, exponentiate};
+  return {name,  kPanel,  kBlock,      {kProducts<Float32>, kProducts<Bfloat16>},
+          norm,  rotate,  activate,    add,
+          scale, maximum, exponentiate};
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from umbel.errors import CapacityError, CheckpointError, OptionError, UmbelError
+from umbel.errors import CapacityError, CheckpointError, OptionError, UmbelError, UmbelWarning
 from umbel.results import Alternative, Completion, Event, Generation
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ __all__ = [
     "OptionError",
     "Stream",
     "UmbelError",
+    "UmbelWarning",
     "load",
 ]
 

@@ -30,14 +30,21 @@ def check_options(method: str, options: Options) -> None:
         raise OptionError(problem)
 
 
-def check_against_model(options: Options, vocab_size: int, context_length: int) -> None:
+def check_against_model(
+    options: Options, vocab_size: int, context_length: int, *, any_length: bool
+) -> None:
+    """`options` have the model's own defaults."""
+    if "context_stride" in options.in_use and not options.slides:
+        raise OptionError(
+            'context_stride is for a sliding context. Set context_length, or overflow="slide".'
+        )
     context = options.context_length or context_length
     for name, value, limit, what in (
         ("top_logprobs", options.top_logprobs, vocab_size, "the vocabulary's size"),
         ("logit_bias", max(options.logit_bias, default=0), vocab_size - 1, "the last token id"),
         ("eos_token_id", max(options.eos_token_id or [0]), vocab_size - 1, "the last token id"),
         ("bos_token_id", options.bos_token_id or 0, vocab_size - 1, "the last token id"),
-        ("context_length", context, context_length, "the model's context"),
+        ("context_length", context, 2**24 if any_length else context_length, "the model's context"),
         ("context_stride", options.context_stride, context, "the context's length"),
         ("stride", options.stride or 1, context, "the context's length"),
     ):
@@ -52,8 +59,6 @@ def _conflicts(method: str, options: Options) -> Iterator[str]:
             f"min_tokens={options.min_tokens} is above max_tokens={options.max_tokens}. "
             "Lower the first or raise the second."
         )
-    if "context_stride" in used and not options.slides:
-        yield 'context_stride is for a sliding context. Set context_length, or overflow="slide".'
     if method == "score" and "eos_token_id" in used and not options.end:
         yield "score uses eos_token_id only with end=True."
     if method == "perplexity" and options.context_length == 1:

@@ -132,7 +132,8 @@ class Options(_Strict):
         None, ge=1, description="Tokens that the model sees at once. Unset, all that it can."
     )
     overflow: Literal["stop", "slide"] | None = Field(
-        None, description="At the context's edge. Unset: slide if context_length is set, else stop."
+        None,
+        description="At the context's edge. Unset: slide with context_length, or a training run.",
     )
     context_stride: int = Field(
         1, ge=1, description="Tokens that a sliding context drops at a time."
@@ -234,12 +235,14 @@ class LoadOptions(_Strict):
     tokenizer: str | None = Field(
         None,
         min_length=1,
-        description="A hub name, folder or tokenizer.json, in place of the model's own.",
+        description="A hub name, tiktoken name, folder or file, in place of the model's own.",
     )
     chat_template: str | None = Field(
         None, description="A Jinja template, or a file with one, in place of the model's own."
     )
-    adapter: str | None = Field(None, description="A LoRA adapter (not supported).")
+    adapter: str | None = Field(
+        None, min_length=1, description="A LoRA adapter to merge: a hub name, folder or file."
+    )
     revision: str | None = Field(
         None, min_length=1, description="A branch, tag or commit on the hub."
     )
@@ -268,11 +271,6 @@ class LoadOptions(_Strict):
         if not match:
             raise ValueError('should be bytes, or a size such as "2GB" or "512MiB"')
         return int(float(match[1]) * _UNITS[match[2]])
-
-    @field_validator("adapter")
-    @classmethod
-    def _no_adapter(cls, _: str) -> str:
-        raise ValueError("adapters are not supported; merge it into the model and load that")
 
     @field_validator("tensor_parallel", "compile")
     @classmethod

@@ -55,12 +55,20 @@ class Reading(NamedTuple):
 # Below the engine.
 
 
+class Source(NamedTuple):
+    """An encoder's input, and the pages for the keys and values that the decoder attends to."""
+
+    tokens: tuple[int, ...]
+    pages: tuple[int, ...]
+
+
 class Span(NamedTuple):
     """A sequence in a batch. `tokens[start:]` are its rows; `pages` already hold the rest."""
 
     tokens: tuple[int, ...]
     start: int
     pages: tuple[int, ...]
+    source: Source | None = None
 
 
 class Batch(NamedTuple):
@@ -69,6 +77,7 @@ class Batch(NamedTuple):
     spans: tuple[Span, ...]
     copies: tuple[tuple[int, int], ...]  # (from page, to page): done first, in order
     logit_rows: tuple[int, ...]
+    encode: tuple[Source, ...] = ()  # those whose pages are to be filled, before the spans run
 
 
 class Logits(Protocol):
@@ -115,7 +124,7 @@ class Branch(Protocol):
 class Answer(NamedTuple):
     branch: Branch
     readings: list[Reading]  # one for each query
-    cached_tokens: int  # tokens that did not have to be computed
+    cached_tokens: int  # that did not have to be computed: of its source, if it has one
 
 
 class Lease:
@@ -128,8 +137,13 @@ class Lease:
 class Tree(Protocol):
     """The branches of one request. Those still in it when the request ends are released."""
 
-    def plant(self, tokens: Sequence[int], *, use_cache: bool = True) -> Branch:
-        """A new branch. Without `use_cache`, it and its forks are recomputed for each question."""
+    def plant(
+        self, tokens: Sequence[int], *, source: Sequence[int] = (), use_cache: bool = True
+    ) -> Branch:
+        """A new branch. Without `use_cache`, it and its forks are recomputed for each question.
+
+        `source` is an encoder's input: it is read once, for the branch and all its forks.
+        """
 
     def fork(self, branch: Branch) -> Branch:
         """A copy that shares every page. `branch` may be a leased one."""

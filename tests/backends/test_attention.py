@@ -23,8 +23,9 @@ class Layer:
         self.attention = Attention(2 / np.sqrt(size), window=window)
         arrays = {name: getattr(self, name).reshape(TOKENS + 1, -1) for name in "qkv"}
         self.rig = Rig(isa, arrays, dtype, threads, kv=(kv_heads, size), pages=40)
-        inputs = [self.rig.ops.embed_tokens(name) for name in "qkv"]
-        self.out = self.rig.ops.attention(*inputs, 1, self.attention)
+        q, k, v = (self.rig.ops.embed_tokens(name) for name in "qkv")
+        self.rig.ops.store(k, v, 1)
+        self.out = self.rig.ops.attention(q, 1, self.attention)
         self.run([([POISON] * PAGE, 0, [0])])
         self.run([], copies=[(0, page) for page in range(40)])  # every slot starts stale
 

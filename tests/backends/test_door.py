@@ -19,11 +19,12 @@ STRIDE = k.Program.stride_for(4)
 
 def program():
     """Ten token ids, forty positions, two pages. Buffer 1 is the output."""
-    result = k.Program(CPU, k.KvLayout(1, 1, 4, F32), 2)
+    result = k.Program(CPU, k.KvCache(k.KvLayout(1, 1, 4, F32), 2))
     x, y = result.buffer(4, False), result.buffer(4, False)
     result.embed(y, k.Matrix(CPU, 40, 4, F32), True)
     result.embed(x, k.Matrix(CPU, 10, 4, F32), False)
-    result.attention(y, (x, 0, 4), (x, 0, 4), (x, 0, 4), 0, 1.0, None)
+    result.store((x, 0, 4), (x, 0, 4), 0)
+    result.attention(y, (x, 0, 4), 0, 1.0, k.Sees.past, None, [])
     return result
 
 
@@ -52,6 +53,9 @@ def test_a_good_batch_runs():
         ({"spans": [([1], 0, [-1])]}, "page"),
         ({"copies": [(0, 2)]}, "page"),
         ({"copies": [(-1, 0)]}, "page"),
+        ({"sources": [(33, [0])]}, "page table"),
+        ({"sources": [(1, [2])]}, "page"),
+        ({"sources": [(1, [0]), (1, [0])]}, "source"),
         ({"selected": [2]}, "selected"),
         ({"selected": [-1]}, "selected"),
         ({"output": 2}, "buffer"),
@@ -96,15 +100,18 @@ def test_an_output_is_never_silently_copied(result):
         lambda: k.Matrix(CPU, 2, 2, F32).fill(0, np.zeros((2, 3), np.float32)),
         lambda: k.Matrix(CPU, 2, 2, F32).fill(0, np.zeros((2, 2), np.uint16)),
         lambda: k.KvLayout(2**24, 2**24, 2**24, F32),
-        lambda: k.Program(CPU, k.KvLayout(1, 1, 1, F32), 0),
+        lambda: k.KvCache(k.KvLayout(1, 1, 1, F32), 0),
+        lambda: k.Program(CPU, None),
         lambda: program().embed(0, None, False),
         lambda: program().embed(0, k.Matrix(k.Cpu("portable", 1), 1, 4, F32), False),
         lambda: program().add(0, (0, 1, 4), (0, 0, 4)),
-        lambda: program().norm(0, (0, 0, 4), [1.0], None, 1.0, False),
+        lambda: program().norm(0, (0, 0, 4), [1.0] * 3, None, 1.0, False),
         lambda: program().linear(0, (1, 0, 4), k.Matrix(CPU, 5, 4, F32), None),
         lambda: program().rotary(0, (1, 0, 4), (1, 0, 2), 0),
-        lambda: program().attention(0, (1, 0, 4), (1, 0, 4), (1, 0, 4), 1, 1.0, None),
-        lambda: program().attention(0, (1, 0, 4), (1, 0, 4), (1, 0, 4), 0, 1.0, 0),
+        lambda: program().attention(0, (1, 0, 4), 1, 1.0, k.Sees.past, None, []),
+        lambda: program().attention(0, (1, 0, 4), 0, 1.0, k.Sees.past, None, [[0.0, 0.0]]),
+        lambda: program().store((1, 0, 4), (1, 0, 4), 1),
+        lambda: program().attention(0, (1, 0, 4), 0, 1.0, k.Sees.past, 0, []),
         lambda: program().select_rows(0, (1, 0, 4)),
     ],
 )
@@ -144,8 +151,18 @@ operations = st.one_of(
     st.tuples(st.just("add"), outs, views, views),
     st.tuples(st.just("select_rows"), outs, views),
     st.tuples(st.just("rotary"), outs, views, views, small),
-    st.tuples(st.just("turns"), outs, st.lists(st.floats(width=32), max_size=3)),
-    st.tuples(st.just("attention"), outs, views, views, views, small, st.floats(width=32), small),
+    st.tuples(st.just("turns"), outs, st.lists(st.floats(width=32), max_size=3), st.just(1.0)),
+    st.tuples(st.just("store"), views, views, small),
+    st.tuples(
+        st.just("attention"),
+        outs,
+        views,
+        small,
+        st.floats(width=32),
+        st.sampled_from(k.Sees),
+        small,
+        st.lists(st.lists(st.just(1.0), max_size=3), max_size=2),
+    ),
 )
 spans = st.lists(
     st.tuples(st.lists(small, max_size=3), small, st.lists(st.integers(0, 2))), max_size=3

@@ -11,9 +11,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import peft
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from tests.support import tiny
+from tests.support import oracle, tiny
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -110,6 +113,21 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(hub):
     tiny.edit_json(hub.folder / "config.json", model_type="mamba")
     assert_fails(hub.info("acme/tiny"), "'mamba'")
     assert not any("safetensors" in path for path in hub.requests)
+
+
+def test_pytorch_weights_and_an_adapter_by_name(hub, llama_folder):
+    weights = hub.folder / "model.safetensors"
+    torch.save(load_file(weights), hub.folder / "pytorch_model.bin")
+    weights.unlink()
+    assert json.loads(hub.info("acme/tiny").stdout)["family"] == "llama"
+
+    shutil.rmtree(hub.folder)
+    model = peft.get_peft_model(oracle.load(llama_folder), peft.LoraConfig())
+    model.save_pretrained(hub.folder)
+    fresh = {"HF_HOME": str(hub.folder.with_name("fresh"))}
+    for arguments in ["acme/tiny"], [llama_folder, "--adapter", "acme/tiny"]:
+        assert "acme--tiny" in json.loads(hub.info(*arguments, **fresh).stdout)["adapter"]
+        fresh["HF_HUB_OFFLINE"] = "1"
 
 
 def test_unknown_names(hub):

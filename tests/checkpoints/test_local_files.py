@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import umbel
 from tests.support import tiny
+from tests.support.refusals import refusal
 from umbel import CheckpointError, OptionError
 
 
@@ -21,13 +22,6 @@ def edit_weights(folder, change):
     tensors = load_file(folder / "model.safetensors")
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
-
-
-def refusal(source, kind=CheckpointError, **options):
-    with pytest.raises(kind) as caught:
-        umbel.load(source, **options)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -137,10 +131,12 @@ def test_a_bad_shard(folder, shard, words):
 def test_things_that_are_not_models(folder, tmp_path):
     assert "does not exist" in refusal(tmp_path / "nowhere")
     assert "Give the model's folder" in refusal(folder / "config.json")
-    assert "no config.json" in refusal(tmp_path)
+    assert "no weights" in refusal(tmp_path)
     assert "not a folder, a file or a hub name" in refusal("two words")
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    assert "cannot open .bin" in refusal(folder)
+    (folder / "config.json").unlink()
+    assert "no config.json" in refusal(folder)
+    (folder / "model.gguf").write_bytes(b"GGUF" + bytes(40))
+    assert "GGUF" in refusal(folder / "model.gguf")
 
 
 @pytest.mark.parametrize(
@@ -154,7 +150,7 @@ def test_things_that_are_not_models(folder, tmp_path):
         {"cache_memory": 100},
         {"tensor_parallel": 2},
         {"compile": True},
-        {"adapter": "lora"},
+        {"adapter": ""},
         {"revision": "main"},
         {"chat_template": "no-such-file.jinja"},
         {"thread": 2},

@@ -32,6 +32,10 @@ class AnyHistory(RuleBasedStateMachine):
     def sample(self, prompt, steps, samples, cache):
         self.submit(grow(prompt, steps, samples, cache), grown(prompt, steps, samples))
 
+    @rule(source=prompts, steps=st.integers(1, 9), samples=st.integers(1, 4), cache=st.booleans())
+    def sample_from_a_source(self, source, steps, samples, cache):
+        self.submit(grow([0], steps, samples, cache, source), grown([0], steps, samples))
+
     @rule(
         parent=choices, edits=st.lists(st.tuples(choices, prompts, choices), min_size=1, max_size=3)
     )
@@ -80,6 +84,8 @@ class AnyHistory(RuleBasedStateMachine):
     def every_page_is_in_one_place(self):
         pool = self.engine.pool
         held = Counter(page for branch in self.branches() for page in branch.pages)
+        sources = {b.source for b in self.branches() if b.source and b.source.is_held_by(b)}
+        held.update(page for source in sources for page in source.view.pages)
         assert held == pool._holders
         untouched = range(pool._untouched, pool.total)
         assert sorted([*held, *pool._cached, *pool._freed, *untouched]) == list(range(pool.total))

@@ -12,6 +12,10 @@ def fingerprint(tokens):
     return zlib.crc32(repr(tuple(tokens)).encode()) % 5
 
 
+def _seen(source, tokens):
+    return (source.tokens, tokens) if source else tokens
+
+
 class EchoRunner:
     """A slot holds the whole prefix that wrote it, as real keys and values depend on that."""
 
@@ -28,16 +32,22 @@ class EchoRunner:
         size = self.limits.page_size
         for source, target in batch.copies:
             self.slots[target] = self.slots[source]
+        for tokens, pages in batch.encode:
+            for position in range(len(tokens)):
+                self.slots[pages[position // size], position % size] = (position, tokens)
         rows = []
-        for tokens, start, pages in batch.spans:
+        for tokens, start, pages, source in batch.spans:
             assert start < len(tokens)
             for position in range(start, len(tokens)):
                 rows.append(tokens[: position + 1])
-                self.slots[pages[position // size], position % size] = rows[-1]
-        for tokens, _, pages in batch.spans:
+                self.slots[pages[position // size], position % size] = _seen(source, rows[-1])
+        for tokens, _, pages, source in batch.spans:
             for position in range(len(tokens)):
                 held = self.slots[pages[position // size], position % size]
-                assert held == tokens[: position + 1]
+                assert held == _seen(source, tokens[: position + 1])
+            for position in range(len(source.tokens) if source else 0):
+                held = self.slots[source.pages[position // size], position % size]
+                assert held == (position, source.tokens)
         assert 0 < len(rows) <= self.limits.batch_rows
         self.batches.append(batch)
         self._selected = [rows[row] for row in batch.logit_rows]
@@ -48,11 +58,11 @@ class EchoRunner:
         return [Reading(fingerprint(self._selected[row]), 0.0, 0.0) for row, _ in queries]
 
 
-def grow(prompt, steps, samples=1, use_cache=True):
+def grow(prompt, steps, samples=1, use_cache=True, source=()):
     """A method: sample i adds the token i, and then `steps` of the runner's own."""
 
     def method(tree):
-        root = tree.plant(prompt, use_cache=use_cache)
+        root = tree.plant(prompt, source=source, use_cache=use_cache)
         tree.ask(root, [Query(len(prompt) - 1)])
         yield
         branches = [tree.fork(root) for _ in range(samples)]

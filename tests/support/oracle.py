@@ -4,14 +4,32 @@ import torch
 import transformers
 
 
+def auto_class(config):
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
+
+
 def load(source, dtype="float32"):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype).eval()
+    kind = auto_class(transformers.AutoConfig.from_pretrained(source))
+    return kind.from_pretrained(source, dtype=dtype).eval()
+
+
+def _first_new(model, ids):
+    return 1 if model.config.is_encoder_decoder else len(ids)
 
 
 @torch.inference_mode()
-def logprobs(model, ids):
+def logprobs(model, ids, source=None):
     """[positions, vocabulary]"""
-    return model(torch.tensor([ids])).logits[0].double().log_softmax(-1).numpy()
+    inputs = {"decoder_input_ids": torch.tensor([ids])} if source else {}
+    return (
+        model(input_ids=torch.tensor([source or ids]), **inputs)
+        .logits[0]
+        .double()
+        .log_softmax(-1)
+        .numpy()
+    )
 
 
 @torch.inference_mode()
@@ -24,7 +42,7 @@ def greedy(model, ids, count, **options):
         pad_token_id=0,
         **options,
     )
-    return output[0, len(ids) :].tolist()
+    return output[0, _first_new(model, ids) :].tolist()
 
 
 @torch.inference_mode()
@@ -46,7 +64,10 @@ def assert_same_beams(lm, model, ids, *, width, n, max_tokens, ends, **shared):
         **{renamed.get(name, name): value for name, value in shared.items()},
     )
     lengths = (theirs.beam_indices >= 0).sum(1)
-    expected = [s[len(ids) :][:k].tolist() for s, k in zip(theirs.sequences, lengths, strict=True)]
+    expected = [
+        s[_first_new(model, ids) :][:k].tolist()
+        for s, k in zip(theirs.sequences, lengths, strict=True)
+    ]
     assert [all_tokens(completion) for completion in ours.completions] == expected
     for completion, score in zip(ours.completions, theirs.sequences_scores, strict=True):
         assert abs(completion.score - score) < 1e-3

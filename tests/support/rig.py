@@ -22,7 +22,7 @@ class Rig:
     def __init__(self, isa, arrays, dtype="float32", threads=2, kv=(1, 1), pages=64):
         cpu = _kernels.Cpu(isa, threads)
         layout = _kernels.KvLayout(2, *kv, storage_dtype(dtype))
-        self.program = _kernels.Program(cpu, layout, pages)
+        self.program = _kernels.Program(cpu, _kernels.KvCache(layout, pages))
         weights = {
             name: Tensor(a.shape, "float32", lambda start, stop, a=a: a[start:stop])
             for name, a in arrays.items()

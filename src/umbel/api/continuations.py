@@ -3,12 +3,13 @@
 import reprlib
 from typing import Any
 
-from umbel.api.preparation import Call, Preparer, naming_prompt
+from umbel.api.preparation import Call, Preparer, naming_prompt, parts_of
 from umbel.api.prompts import listed, token_ids
 from umbel.decoding.scoring import Given
 from umbel.decoding.task import Task
 from umbel.errors import OptionError
 from umbel.text.incremental import IncrementalDecoder
+from umbel.text.losses import warn_of_losses
 
 
 def scoring_tasks(
@@ -21,12 +22,15 @@ def scoring_tasks(
         )
     end_token = ends[0] if call.options.end else None
     lists = _lists(continuations, call)
-    contexts = [_context(prompt, each) for prompt, each in zip(call.prompts, lists, strict=True)]
+    # An encoder's input, or a prompt in a frame, does not touch its continuations.
+    apart = preparer.has_encoder or preparer.conventions.frame is not None
+    prompts = [None if apart else prompt for prompt in call.prompts]
+    contexts = call.prompts if apart else list(map(_context, prompts, lists))
     work = []
     for index, task in enumerate(preparer.tasks(call._replace(prompts=contexts))):
         with naming_prompt(index, call):
             givens = [
-                Given(*_tokenise(task, call.prompts[index], contexts[index], c), end_token)
+                Given(*_tokenise(task, prompts[index], contexts[index], c), end_token)
                 for c in lists[index]
             ]
             # The last token is predicted, never read.
@@ -82,14 +86,19 @@ def _tokenise(
         tokens = token_ids(continuation, task.vocab_size)
         decoder = IncrementalDecoder(tokenizer, task.prompt.tokens)
         return "".join(map(decoder.push, tokens)) + decoder.flush(), tokens
-    if not isinstance(prompt, str) or not isinstance(context, str):
-        parts = (
-            tokenizer.split_special(continuation) if task.options.parse_special else [continuation]
-        )
+    parts = parts_of(continuation, tokenizer, task.options)
+    if isinstance(prompt, str) and isinstance(context, str):
+        parse_special = task.options.parse_special
+        whole = tokenizer.encode(prompt + continuation, parse_special=parse_special)
+        warn_of_losses(tokenizer, parts, whole)
+        tokens = whole[len(tokenizer.encode(context, parse_special=parse_special)) :]
+        # A continuation that merges into the prompt's last token would score a perfect 0.
+        tokens = tokens or tokenizer.encode_fragment(prompt[len(context) :] + continuation)
+        return continuation, tokens
+    if tokenizer.opens_text(task.prompt.tokens):
+        tokens = tokenizer.encode_marked(parts)
+    else:
         pieces = ([p] if isinstance(p, int) else tokenizer.encode_fragment(p) for p in parts)
-        return continuation, [token for piece in pieces for token in piece]
-    parse_special = task.options.parse_special
-    whole = tokenizer.encode(prompt + continuation, parse_special=parse_special)
-    tokens = whole[len(tokenizer.encode(context, parse_special=parse_special)) :]
-    # A continuation that merges into the prompt's last token would otherwise score a perfect 0.
-    return continuation, tokens or tokenizer.encode_fragment(prompt[len(context) :] + continuation)
+        tokens = [token for piece in pieces for token in piece]
+    warn_of_losses(tokenizer, parts, tokens)
+    return continuation, tokens

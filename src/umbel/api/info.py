@@ -29,3 +29,5 @@ class ModelInfo:
     threads: int
     cache_bytes: int  # the limit; memory is taken as it is used
     cache_tokens: int
+    encoder_layers: int = 0
+    adapter: str | None = None

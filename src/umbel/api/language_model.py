@@ -127,7 +127,7 @@ class LanguageModel:
     def encode(self, prompt: OnePrompt, **options: Any) -> list[int]:
         """The token ids that a prompt of any form and length stands for."""
         call = self._call("prefill", [prompt], options)
-        return list(self._preparer.prompt(call.prompts[0], call.options).tokens)
+        return self._preparer.prompt(call.prompts[0], call.options).given
 
     @overload
     def prefill(self, prompt: OnePrompt = "", **options: Any) -> Branch: ...

@@ -12,10 +12,10 @@ from umbel.options import LoadOptions
 
 
 def load(source: str | os.PathLike[str], **options: Any) -> LanguageModel:
-    """Open a model by hub name, folder or safetensors file.
+    """Open a model by hub name, folder, run directory or weights file.
 
-    The options are `checkpoint`, `tokenizer`, `chat_template`, `revision`, `dtype`, `device`,
-    `backend`, `threads` and `cache_memory`: see docs/python.md.
+    The options are `checkpoint`, `tokenizer`, `chat_template`, `adapter`, `revision`, `dtype`,
+    `device`, `backend`, `threads` and `cache_memory`: see docs/python.md.
     """
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"source={source!r}: should be a hub name or a path.")
@@ -64,5 +64,7 @@ def load(source: str | os.PathLike[str], **options: Any) -> LanguageModel:
         threads=runner.threads,
         cache_bytes=runner.cache_bytes,
         cache_tokens=runner.limits.page_count * runner.limits.page_size,
+        encoder_layers=len(model.encoder),
+        adapter=str(checkpoint.adapter) if checkpoint.adapter else None,
     )
     return LanguageModel(checkpoint, runner, info)

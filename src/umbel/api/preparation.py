@@ -3,13 +3,14 @@
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from umbel.api.prompts import is_conversation, split_batch, token_ids
 from umbel.checkpoints.checkpoint import Checkpoint
-from umbel.compatibility import check_against_model, check_options
+from umbel.compatibility import TAKES, check_against_model, check_options
 from umbel.decoding.grammars import ConstraintCompiler
 from umbel.decoding.randomness import fresh_seed, prompt_seed
 from umbel.decoding.task import Prompt, Task
@@ -17,6 +18,7 @@ from umbel.decoding.window import Window
 from umbel.errors import OptionError
 from umbel.options import Options
 from umbel.results import Event
+from umbel.text.losses import warn_of_losses
 from umbel.text.tokenizer import Tokenizer
 
 
@@ -31,6 +33,8 @@ class Preparer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.tokenizer = checkpoint.tokenizer
         self.vocab_size = checkpoint.architecture.vocab_size
+        self.has_encoder = bool(checkpoint.architecture.encoder)
+        self.conventions = checkpoint.conventions
         self._chat_template = checkpoint.chat_template
         self._context_length = checkpoint.architecture.context_length
         self._eos_token_ids = checkpoint.eos_token_ids
@@ -47,20 +51,27 @@ class Preparer:
     ) -> Call:
         values = dict(arguments)
         padding = values.pop("attention_mask", None), values.pop("pad_id", None)
+        for name, default in self._defaults().items():
+            if values.get(name) is None and name in TAKES[method]:
+                values[name] = default
         options = Options.parse(values)
         check_options(method, options)
-        check_against_model(options, self.tokenizer.size, self._context_length)
+        any_length = self.conventions.any_length
+        check_against_model(
+            options, self.tokenizer.size, self._context_length, any_length=any_length
+        )
+        if self.has_encoder and (method == "perplexity" or options.prompt_logprobs):
+            raise OptionError(
+                f"{'prompt_logprobs' if options.prompt_logprobs else method} needs a model that "
+                "predicts its prompt, and an encoder does not. Use score, with targets."
+            )
         items, is_batch = split_batch(prompts, *padding)
         return Call(method, options, list(map(unwrap, items)), is_batch)
 
     def tasks(self, call: Call, emit: Callable[[Event], None] | None = None) -> list[Task]:
         options = call.options
         window = Window(options.context_length or self._context_length, options.context_stride)
-        constraint = self._constraints.compile(options)
-        if constraint and not self.end_tokens(options):
-            raise OptionError(
-                f"{constraint.name} finishes with an end token. Give an eos_token_id."
-            )
+        compiled = cache(partial(self._constraints.compile, options))
         tasks = []
         for index, seed in enumerate(_seeds(options, len(call.prompts))):
             with naming_prompt(index, call):
@@ -68,6 +79,11 @@ class Preparer:
                 if call.method != "perplexity":
                     self.check_length(len(prompt.tokens), options)
                 max_tokens = _max_tokens(options, window.length - len(prompt.tokens))
+            constraint = compiled(opens_text=self.tokenizer.opens_text(prompt.tokens))
+            if constraint and not self.end_tokens(options):
+                raise OptionError(
+                    f"{constraint.name} finishes with an end token. Give an eos_token_id."
+                )
             tasks.append(
                 Task(
                     prompt=prompt,
@@ -104,6 +120,11 @@ class Preparer:
         if isinstance(item, Prompt):
             return item
         tokens = self._encode(item, options)
+        if self.has_encoder:
+            start = self._bos_token_id if options.bos_token_id is None else options.bos_token_id
+            if not (source := tokens or self.tokenizer.encode("")):
+                raise OptionError("The prompt is empty, so the encoder has nothing to read.")
+            return Prompt((start or 0,), tuple(source))
         if options.bos_token_id is not None and (item == "" or not tokens):
             tokens = [options.bos_token_id]
         elif not tokens:
@@ -114,9 +135,16 @@ class Preparer:
             tokens = [self._bos_token_id]
         return Prompt(tuple(tokens))
 
+    def _defaults(self) -> dict[str, object]:
+        slides = "slide" if self.conventions.slides else None
+        return {"overflow": slides, "parse_special": self.conventions.parse_special}
+
     def _encode(self, item: Any, options: Options) -> list[int]:
         if isinstance(item, str):
-            return self.tokenizer.encode(item, parse_special=options.parse_special)
+            text = item and self.conventions.framed(item)
+            ids = self.tokenizer.encode(text, parse_special=options.parse_special)
+            warn_of_losses(self.tokenizer, parts_of(text, self.tokenizer, options), ids)
+            return ids
         if is_conversation(item):
             if self._chat_template is None:
                 raise OptionError(
@@ -129,6 +157,10 @@ class Preparer:
         raise OptionError(
             f"A prompt is text, token ids, messages or a branch, not {reprlib.repr(item)}."
         )
+
+
+def parts_of(text: str, tokenizer: Tokenizer, options: Options) -> list[str | int]:
+    return tokenizer.split_special(text) if options.parse_special else [text]
 
 
 @contextmanager

@@ -6,30 +6,33 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from umbel.checkpoints.families import GENERATION_CONFIG, read_config
-from umbel.checkpoints.families.base import TokenIds
-from umbel.checkpoints.files import read_fields, read_text
-from umbel.checkpoints.locate import locate
+from umbel.checkpoints.files import read_text
+from umbel.checkpoints.named_tokenizers import open_tokenizer
 from umbel.checkpoints.naming import match_weights
-from umbel.checkpoints.safetensors_files import read_tensors
-from umbel.checkpoints.tokenizer_files import TokenizerFiles, read_tokenizer
-from umbel.errors import CheckpointError, OptionError
+from umbel.checkpoints.opening import open_saved_model
+from umbel.checkpoints.saved import Conventions, SavedModel
+from umbel.checkpoints.tokenizer_files import TokenizerFiles
+from umbel.errors import CheckpointError, OptionError, warn
 from umbel.model.architecture import Architecture
 from umbel.model.weights import Weights
 from umbel.options import LoadOptions
 from umbel.text.chat import ChatTemplate
 from umbel.text.tokenizer import Tokenizer
 
+_IMAGE_TOKEN = "<image_soft_token>"  # Gemma 3's text models lack this, their tokenizer's last
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    adapter: Path | None
     architecture: Architecture
     weights: Weights
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
     eos_token_ids: tuple[int, ...]
-    bos_token_id: int | None
+    bos_token_id: int | None  # with an encoder, the decoder's first token
+    conventions: Conventions
 
     @property
     def parameters(self) -> int:
@@ -46,20 +49,9 @@ class Checkpoint:
 
 def open_checkpoint(source: str, options: LoadOptions) -> Checkpoint:
     """The weights themselves are not read yet."""
-    files = locate(
-        source,
-        checkpoint=options.checkpoint,
-        tokenizer=options.tokenizer,
-        revision=options.revision,
-    )
-    config = read_config(files.folder)
-    architecture, weights = match_weights(config, read_tensors(files.weights), files.folder)
-    text = read_tokenizer(files.tokenizer)
-    if text.tokenizer.size > architecture.vocab_size:
-        raise CheckpointError(
-            f"{files.tokenizer} has {text.tokenizer.size} tokens, but the model only "
-            f"{architecture.vocab_size}. Give the tokenizer that the model was trained with."
-        )
+    folder, saved, adapter = open_saved_model(source, options)
+    architecture, weights = match_weights(saved.config, saved.tensors, saved.origin)
+    text = _tokenizer(saved, options.tokenizer, architecture.vocab_size)
 
     def first_known(*choices: int | list[int] | None) -> list[int]:
         """A config that leaves its family's default ids in place may point past the vocabulary."""
@@ -67,28 +59,50 @@ def open_checkpoint(source: str, options: LoadOptions) -> Checkpoint:
         known = ([i for i in ids if 0 <= i < architecture.vocab_size] for ids in lists)
         return next(filter(None, known), [])
 
-    generation = read_fields(files.folder / GENERATION_CONFIG, TokenIds)
-    eos = first_known(generation.eos_token_id, config.eos_token_id, text.eos_token_id)
-    bos = first_known(
-        generation.bos_token_id,
-        config.bos_token_id,
-        text.bos_token_id,
-        list(text.tokenizer.special_tokens),
-    )
-    template = _chat_template(options.chat_template, text)
+    given, config = saved.token_ids, saved.config
+    eos = first_known(given.eos_token_id, config.eos_token_id, text.eos_token_id)
+    if architecture.encoder:
+        bos = first_known(given.decoder_start_token_id, config.decoder_start_token_id, 0)
+    else:
+        bos = first_known(
+            given.bos_token_id,
+            config.bos_token_id,
+            text.tokenizer.token_for(saved.start_text) if saved.start_text else None,
+            text.bos_token_id,
+            list(text.tokenizer.special_tokens),
+        )
     return Checkpoint(
-        files.folder,
+        folder,
+        adapter,
         architecture,
         weights,
         text.tokenizer,
-        template,
+        _chat_template(options.chat_template, saved, text),
         tuple(eos),
         next(iter(bos), None),
+        saved.conventions,
     )
 
 
-def _chat_template(given: str | None, text: TokenizerFiles) -> ChatTemplate | None:
-    source = given or text.chat_template
+def _tokenizer(saved: SavedModel, given: str | None, vocab_size: int) -> TokenizerFiles:
+    text = open_tokenizer(given, saved.special_tokens) if given else saved.find_tokenizer()
+    if text.tokenizer.size == vocab_size + 1:
+        text = text._replace(tokenizer=text.tokenizer.without_last(_IMAGE_TOKEN))
+    size = text.tokenizer.size
+    if size > vocab_size:
+        raise CheckpointError(
+            f"{text.origin} has {size} tokens, but the model only {vocab_size}. "
+            "Give the tokenizer that the model was trained with."
+        )
+    if 2 * size < vocab_size:
+        warn(f"{text.origin} has only {size} of the model's {vocab_size} tokens. Is it its own?")
+    return text
+
+
+def _chat_template(
+    given: str | None, saved: SavedModel, text: TokenizerFiles
+) -> ChatTemplate | None:
+    source = given or saved.chat_template or text.chat_template
     if given and os.path.isfile(given):  # noqa: PTH113 - Path's own raises for a long template
         source = read_text(Path(given))
     elif given is not None and "{{" not in given and "{%" not in given:

@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,23 +20,38 @@ class Fields(BaseModel):
 SomeFields = TypeVar("SomeFields", bound=Fields)
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path, count: int = -1) -> bytes:
     try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        with path.open("rb") as file:
+            data = file.read(count)
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing. Copy or download it again.") from None
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    if data.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer. Run git lfs pull.")
+    return data
+
+
+def read_text(path: Path) -> str:
+    data = read_bytes(path)
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         raise CheckpointError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def parse_json(text: str, path: Path) -> Any:
     try:
-        value = json.loads(read_text(path))
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(
             f"{path} is not valid JSON ({error}). Repair it, or download it again."
         ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    value = parse_json(read_text(path), path)
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} should hold a JSON object. Repair it, or download it again.")
     return value
@@ -43,8 +59,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_fields(path: Path, kind: type[SomeFields]) -> SomeFields:
     """A file that does not exist gives the defaults."""
+    return parse_fields(read_json(path) if path.is_file() else {}, kind, path)
+
+
+def parse_fields(values: object, kind: type[SomeFields], origin: Path) -> SomeFields:
     try:
-        return kind.model_validate(read_json(path) if path.is_file() else {})
+        return kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
@@ -52,4 +72,10 @@ def read_fields(path: Path, kind: type[SomeFields]) -> SomeFields:
             reason = f"{problem['loc'][-1]} is missing"
         elif problem["loc"]:
             reason = f"{problem['loc'][0]} has {reprlib.repr(problem['input'])}, but {reason}"
-        raise CheckpointError(f"Umbel cannot run {path}: {reason}.") from None
+        raise CheckpointError(f"Umbel cannot run {origin}: {reason}.") from None
+
+
+def some(names: Collection[str], shown: int = 3) -> str:
+    """The start of a list, for a message."""
+    start = ", ".join(list(names)[:shown])
+    return start if len(names) <= shown else f"{start} and {len(names) - shown} more"

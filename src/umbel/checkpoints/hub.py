@@ -26,16 +26,18 @@ class HubRepository:
             path = hub.try_to_load_from_cache(self._name, file, revision=self._revision)
         return Path(path).parent if isinstance(path, str) else None
 
-    def latest_snapshot(self, file: str) -> Path:
-        """Download `file`, which settles the commit that the others come from."""
-        snapshot = self._download(file, self._revision).parent
+    def latest_snapshot(self, *choices: str) -> Path:
+        """Download one of these files, which settles the commit that the others come from."""
+        snapshot = self._download(self._first(choices, self._revision), self._revision).parent
         self._listings[snapshot.name] = self._listings[self._revision]
         return snapshot
 
-    def fetch(self, snapshot: Path, files: Sequence[str]) -> None:
-        for file in files:
-            if not (snapshot / file).is_file():
-                self._download(file, snapshot.name)
+    def fetch(self, snapshot: Path, *choices: str) -> str:
+        """The first of these files that the model has."""
+        file = self._first(choices, snapshot.name)
+        if not (snapshot / file).is_file():
+            self._download(file, snapshot.name)
+        return file
 
     def fetch_optional(self, snapshot: Path, files: Sequence[str]) -> None:
         """Fetch those that exist. The others are noted in the cache, as the hub's client does."""
@@ -45,7 +47,8 @@ class HubRepository:
             listing = self._listing(snapshot.name) if unknown else []
         except CheckpointError:
             return  # offline, what is in the cache has to do
-        self.fetch(snapshot, [file for file in unknown if file in listing])
+        for file in filter(listing.__contains__, unknown):
+            self.fetch(snapshot, file)
         for file in set(unknown) - set(listing):
             with suppress(OSError):  # a read-only cache
                 absent.mkdir(parents=True, exist_ok=True)
@@ -63,12 +66,16 @@ class HubRepository:
             self._listings[revision] = [sibling.rfilename for sibling in info.siblings or ()]
         return self._listings[revision]
 
+    def _first(self, choices: Sequence[str], revision: str | None) -> str:
+        for file in choices:
+            if file in self._listing(revision):
+                return file
+        raise CheckpointError(
+            f"The hub model {self._name} has no {' or '.join(choices)}. If it keeps its files "
+            "under other names, download them and give their path."
+        )
+
     def _download(self, file: str, revision: str | None) -> Path:
-        if file not in self._listing(revision):
-            raise CheckpointError(
-                f"The hub model {self._name} has no {file}. Umbel needs config.json, "
-                "tokenizer.json and safetensors weights."
-            )
         with self._explained(file):
             return Path(hub.hf_hub_download(self._name, file, revision=revision))
 

@@ -1,13 +1,15 @@
 """Finds each tensor of an architecture among those of a file. Anything that is off is an error."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from umbel.checkpoints.families.base import Family, Stored
+from umbel.checkpoints.files import some
 from umbel.errors import CheckpointError
 from umbel.model.architecture import Architecture
 from umbel.model.precision import HELD_AS
@@ -16,40 +18,66 @@ from umbel.model.weights import Tensor, Weights
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # left by torch.compile and DDP
 
 
+def bare_name(name: str, prefix: str = "") -> str:
+    return _WRAPPERS.sub("", name).removeprefix(prefix)
+
+
+def bare_tensors(config: Family, tensors: Mapping[str, Tensor], origin: Path) -> dict[str, Tensor]:
+    """Under the names of the family's `places`, without buffers and repeats."""
+    found: dict[str, Tensor] = {}
+    for given, tensor in tensors.items():
+        name = bare_name(given, config.prefix)
+        if re.search(config.ignored, name):
+            continue
+        check_readable(given, tensor, origin)
+        name = config.copies.get(name, name)
+        if found.setdefault(name, tensor) is not tensor and not _equal(found[name], tensor):
+            raise CheckpointError(
+                f"{origin} has {name} twice, once as {given}, and the two differ. Remove one."
+            )
+    return found
+
+
+def check_readable(name: str, tensor: Tensor, origin: Path) -> None:
+    if tensor.dtype not in HELD_AS:
+        raise CheckpointError(
+            f"{name} in {origin} has the type {tensor.dtype}. Use an unquantised checkpoint."
+        )
+
+
 def match_weights(
-    config: Family, tensors: Mapping[str, Tensor], folder: Path
+    config: Family, tensors: Mapping[str, Tensor], origin: Path
 ) -> tuple[Architecture, Weights]:
+    """For `bare_tensors`."""
+
     def mismatch(problem: str) -> CheckpointError:
         return CheckpointError(
-            f"The weights in {folder} do not match its config.json: {problem}. "
+            f"The weights in {origin} do not match the model's config: {problem}. "
             "Use files that were saved together."
         )
 
-    found = {_WRAPPERS.sub("", name).removeprefix(config.prefix): t for name, t in tensors.items()}
-    if len(found) < len(tensors):
-        raise mismatch(f"some tensors are there both with and without the prefix {config.prefix}")
-    found = {name: tensor for name, tensor in found.items() if not re.search(config.ignored, name)}
-    for name, tensor in found.items():
-        if tensor.dtype not in HELD_AS:
-            raise CheckpointError(
-                f"{name} in {folder} has the type {tensor.dtype}. Use an unquantised checkpoint."
-            )
-    architecture = config.architecture()
+    found, architecture = dict(tensors), config.architecture()
     if architecture.tied and not _merge_tied(config, found):
         architecture = replace(architecture, tied=False)
 
     shapes = architecture.tensor_shapes()
-    places = {name: config.place_of(name) for name in shapes}
-    expected = dict.fromkeys(place.name for place in places.values())
+    stacks: defaultdict[Stored, list[str]] = defaultdict(list)
+    for name in shapes:
+        stacks[config.place_of(name)].append(name)
+    expected = dict.fromkeys(place.name for place in stacks)
     if missing := [name for name in expected if name not in found]:
-        raise mismatch(f"they lack {_some(missing)}")
+        raise mismatch(f"they lack {some(missing)}")
     if extra := [name for name in found if name not in expected]:
-        raise mismatch(f"it has no place for {_some(extra)}")
-    for name, place in places.items():
-        shape = (shapes[name][0] * place.parts, *shapes[name][1:])[:: -1 if place.transposed else 1]
+        raise mismatch(f"it has no place for {some(extra)}")
+    weights: dict[str, Tensor] = {}
+    for place, names in stacks.items():
+        sizes = [shapes[name][0] for name in names]
+        shape = (sum(sizes), *shapes[names[0]][1:])[:: -1 if place.transposed else 1]
         if found[place.name].shape != shape:
             raise mismatch(f"{place.name} has the shape {found[place.name].shape}, not {shape}")
-    return architecture, {name: _cut(found[place.name], place) for name, place in places.items()}
+        parts = _unstack(found[place.name], place, sizes, architecture.head_size)
+        weights |= zip(names, parts, strict=True)
+    return architecture, weights
 
 
 def _merge_tied(config: Family, found: dict[str, Tensor]) -> bool:
@@ -63,15 +91,23 @@ def _merge_tied(config: Family, found: dict[str, Tensor]) -> bool:
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
-    if a.shape != b.shape or len(a.shape) != 2 or 0 in a.shape:
+    if a is b:
+        return True
+    if a.shape != b.shape or len(a.shape) != 2 or 0 in a.shape or a.sliceable != b.sliceable:
         return False
     return all(np.array_equal(x, y) for (_, x), (_, y) in zip(a.slices(), b.slices(), strict=True))
 
 
-def _cut(tensor: Tensor, place: Stored) -> Tensor:
-    return (tensor.transposed() if place.transposed else tensor).part(place.part, place.parts)
-
-
-def _some(names: Collection[str]) -> str:
-    shown = ", ".join(list(names)[:3])
-    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
+def _unstack(tensor: Tensor, place: Stored, sizes: list[int], head_size: int) -> Iterator[Tensor]:
+    if place.transposed:
+        tensor = tensor.transposed()
+    if place.plus_one:
+        tensor = tensor.edited(lambda gain, _: gain + 1)
+    if place.per_head:
+        rows = np.arange(tensor.shape[0]).reshape(-1, len(sizes), head_size)  # [heads, roles, size]
+        tensor = tensor.take(rows.swapaxes(0, 1).ravel())
+    if place.interleaved:  # the same order for queries and keys leaves their products as they were
+        rows = np.arange(tensor.shape[0]).reshape(-1, head_size // 2, 2)  # [heads, pairs, 2]
+        tensor = tensor.take(rows.swapaxes(1, 2).ravel())
+    for index, size in enumerate(sizes):
+        yield tensor.rows(sum(sizes[:index]), size)

@@ -1,4 +1,4 @@
-"""The tensors of a folder's safetensors file, or of its shards."""
+"""The tensors of a safetensors file."""
 
 import json
 import os
@@ -11,39 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from umbel.checkpoints.files import Fields, read_fields
 from umbel.errors import CheckpointError
 from umbel.model.precision import HELD_AS
 from umbel.model.weights import Tensor
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
-class _Index(Fields):
-    weight_map: dict[str, str]
-
-
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that should hold the weights. They may not all be there."""
-    if (folder / SINGLE).is_file() or not (folder / INDEX).is_file():
-        return [SINGLE]
-    names = sorted(set(read_fields(folder / INDEX, _Index).weight_map.values()))
-    for name in names:
-        if Path(name).name != name:
-            raise CheckpointError(f"{folder / INDEX} names {name}, which is outside its folder.")
-    return names
-
-
-def read_tensors(paths: list[Path]) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for path in paths:
-        for name, tensor in _File(path).tensors().items():
-            if tensors.setdefault(name, tensor) is not tensor:
-                raise CheckpointError(f"{name} is in {path} and in another shard. Remove one.")
-    return tensors
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    return _File(path).tensors()
 
 
 class _File:
@@ -52,8 +28,6 @@ class _File:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        if not path.is_file():
-            raise CheckpointError(f"{path} is missing. Copy or download it again.")
         try:
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
@@ -62,8 +36,6 @@ class _File:
         except OSError as error:
             raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
         except SafetensorError as error:
-            if os.pread(self._descriptor, 23, 0) == b"version https://git-lfs":
-                raise CheckpointError(f"{path} is a Git LFS pointer. Run git lfs pull.") from None
             raise CheckpointError(
                 f"{path} is cut off or is not a safetensors file ({error}). "
                 # In the hub's cache the path is a link, and deleting that would change nothing.

@@ -1,23 +1,35 @@
-"""A folder's tokenizer, with its named special tokens and its chat template."""
+"""A tokenizer in a file or folder, with its named special tokens and its chat template."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
-from umbel.checkpoints.files import Fields, read_fields, read_text
+from umbel.checkpoints.bpe_files import END_OF_TEXT, read_bpe
+from umbel.checkpoints.files import Fields, parse_json, read_bytes, read_fields, read_text
+from umbel.checkpoints.pickles import is_pickle, read_plain_pickle
 from umbel.errors import CheckpointError
+from umbel.text.characters import CharacterTokenizer
 from umbel.text.json_tokenizer import JsonTokenizer
 from umbel.text.tokenizer import Tokenizer
 
-TOKENIZER = "tokenizer.json"
+TOKENIZER, VOCABULARY, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
+_T5_PIECES = "spiece.model"
+TOKENIZERS = (TOKENIZER, "tokenizer.model", _T5_PIECES, VOCABULARY)  # best first
 _CONFIG, _SPECIALS, _TEMPLATE = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
 )
-OPTIONAL_FILES = (_CONFIG, _SPECIALS, _TEMPLATE)
+OPTIONAL_FILES = (TOKENIZER, _CONFIG, _SPECIALS, _TEMPLATE)
+_NAMED = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class _Added(Fields):
+    content: str
+    special: bool = True
 
 
 class _Settings(Fields):
@@ -26,8 +38,14 @@ class _Settings(Fields):
     pad_token: str | None = None
     unk_token: str | None = None
     chat_template: str | None = None
+    # The rest matter only where there is no tokenizer.json.
+    tokenizer_class: str | None = None
+    add_bos_token: bool | None = None
+    add_prefix_space: bool | None = None
+    extra_ids: int = Field(100, ge=0, le=65536)
+    added_tokens_decoder: dict[int, _Added] = Field(default_factory=dict)
 
-    @field_validator("bos_token", "eos_token", "pad_token", "unk_token", mode="before")
+    @field_validator(*_NAMED, mode="before")
     @classmethod
     def _content(cls, value: Any) -> Any:
         return value.get("content") if isinstance(value, dict) else value
@@ -42,6 +60,7 @@ class _Settings(Fields):
 
 
 class TokenizerFiles(NamedTuple):
+    origin: Path | str
     tokenizer: Tokenizer
     named_tokens: dict[str, str]  # {"eos_token": "</s>", ...}
     eos_token_id: int | None
@@ -49,30 +68,138 @@ class TokenizerFiles(NamedTuple):
     chat_template: str | None
 
 
-def read_tokenizer(path: Path) -> TokenizerFiles:
-    """`path` is a tokenizer.json, under any name. Its settings are the files beside it."""
-    if not path.is_file():
+def read_tokenizer(path: Path, special_tokens: Sequence[str] | None = None) -> TokenizerFiles:
+    """A file's kind is told from its contents. Its settings are the files beside it."""
+    if path.is_dir():
+        path = _tokenizer_in(path)
+    if read_bytes(path, 64).startswith(b"\n") and b"\x15" in read_bytes(
+        path, 64
+    ):  # a piece's score
+        return with_settings(_sentencepiece(path), path)
+    if is_pickle(path):
+        data = read_plain_pickle(path)
+    elif tokenizer := _tokenizer_json(path):
+        return with_settings(tokenizer, path)
+    else:
+        data = parse_json(read_text(path), path)
+    if isinstance(data, dict) and isinstance(data.get("itos"), dict | list):
+        return with_settings(_characters(data["itos"], path), path)
+    combined = isinstance(data, dict) and isinstance(data.get("merges"), list)
+    return with_settings(_bpe(path, path if combined else _merges_for(path), special_tokens), path)
+
+
+def with_settings(tokenizer: Tokenizer, path: Path) -> TokenizerFiles:
+    named = _named_tokens(path.parent)
+    template = read_fields(path.parent / _CONFIG, _Settings).chat_template
+    if (path.parent / _TEMPLATE).is_file():
+        template = read_text(path.parent / _TEMPLATE)
+    ids = {text: token for token, text in tokenizer.special_tokens.items()}
+    eos = ids.get(named.get("eos_token", END_OF_TEXT if END_OF_TEXT in ids else "</s>"))
+    return TokenizerFiles(
+        path, tokenizer, named, eos, ids.get(named.get("bos_token", "")), template
+    )
+
+
+def _named_tokens(folder: Path) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for file in _SPECIALS, _CONFIG:
+        settings = read_fields(folder / file, _Settings)
+        named |= settings.model_dump(include=set(_NAMED), exclude_none=True)
+    return named
+
+
+def _tokenizer_in(folder: Path) -> Path:
+    known = [folder / name for name in (*TOKENIZERS, "meta.pkl") if (folder / name).is_file()]
+    others = [p for p in folder.glob("*vocab*") if p.suffix in (".json", ".pkl", ".pickle")]
+    if not known and len(others) != 1:
         raise CheckpointError(
-            f"{path.parent} has no {path.name}. Name a hub model, folder or file that has the "
-            "model's tokenizer with the tokenizer option."
+            f"{folder} has no {TOKENIZER}, and no other tokenizer that is clearly the model's. "
+            "Name a hub model, folder or file with the tokenizer option."
         )
+    return (known or others)[0]
+
+
+def _merges_for(vocabulary: Path) -> Path:
+    folder = vocabulary.parent
+    found = [p for p in sorted(folder.iterdir()) if p != vocabulary and "merges" in p.name]
+    twins = [p for p in found if p.stem == vocabulary.stem.replace("vocab", "merges")]
+    if not twins and len(found) != 1:
+        raise CheckpointError(
+            f"{vocabulary} is not a {TOKENIZER}. If it is a vocabulary, put its merges beside it, "
+            f"as {MERGES}."
+        )
+    return (twins or found)[0]
+
+
+def _tokenizer_json(path: Path) -> Tokenizer | None:
+    """None if it is some other JSON."""
     text = read_text(path)
     try:
         inner = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
+        data = parse_json(text, path)
+        if not isinstance(data, dict) or not isinstance(data.get("model"), dict):
+            return None
         raise CheckpointError(
-            f"{path} is not a valid tokenizer.json ({error}). Repair it, or download it again."
+            f"{path} is not a valid {TOKENIZER} ({error}). Repair it, or download it again."
         ) from None
-    named: dict[str, str] = {}
-    for name in (_SPECIALS, _CONFIG):
-        named |= read_fields(path.parent / name, _Settings).model_dump(exclude_none=True)
-    template = named.pop("chat_template", None)
-    if (path.parent / _TEMPLATE).is_file():
-        template = read_text(path.parent / _TEMPLATE)
-    ids = {name: inner.token_to_id(token) for name, token in named.items()}
     # A token that the settings name is special, even where tokenizer.json does not say so.
-    added = inner.get_added_tokens_decoder()
-    inner.add_special_tokens([named[n] for n, i in ids.items() if i is not None and i not in added])
-    return TokenizerFiles(
-        JsonTokenizer(inner), named, ids.get("eos_token"), ids.get("bos_token"), template
+    special = {i for i, token in inner.get_added_tokens_decoder().items() if token.special}
+    ids = {token: inner.token_to_id(token) for token in _named_tokens(path.parent).values()}
+    inner.add_special_tokens([t for t, i in ids.items() if i is not None and i not in special])
+    return JsonTokenizer(inner)
+
+
+def _bpe(vocabulary: Path, merges: Path, special_tokens: Sequence[str] | None) -> Tokenizer:
+    settings = read_fields(vocabulary.parent / _CONFIG, _Settings)
+    splits_as_gpt2 = (settings.tokenizer_class or "GPT2").startswith("GPT2")
+    if not splits_as_gpt2 or settings.add_bos_token or settings.add_prefix_space:
+        raise _needs_json(vocabulary)
+    added = _added_tokens(settings, vocabulary)
+    named = [*added.values(), *_named_tokens(vocabulary.parent).values()]
+    tokenizer = read_bpe(vocabulary, merges, special_tokens or list(dict.fromkeys(named)) or None)
+    if any(tokenizer.special_tokens.get(token) != text for token, text in added.items()):
+        raise _needs_json(vocabulary)
+    return tokenizer
+
+
+def _sentencepiece(path: Path) -> Tokenizer:
+    from umbel.text.sentencepiece_tokenizer import SentencePieceTokenizer
+
+    settings, is_t5 = read_fields(path.parent / _CONFIG, _Settings), path.name == _T5_PIECES
+    try:
+        return SentencePieceTokenizer(
+            read_bytes(path),
+            _added_tokens(settings, path),
+            bos=not is_t5 if settings.add_bos_token is None else settings.add_bos_token,
+            eos=is_t5,
+            sentinels=settings.extra_ids * is_t5,
+        )
+    except RuntimeError:
+        raise CheckpointError(f"{path} is a damaged SentencePiece model. Get it again.") from None
+
+
+def _added_tokens(settings: _Settings, path: Path) -> dict[int, str]:
+    added = dict(sorted(settings.added_tokens_decoder.items()))
+    in_old_form = not added and (path.parent / "added_tokens.json").is_file()
+    if in_old_form or not all(token.special and 0 <= i < 2**24 for i, token in added.items()):
+        raise _needs_json(path)
+    return {i: token.content for i, token in added.items()}
+
+
+def _needs_json(path: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{path} has settings that Umbel reads only from a {TOKENIZER}. Load the tokenizer with "
+        "transformers and save it again, which writes one."
     )
+
+
+def _characters(table: dict[Any, Any] | list[Any], path: Path) -> Tokenizer:
+    if isinstance(table, dict):
+        table = [table.get(i, table.get(str(i))) for i in range(len(table))]
+    is_character = (
+        isinstance(c, str) and len(c) == 1 and not "\ud800" <= c <= "\udfff" for c in table
+    )
+    if not table or not all(is_character):
+        raise CheckpointError(f"itos in {path} should map each id, from 0 on, to one character.")
+    return CharacterTokenizer(table)

@@ -95,7 +95,7 @@ def option_flags(*methods: str, **defaults: object) -> list[click.Parameter]:
 
 
 def model_flags() -> list[click.Parameter]:
-    text = f"A hub name, a folder or a safetensors file.  [default: {DEFAULT_MODEL}]"
+    text = f"A hub name, a folder or a weights file.  [default: {DEFAULT_MODEL}]"
     return [
         click.Option(["-m", "--model"], metavar="SOURCE", help=text),
         click.Option(["--run-dir"], metavar="FOLDER", help="The model, if it is a folder."),

@@ -17,7 +17,9 @@ from umbel.cli.views import View, view_flags
     params=[
         *prompt_flags(),
         click.Option(
-            ["--echo/--no-echo"], default=None, help="Print the prompt, as is usual without --chat."
+            ["--echo/--no-echo"],
+            default=None,
+            help="Print the prompt, as is usual unless the text answers it.",
         ),
         *view_flags(),
         stats_flag(),
@@ -31,10 +33,11 @@ def generate(**flags: Any) -> None:
     options = apply_strategy(flags["strategy"], given(flags))
     n = checked("generate", options).n
     view, prompts = View(flags, options), Prompts(flags)
-    echo = not flags["chat"] if flags["echo"] is None else flags["echo"]
 
     def run(texts: list[str]) -> None:
-        clock, echoes = Clock(), [text * echo for text in texts]
+        continues = not model.info.encoder_layers
+        echo = continues and not flags["chat"] if flags["echo"] is None else flags["echo"]
+        clock, echoes = Clock(), [(text if continues else f"{text}\n") * echo for text in texts]
         samples = blank_samples(echoes, n)
         with model.stream(list(map(prompts.wrap, texts)), **options) as stream:
             updates = grow(samples, clock.watch(stream), n)

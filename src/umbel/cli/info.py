@@ -34,13 +34,15 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
     stored = (
         "" if facts.checkpoint_dtype == facts.dtype else f", stored as {facts.checkpoint_dtype}"
     )
+    encoder = f" (and {facts.encoder_layers} in the encoder)" if facts.encoder_layers else ""
     return {
         "Model": facts.source,
         "Folder": facts.folder,
+        **({"Adapter": facts.adapter} if facts.adapter else {}),
         "Family": facts.family,
         "Parameters": f"{facts.parameters:,}",
         "Weights": f"{_size(facts.weight_bytes)} in {facts.dtype}{stored}",
-        "Layers": facts.layers,
+        "Layers": f"{facts.layers}{encoder}",
         "Width": f"{facts.width} (feed-forward {facts.feed_forward_width})",
         "Heads": f"{facts.heads} of size {facts.head_size} ({facts.kv_heads} for keys and values)",
         "Context": f"{facts.context_length:,} tokens",

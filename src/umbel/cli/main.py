@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from typing import NoReturn
 
 import click
@@ -34,6 +35,7 @@ def commands() -> None:
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can write what the locale cannot
+    warnings.showwarning = _show_warning
     try:
         with commands.make_context("umbel", sys.argv[1:] or ["--help"]) as context:
             commands.invoke(context)
@@ -60,6 +62,10 @@ def main() -> NoReturn:
         _abandon_stdout()
         _fail(f"{type(error).__name__}: {error}\nSet UMBEL_DEBUG=1 to see where it happened.", 1)
     sys.exit(0)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    click.echo(f"umbel: warning: {message}", err=True)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -50,13 +50,19 @@ class Choices:
     name = "choices"
 
     def __init__(
-        self, choices: Sequence[str], tokenizer: Tokenizer, vocab_size: int, min_tokens: int
+        self,
+        choices: Sequence[str],
+        lead: str,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        min_tokens: int,
     ) -> None:
         self._mask_bytes = vocab_size // 8 + 1
         self._node: _Trie = {}
         for choice in choices:
-            tokens = tokenizer.encode_fragment(choice)
-            if b"".join(map(tokenizer.token_bytes, tokens)) != choice.encode():
+            text = choice and lead + choice
+            tokens = tokenizer.encode_fragment(text)
+            if b"".join(map(tokenizer.token_bytes, tokens)) != text.encode():
                 raise OptionError(f"choices has {choice!r}, which the vocabulary cannot spell.")
             node = self._node
             for token in [*tokens, _END] if len(tokens) >= min_tokens else ():

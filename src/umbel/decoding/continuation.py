@@ -24,8 +24,7 @@ class Continuation:
         self._end_logprob: float | None = None
         self._end_alternatives: list[Alternative] | None = None
         self._stop_string: str | None = None
-        verbatim = task.constraint is not None
-        self._decoder = IncrementalDecoder(task.tokenizer, task.prompt.tokens, verbatim=verbatim)
+        self._decoder = IncrementalDecoder(task.tokenizer, task.prompt.tokens)
         self._stops = StopMatcher(task.options.stop, task.tokenizer.special_tokens.values())
         self._before = 0, 0  # tokens and characters, before the last step
 

@@ -25,5 +25,5 @@ def extend(prompt: Prompt, tokens: Sequence[int], tree: Tree) -> Steps[Extension
     check_finite(last)
     assert last.row is not None
     logprobs = [logprob_of(reading) for reading in scored]
-    longer = Prompt(tuple(branch.tokens), tree.keep(branch))
+    longer = Prompt(tuple(branch.tokens), prompt.source, tree.keep(branch))
     return Extension(longer, logprobs, last.row, last.log_normaliser)

@@ -59,18 +59,24 @@ class ConstraintCompiler:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
 
-    def compile(self, options: Options) -> Constraint | None:
+    def compile(self, options: Options, *, opens_text: bool) -> Constraint | None:
+        """With `opens_text`, the tokens start with a space, as they did in training."""
         name = next((name for name in options.in_use if name in CONSTRAINTS), None)
         if name is None:
             return None
         if options.choices is not None:
-            return Choices(options.choices, self._tokenizer, self._vocab_size, options.min_tokens)
+            lead = " " * opens_text
+            return Choices(
+                options.choices, lead, self._tokenizer, self._vocab_size, options.min_tokens
+            )
         from llguidance import LLMatcher, LLParserLimits  # only a grammar pays for the import
 
         try:
             grammar = self._grammar(options)
         except Exception as error:  # the GBNF converter raises nothing narrower
             raise _refusal(name, str(error)) from None
+        if opens_text:
+            grammar = _after_a_space(grammar)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         return Matcher(name, matcher)
@@ -105,6 +111,7 @@ class _Vocabulary:
         self.special_token_ids = [*tokenizer.special_tokens, *unused]
         self.eos_token_id, self.bos_token_id = vocab_size, None
         self._tokenizer = tokenizer
+        self._single_bytes = {piece: token for token, piece in enumerate(pieces) if len(piece) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokens for as much of `text` as the vocabulary can spell."""
@@ -114,7 +121,18 @@ class _Vocabulary:
                 break
             tokens.append(token)
             text = text[len(self.tokens[token]) :]
+        # SentencePiece drops a space at the end of a text, though it has a token for one.
+        while text[:1] in self._single_bytes:
+            tokens.append(self._single_bytes[text[:1]])
+            text = text[1:]
         return tokens
+
+
+def _after_a_space(grammar: str) -> str:
+    is_lark = not grammar.lstrip().startswith("{")
+    first, *rest = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
+    start = {"lark_grammar": 'start: " " @text'}
+    return json.dumps({"grammars": [start, first | {"name": "text"}, *rest]})
 
 
 def _refusal(name: str, reason: str) -> OptionError:

@@ -18,7 +18,7 @@ class ReadPrompt(NamedTuple):
     logprobs: list[float | None] | None
 
     def generation(self, completions: list[Completion]) -> Generation:
-        prompt = list(self.task.prompt.tokens)
+        prompt = self.task.prompt.given
         return Generation(prompt, completions, self.task.seed, self.cached_tokens, self.logprobs)
 
 

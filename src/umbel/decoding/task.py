@@ -13,13 +13,19 @@ from umbel.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: tuple[int, ...]
+    tokens: tuple[int, ...]  # what the decoder reads
+    source: tuple[int, ...] = ()  # what the encoder reads, if there is one
     lease: Lease | None = None  # on a branch with just these tokens
+
+    @property
+    def given(self) -> list[int]:
+        """The ids that the user's prompt stands for."""
+        return list(self.source or self.tokens)
 
     def root(self, tree: Tree, *, use_cache: bool = True) -> Branch:
         if self.lease and use_cache:
             return tree.fork(self.lease.branch)
-        return tree.plant(self.tokens, use_cache=use_cache)
+        return tree.plant(self.tokens, source=self.source, use_cache=use_cache)
 
 
 @dataclass(frozen=True)

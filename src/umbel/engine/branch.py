@@ -1,17 +1,24 @@
 """A token sequence and the pages that cache it."""
 
-from array import array
 from collections.abc import Sequence
-from hashlib import blake2b
 
-from umbel.engine.pages import PagePool
+from umbel.engine.pages import PagePool, digest_of
+from umbel.engine.source import PagedSource
 
 
 class PagedBranch:
     """The tokens are the truth. The pages may be dropped whenever no batch is running."""
 
-    def __init__(self, pool: PagePool, tokens: Sequence[int], *, use_cache: bool = True) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        tokens: Sequence[int],
+        source: PagedSource | None = None,
+        *,
+        use_cache: bool = True,
+    ) -> None:
         self.tokens = list(tokens)
+        self.source = source
         self.use_cache = use_cache
         self.computed = 0  # how many tokens have their keys and values in `pages`
         self.pages: list[int] = []  # any beyond those tokens are reserved, and not shared
@@ -20,14 +27,20 @@ class PagedBranch:
         self._digests: list[bytes] = []  # of the prefix that each full page ends
 
     def fork(self) -> "PagedBranch":
-        child = PagedBranch(self._pool, self.tokens, use_cache=self.use_cache)
+        child = PagedBranch(self._pool, self.tokens, self.source, use_cache=self.use_cache)
         child.computed = self.computed
         child.pages = self.pages[: self._pool.pages_for(self.computed)]
         child._indexed = self._indexed
         child._digests = self._digests.copy()
         for page in child.pages:
             self._pool.hold(page)
+        if self.source and self.source.is_held_by(self):
+            self.source.hold(child)
         return child
+
+    @property
+    def has_pages(self) -> bool:
+        return bool(self.pages or (self.source and self.source.is_held_by(self)))
 
     def extend(self, tokens: Sequence[int]) -> None:
         self.tokens.extend(tokens)
@@ -44,6 +57,8 @@ class PagedBranch:
 
     def drop_pages(self) -> None:
         self._rewind(0)
+        if self.source:
+            self.source.release(self)
 
     def seek(self, position: int) -> None:
         """Bring `computed` as close to `position` as the prefix index allows, and not past it."""
@@ -68,18 +83,21 @@ class PagedBranch:
         """How many of the pool's available pages `reserve(end)` takes."""
         index = self.computed // self._pool.page_size
         shared = index < len(self.pages) and self._pool.holders(self.pages[index]) > 1
-        return max(self._pool.pages_for(end) - len(self.pages), 0) + shared
+        source = self.source.pages_needed if self.source else 0
+        return max(self._pool.pages_for(end) - len(self.pages), 0) + shared + source
 
     def reserve(self, end: int) -> list[tuple[int, int]]:
         """Get writable pages up to token `end`. Returns the copies to make before writing."""
         copies = []
+        if self.source:
+            self.source.hold(self)
         index = self.computed // self._pool.page_size
-        if index < len(self.pages) and not self._pool.is_writable(source := self.pages[index]):
+        if index < len(self.pages) and not self._pool.is_writable(page := self.pages[index]):
             # Released first, so that a pool with no other page gives this one back, unindexed.
-            self._pool.release(source)
+            self._pool.release(page)
             self.pages[index] = self._pool.allocate()
-            if self.pages[index] != source:
-                copies.append((source, self.pages[index]))
+            if self.pages[index] != page:
+                copies.append((page, self.pages[index]))
         while len(self.pages) < self._pool.pages_for(end):
             self.pages.append(self._pool.allocate())
         return copies
@@ -107,7 +125,6 @@ class PagedBranch:
     def _digest(self, index: int) -> bytes:
         size = self._pool.page_size
         for start in range(len(self._digests) * size, (index + 1) * size, size):
-            before = self._digests[-1] if self._digests else b""
-            tokens = array("q", self.tokens[start : start + size]).tobytes()
-            self._digests.append(blake2b(before + tokens, digest_size=32).digest())
+            before = self._digests[-1] if start else self.source.digest if self.source else b""
+            self._digests.append(digest_of(before, self.tokens[start : start + size]))
         return self._digests[index]

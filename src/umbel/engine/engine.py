@@ -80,7 +80,11 @@ class Engine:
         askers: list[Question] = []
         first_row = 0
         for branch, (_, question, end) in plan.work.items():
-            spans.append(Span(tuple(branch.tokens[:end]), branch.computed, tuple(branch.pages)))
+            tokens, source = (
+                tuple(branch.tokens[:end]),
+                branch.source.view if branch.source else None,
+            )
+            spans.append(Span(tokens, branch.computed, tuple(branch.pages), source))
             for query in question.queries[len(question.readings) :]:
                 if query.position >= end:
                     break
@@ -88,12 +92,15 @@ class Engine:
                 queries.append((logit_rows.setdefault(row, len(logit_rows)), query))
                 askers.append(question)
             first_row += end - branch.computed
-        logits = self.runner.run(Batch(tuple(spans), tuple(plan.copies), tuple(logit_rows)))
+        encode = tuple(source.view for source in plan.encode)
+        logits = self.runner.run(Batch(tuple(spans), tuple(plan.copies), tuple(logit_rows), encode))
         for question, reading in zip(askers, logits.read(queries), strict=True):
             question.readings.append(reading)
 
     def _hand_back(self, plan: Plan) -> None:
         answers: dict[Request, list[Answer]] = {}
+        for source in plan.encode:
+            source.commit()
         for branch, (request, question, end) in plan.work.items():
             question.rows_run += end - branch.computed
             branch.commit(end)

@@ -1,7 +1,15 @@
 """The pool of KV pages and its prefix index. Only page numbers live here."""
 
+from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
+from hashlib import blake2b
 from typing import NamedTuple
+
+
+def digest_of(before: bytes, tokens: Sequence[int]) -> bytes:
+    """The index key of `tokens`, where they follow what has the key `before`."""
+    return blake2b(before + array("q", tokens).tobytes(), digest_size=32).digest()
 
 
 class PageCounts(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, cast
 from umbel.engine.branch import PagedBranch
 from umbel.engine.leases import Leases
 from umbel.engine.pages import PagePool
+from umbel.engine.source import PagedSource
 from umbel.errors import CapacityError
 from umbel.protocols import Answer, Branch, Lease, Method, Query, Reading
 
@@ -18,6 +19,7 @@ class Question:
     queries: Sequence[Query]
     readings: list[Reading] = field(default_factory=list)
     rows_run: int = 0
+    encoded: bool = False  # its source was read for it
 
     @property
     def position(self) -> int:
@@ -44,8 +46,11 @@ class Request:
         self._leases = leases
         self._steps = method(self)
 
-    def plant(self, tokens: Sequence[int], *, use_cache: bool = True) -> Branch:
-        return self._own(PagedBranch(self._pool, tokens, use_cache=use_cache))
+    def plant(
+        self, tokens: Sequence[int], *, source: Sequence[int] = (), use_cache: bool = True
+    ) -> Branch:
+        paged = PagedSource(self._pool, source, indexed=use_cache) if source else None
+        return self._own(PagedBranch(self._pool, tokens, paged, use_cache=use_cache))
 
     def fork(self, branch: Branch) -> Branch:
         return self._own(cast(PagedBranch, branch).fork())
@@ -62,10 +67,11 @@ class Request:
 
     def ask(self, branch: Branch, queries: Sequence[Query]) -> None:
         question = Question(cast(PagedBranch, branch), queries)
-        capacity = self._pool.total * self._pool.page_size
-        if question.end > capacity:
+        capacity, source = self._pool.total * self._pool.page_size, question.branch.source
+        length = question.end + (source.page_count * self._pool.page_size if source else 0)
+        if length > capacity:
             raise CapacityError(
-                f"A sequence of {question.end} tokens does not fit in the KV cache, which holds "
+                f"A sequence of {length} tokens does not fit in the KV cache, which holds "
                 f"{capacity}. Raise cache_memory, or use a shorter prompt or a lower max_tokens."
             )
         question.branch.seek(question.position)
@@ -75,8 +81,12 @@ class Request:
         branch = question.branch
         self.branches[branch] = None
         if not branch.use_cache:
-            branch.drop_pages()
-        return Answer(branch, question.readings, max(question.end - question.rows_run, 0))
+            branch.seek(0)
+        if branch.source:
+            cached = 0 if question.encoded else len(branch.source.view.tokens)
+        else:
+            cached = max(question.end - question.rows_run, 0)
+        return Answer(branch, question.readings, cached)
 
     def resume(self, answers: list[Answer] | None) -> None:
         """Run the method to its next yield; None starts it. What it raises ends this request."""

@@ -11,6 +11,9 @@ from typing import NamedTuple
 from umbel.engine.branch import PagedBranch
 from umbel.engine.pages import PagePool
 from umbel.engine.request import Question, Request
+from umbel.engine.source import PagedSource
+
+_ENCODER_STEPS = 4  # how many steps' worth of rows one step may give to an encoder
 
 
 class Work(NamedTuple):
@@ -25,7 +28,9 @@ class Plan:
     def __init__(self, pool: PagePool, rows: int) -> None:
         self.work: dict[PagedBranch, Work] = {}
         self.copies: list[tuple[int, int]] = []
+        self.encode: dict[PagedSource, None] = {}
         self.spare_rows = rows
+        self._encoder_rows = _ENCODER_STEPS * rows
         self._pool = pool
         self._under_way: set[bytes | None] = set()
 
@@ -41,11 +46,16 @@ class Plan:
                 digest = branch.next_digest()
                 if digest and digest in self._under_way and branch.computed < question.position:
                     continue  # another branch computes this page now; share it at the next step
+                if not self._may_encode(branch.source):
+                    continue
                 # Pages for the whole question, so that a prompt that cannot finish does not start.
                 if not self._make_room(branch, question.end, victims):
                     return False
                 self.copies += branch.reserve(question.end)
                 self._under_way.add(digest)
+                if branch.source and not branch.source.encoded and branch.source not in self.encode:
+                    self.encode[branch.source], question.encoded = None, True
+                    self._encoder_rows -= len(branch.source.view.tokens)
             start = self.work[branch].end if branch in self.work else branch.computed
             taken = min(question.end - start, rows)
             self.work[branch] = Work(request, question, start + taken)
@@ -53,9 +63,15 @@ class Plan:
             self.spare_rows -= taken
         return True
 
+    def _may_encode(self, source: PagedSource | None) -> bool:
+        """An input cannot be read in chunks, so the first is taken however long it is."""
+        if not source or not self.encode or source in self.encode:
+            return True
+        return source.rows_needed <= max(self._encoder_rows, 0)
+
     def _make_room(self, branch: PagedBranch, end: int, victims: Iterator[PagedBranch]) -> bool:
         while branch.pages_needed(end) > self._pool.available:
-            others = (v for v in victims if v.pages and v is not branch and v not in self.work)
+            others = (v for v in victims if v.has_pages and v is not branch and v not in self.work)
             if (victim := next(others, None)) is None:
                 return False
             victim.drop_pages()

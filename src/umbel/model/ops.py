@@ -27,13 +27,18 @@ class Ops(Protocol[Value]):
 
     def rotary(self, x: Value, rotary: Rotary) -> Value: ...
 
-    def attention(self, q: Value, k: Value, v: Value, layer: int, attention: Attention) -> Value:
-        """Store `k` and `v` in the layer's cache, then attend to each row's own sequence."""
+    def store(self, k: Value, v: Value, layer: int) -> None:
+        """Write each row's keys and values to its slot in a layer's cache."""
+
+    def attention(self, q: Value, layer: int, attention: Attention) -> Value:
+        """Attend to what a layer's cache holds."""
 
     def activation(self, x: Value, kind: Activation, factor: Value | None = None) -> Value:
         """kind(x) * factor"""
 
     def add(self, a: Value, b: Value) -> Value: ...
+
+    def scale(self, x: Value, factor: float) -> Value: ...
 
     def select_rows(self, x: Value) -> Value:
         """Keep the rows that need logits."""

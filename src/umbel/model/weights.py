@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
+
+from umbel.model.precision import convert
 
 _SLICE_ELEMENTS = 1 << 21
 _SLICE_ALIGNMENT = 64  # rows; slices then end where packed panels do
@@ -14,8 +17,8 @@ _SLICE_ALIGNMENT = 64  # rows; slices then end where packed panels do
 @dataclass(frozen=True)
 class Tensor:
     shape: tuple[int, ...]
-    dtype: str  # a key of `precision.HELD_AS`, if Umbel can read it
-    read: Callable[[int, int], NDArray[Any]]  # rows [start, stop)
+    dtype: str  # as stored: a key of `precision.HELD_AS`, if Umbel can read it
+    read: Callable[[int, int], NDArray[Any]]  # rows [start, stop); in float32 if they were edited
     sliceable: bool = True  # False if a slice costs as much to read as the whole
 
     def whole(self) -> NDArray[Any]:
@@ -24,12 +27,19 @@ class Tensor:
     def transposed(self) -> "Tensor":
         return Tensor(self.shape[::-1], self.dtype, lambda a, b: self.whole().T[a:b], False)
 
-    def part(self, index: int, parts: int) -> "Tensor":
-        """One of `parts` equal ranges of rows."""
-        rows = self.shape[0] // parts
-        first = index * rows
+    def rows(self, first: int, count: int) -> "Tensor":
         return replace(
-            self, shape=(rows, *self.shape[1:]), read=lambda a, b: self.read(first + a, first + b)
+            self, shape=(count, *self.shape[1:]), read=lambda a, b: self.read(first + a, first + b)
+        )
+
+    def take(self, rows: NDArray[np.intp]) -> "Tensor":
+        shape = (len(rows), *self.shape[1:])
+        return Tensor(shape, self.dtype, lambda a, b: self.whole()[rows[a:b]], False)
+
+    def edited(self, edit: Callable[[NDArray[np.float32], slice], NDArray[Any]]) -> "Tensor":
+        """`edit` gets some rows in float32, and which they are."""
+        return replace(
+            self, read=lambda a, b: edit(convert(self.read(a, b), "float32"), slice(a, b))
         )
 
     def slices(self) -> Iterator[tuple[int, NDArray[Any]]]:

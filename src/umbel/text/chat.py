@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from umbel.errors import OptionError
+from umbel.text.losses import warn_of_losses
 from umbel.text.tokenizer import Tokenizer
 
 Message: TypeAlias = Mapping[str, Any]
@@ -40,10 +41,12 @@ class ChatTemplate:
                 f"The chat template failed: {reveal(str(error))}. "
                 "Change the messages, or give another chat_template."
             ) from None
-        parts = self._tokenizer.split_special(text)
-        return self._tokenizer.encode_marked(
-            [p if isinstance(p, int) else reveal(p) for p in parts]
-        )
+        parts = [
+            p if isinstance(p, int) else reveal(p) for p in self._tokenizer.split_special(text)
+        ]
+        ids = self._tokenizer.encode_marked(parts)
+        warn_of_losses(self._tokenizer, parts, ids)
+        return ids
 
     @cached_property
     def _render(self) -> Callable[..., str]:

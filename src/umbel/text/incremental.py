@@ -11,16 +11,9 @@ _LONGEST_UNFINISHED = 3  # bytes of a UTF-8 character, so at most as many tokens
 class IncrementalDecoder:
     """The text that tokens add to a prompt. Special tokens add none."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], *, verbatim: bool = False
-    ) -> None:
-        """`verbatim` keeps even the space that a tokenizer puts before a text's first word."""
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._at_start = (
-            tokenizer.adds_leading_space
-            and not verbatim
-            and all(token in tokenizer.special_tokens for token in prompt)
-        )
+        self._at_start = tokenizer.opens_text(prompt)
         self._unfinished = b""
         for token in prompt[-_LONGEST_UNFINISHED:]:  # ids may end inside a character
             self.push(token)

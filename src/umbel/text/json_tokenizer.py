@@ -10,18 +10,9 @@ from typing import Any
 import tokenizers
 
 from umbel.errors import OptionError
-from umbel.text.tokenizer import Tokenizer
+from umbel.text.byte_alphabet import BYTE_OF
+from umbel.text.tokenizer import Tokenizer, check_text
 
-
-def _byte_alphabet() -> dict[str, bytes]:
-    """GPT-2's spelling of bytes: printable Latin-1 as itself, the others from U+0100 on."""
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    others = sorted(set(range(256)) - printable)
-    alphabet = {chr(byte): bytes([byte]) for byte in printable}
-    return alphabet | {chr(256 + i): bytes([byte]) for i, byte in enumerate(others)}
-
-
-_BYTE_OF = _byte_alphabet()
 _SECRET = secrets.token_hex(16)
 
 
@@ -55,8 +46,7 @@ class JsonTokenizer(Tokenizer):
         self.adds_leading_space = not self._byte_level and self._drops_leading_space()
 
     def encode(self, text: str, *, parse_special: bool = True) -> list[int]:
-        if not isinstance(text, str):
-            raise OptionError(f"encode takes one text, not {type(text).__name__}.")
+        check_text(text)
         typed = any(special in text for special in self.special_tokens.values())
         encoding = self._encode(self._plain if typed and not parse_special else self._inner, text)
         ids: list[int] = encoding.ids
@@ -87,6 +77,14 @@ class JsonTokenizer(Tokenizer):
     def missing_ids(self) -> Collection[int]:
         return self._missing
 
+    def without_last(self, special_token: str) -> Tokenizer:
+        last = self._added.get(self.size - 1)
+        if last is None or last.content != special_token:
+            return self
+        state = json.loads(self._inner.to_str())
+        state["added_tokens"] = [t for t in state["added_tokens"] if t["id"] != self.size - 1]
+        return JsonTokenizer(tokenizers.Tokenizer.from_str(json.dumps(state)))
+
     def _spell(self, token: int) -> bytes:
         piece: str | None = self._inner.id_to_token(token)
         if piece is None:
@@ -94,8 +92,8 @@ class JsonTokenizer(Tokenizer):
         if token in self.special_tokens:
             return piece.encode()
         if self._byte_level:
-            spelled = token not in self._added and all(char in _BYTE_OF for char in piece)
-            return b"".join(_BYTE_OF[char] for char in piece) if spelled else piece.encode()
+            spelled = token not in self._added and all(char in BYTE_OF for char in piece)
+            return bytes(BYTE_OF[char] for char in piece) if spelled else piece.encode()
         if self._byte_fallback and re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         # Decoders treat a text's first token apart, so decode this one after another.
@@ -110,20 +108,22 @@ class JsonTokenizer(Tokenizer):
 
     @staticmethod
     def _encode(inner: tokenizers.Tokenizer, text: str, **options: bool) -> tokenizers.Encoding:
+        check_text(text)
         try:
-            text.encode()
             return inner.encode(text, **options)
-        except UnicodeEncodeError as error:
-            raise OptionError(
-                f"The prompt is not valid Unicode: {text[error.start]!r} at index {error.start}. "
-                "Decode its source with the right encoding."
-            ) from None
         except Exception as error:  # the library raises nothing narrower
             raise OptionError(f"The tokenizer cannot encode the prompt: {error}.") from error
 
     def _copy_without_specials(self) -> tokenizers.Tokenizer:
         # A copy, since this switch is state of the whole tokenizer, which threads share.
-        copy = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        state = json.loads(self._inner.to_str())
+        if state["model"]["type"] == "Unigram":  # it would find them among its own pieces
+            pieces = state["model"]["vocab"]
+            own = {token for token in self.special_tokens if token < len(pieces)}
+            for token in own:
+                pieces[token][0] = _alias(token)
+            state["added_tokens"] = [t for t in state["added_tokens"] if t["id"] not in own]
+        copy = tokenizers.Tokenizer.from_str(json.dumps(state))
         copy.encode_special_tokens = True
         return copy
 

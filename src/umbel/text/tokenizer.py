@@ -15,11 +15,12 @@ class Tokenizer(ABC):
     size: int  # one more than the highest id
     special_tokens: Mapping[int, str]
     # True where encoding puts a space before the text, as SentencePiece does.
-    adds_leading_space: bool
+    adds_leading_space = False
 
-    @abstractmethod
     def encode(self, text: str, *, parse_special: bool = True) -> list[int]:
         """A prompt's ids, with BOS if the tokenizer adds one."""
+        check_text(text)
+        return self.encode_marked(self.split_special(text) if parse_special else [text])
 
     @abstractmethod
     def encode_marked(self, parts: Sequence[str | int]) -> list[int]:
@@ -29,9 +30,23 @@ class Tokenizer(ABC):
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the middle of a text. Empty for an id with no token."""
 
-    @abstractmethod
     def missing_ids(self) -> Collection[int]:
         """The ids below `size` that have no token."""
+        return ()
+
+    def without_last(self, special_token: str) -> "Tokenizer":
+        """Less its highest id, if that is this token and can be taken out."""
+        return self
+
+    def opens_text(self, prompt: Iterable[int]) -> bool:
+        """Whether the next token has a space before it that is no part of the text."""
+        return self.adds_leading_space and all(token in self.special_tokens for token in prompt)
+
+    def token_for(self, text: str) -> int | None:
+        """None unless it is one token."""
+        ids = [i for i, special in self.special_tokens.items() if special == text]
+        ids = ids or self.encode_fragment(text)
+        return ids[0] if len(ids) == 1 else None
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         """The text of `ids`. Bytes that are not UTF-8 become U+FFFD."""
@@ -56,8 +71,15 @@ class Tokenizer(ABC):
         ids = self.encode_marked([text])
         if b"".join(map(self.token_bytes, ids)) == text.encode():
             return ids
-        lead, whole = self.encode_marked(["\n"]), self.encode_marked(["\n" + text])
-        return whole[len(lead) :] if whole[: len(lead)] == lead else ids
+        for mark in "\n", "☃":  # either stands apart from what follows it, if it is not dropped
+            lead, whole = self.encode_marked([mark]), self.encode_marked([mark + text])
+            rest = whole[len(lead) :]
+            if (
+                whole[: len(lead)] == lead
+                and b"".join(map(self.token_bytes, rest)) == text.encode()
+            ):
+                return rest
+        return ids
 
     def split_special(self, text: str) -> list[str | int]:
         """The plain stretches of a text, and the ids of the special tokens between them."""
@@ -69,3 +91,16 @@ class Tokenizer(ABC):
     def token_text(self, token: int) -> str:
         r"""One token, for display. Bytes that are not a whole character show as \xNN."""
         return self.token_bytes(token).decode(errors="backslashreplace")
+
+
+def check_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise OptionError(f"encode takes one text, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise OptionError(
+            f"The prompt is not valid Unicode: {text[error.start]!r} at index {error.start}. "
+            "Decode its source with the right encoding."
+        ) from None
+    return text

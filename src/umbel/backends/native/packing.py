@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.backends.native import _kernels
+from umbel.model.architecture import PositionBias
 from umbel.model.precision import convert
 from umbel.model.weights import Weights
 
@@ -34,6 +35,12 @@ class PackedWeights:
             has_bias = f"{name}.bias" in self._weights
             values += self.vector(f"{name}.bias") if has_bias else [0.0] * self.shape(name)[0]
         return values
+
+    def position_bias(self, bias: PositionBias) -> list[list[float]]:
+        """[heads][distances]"""
+        table = convert(self._weights[bias.table].whole(), "float32")
+        by_head: list[list[float]] = table[list(bias.buckets)].T.tolist()
+        return by_head
 
     def matrix(self, *names: str) -> _kernels.Matrix:
         """The named matrices, stacked. A tied one is packed once."""

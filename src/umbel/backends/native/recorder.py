@@ -64,17 +64,21 @@ class Recorder:
     def rotary(self, x: Columns, rotary: Rotary) -> Columns:
         if rotary not in self._turns:
             self._turns[rotary] = self._new(2 * len(rotary.frequencies), selected=False)
-            self._program.turns(self._turns[rotary].buffer.number, rotary.frequencies)
+            self._program.turns(
+                self._turns[rotary].buffer.number, rotary.frequencies, rotary.amplitude
+            )
         out = self._like(x)
         self._program.rotary(out.buffer.number, x.view, self._turns[rotary].view, self._head_size)
         return out
 
-    def attention(
-        self, q: Columns, k: Columns, v: Columns, layer: int, attention: Attention
-    ) -> Columns:
-        out = self._like(q)
+    def store(self, k: Columns, v: Columns, layer: int) -> None:
+        self._program.store(k.view, v.view, layer)
+
+    def attention(self, q: Columns, layer: int, attention: Attention) -> Columns:
+        out, sees = self._like(q), _kernels.Sees[attention.sees]
+        bias = self._weights.position_bias(attention.bias) if attention.bias else []
         self._program.attention(
-            out.buffer.number, q.view, k.view, v.view, layer, attention.scale, attention.window
+            out.buffer.number, q.view, layer, attention.scale, sees, attention.window, bias
         )
         return out
 
@@ -87,6 +91,11 @@ class Recorder:
     def add(self, a: Columns, b: Columns) -> Columns:
         out = self._like(a)
         self._program.add(out.buffer.number, a.view, b.view)
+        return out
+
+    def scale(self, x: Columns, factor: float) -> Columns:
+        out = self._like(x)
+        self._program.scale(out.buffer.number, x.view, factor)
         return out
 
     def select_rows(self, x: Columns) -> Columns:

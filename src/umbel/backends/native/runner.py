@@ -8,7 +8,7 @@ from umbel.backends.native.packing import PackedWeights, storage_dtype
 from umbel.backends.native.recorder import Recorder
 from umbel.errors import OptionError
 from umbel.model.architecture import Architecture
-from umbel.model.forward import forward
+from umbel.model.forward import encode, forward
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, Limits
 
@@ -36,23 +36,31 @@ class NativeRunner:
         self.cache_bytes = pages * layout.page_bytes
         self._cpu = _kernels.Cpu(self.isa, self.threads)
         try:
-            self._program = _kernels.Program(self._cpu, layout, pages)
+            cache = _kernels.KvCache(layout, pages)
         except MemoryError:
             raise OptionError(
                 f"The system refused a KV cache of {self.cache_bytes} bytes. Lower cache_memory."
             ) from None
         packed = PackedWeights(self._cpu, weights, dtype)
-        self._output = forward(
-            Recorder(self._program, packed, model.head_size), model
-        ).buffer.number
+        self._program, self._encoder = (_kernels.Program(self._cpu, cache) for _ in range(2))
+        logits = forward(Recorder(self._program, packed, model.head_size), model)
+        self._output = logits.buffer.number
+        if model.encoder:
+            encode(Recorder(self._encoder, packed, model.head_size), model)
         self._vocab_size = model.vocab_size
         self._logits = np.empty((0, self._program.stride_for(model.vocab_size)), np.float32)
 
     def run(self, batch: Batch) -> NativeLogits:
         if len(batch.logit_rows) > len(self._logits):
             self._logits = np.empty((len(batch.logit_rows), self._logits.shape[1]), np.float32)
-        spans = [(tokens[start:], start, pages) for tokens, start, pages in batch.spans]
-        self._program.run(spans, batch.copies, batch.logit_rows, self._output, self._logits)
+        copies = batch.copies
+        if batch.encode:
+            inputs = [(source.tokens, 0, source.pages) for source in batch.encode]
+            self._encoder.run(inputs, copies, (), None, self._logits)
+            copies = ()
+        spans = [(span.tokens[span.start :], span.start, span.pages) for span in batch.spans]
+        sources = [(len(s.source.tokens), s.source.pages) for s in batch.spans if s.source]
+        self._program.run(spans, copies, batch.logit_rows, self._output, self._logits, sources)
         return NativeLogits(self._cpu, self._logits, self._vocab_size)
 
 

@@ -1,24 +1,50 @@
-"""Model families: each maps its config and its tensor names onto `Architecture`."""
+"""The hub's model families: each maps its config and its tensor names onto `Architecture`."""
 
+from importlib import import_module
 from pathlib import Path
+from typing import TypeVar
 
 from umbel.checkpoints.families.base import Family
-from umbel.checkpoints.families.gpt2 import Gpt2
-from umbel.checkpoints.families.llama import Llama
-from umbel.checkpoints.files import read_fields, read_json
+from umbel.checkpoints.files import parse_fields, read_json
 from umbel.errors import CheckpointError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 
-FAMILIES: dict[str, type[Family]] = {"gpt2": Gpt2, "llama": Llama}  # by model_type
+# By model_type: a module of this package, and its class. Only the one in use is imported.
+FAMILIES = {
+    "gemma3_text": "gemma3.Gemma3",
+    "gpt_neo": "gpt_neo.GptNeo",
+    "gpt_neox": "gpt_neox.GptNeoX",
+    "gpt2": "gpt2.Gpt2",
+    "llama": "llama.Llama",
+    "mistral": "mistral.Mistral",
+    "phi3": "phi3.Phi3",
+    "qwen2": "qwen.Qwen2",
+    "qwen3": "qwen.Qwen3",
+    "t5": "t5.T5",
+}
+
+SomeFamily = TypeVar("SomeFamily", bound=Family)
 
 
 def read_config(folder: Path) -> Family:
-    model_type = read_json(folder / CONFIG).get("model_type")
+    values = read_json(folder / CONFIG)
+    model_type = values.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise CheckpointError(
             f"The architecture {model_type!r} (model_type in {folder / CONFIG}) is not supported. "
             f"Use a model of these families: {', '.join(FAMILIES)}."
         )
-    return read_fields(folder / CONFIG, FAMILIES[model_type])
+    module, _, name = FAMILIES[model_type].partition(".")
+    family: type[Family] = getattr(import_module(f"{__name__}.{module}"), name)
+    return parse_config(family, values, folder / CONFIG)
+
+
+def parse_config(family: type[SomeFamily], values: object, origin: Path) -> SomeFamily:
+    config = parse_fields(values, family, origin)
+    try:
+        config.architecture()
+    except (ValueError, ArithmeticError) as error:
+        raise CheckpointError(f"Umbel cannot run {origin}: {error}.") from None
+    return config

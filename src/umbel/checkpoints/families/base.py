@@ -1,5 +1,6 @@
 """What a family must say."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -28,25 +29,31 @@ HubActivation = Annotated[
 
 
 class Stored(NamedTuple):
-    """Where a file keeps a tensor."""
+    """Where and how a file keeps a tensor. Roles with one name are stacked: query, key, value."""
 
     name: str
     transposed: bool = False  # as (inputs, outputs)
-    part: int = 0  # of a fused tensor
-    parts: int = 1
+    per_head: bool = False  # stacked within each head
+    interleaved: bool = False  # RoPE turns neighbouring rows of a head together
+    plus_one: bool = False  # a gain that is kept as its difference from 1
 
 
 class TokenIds(Fields):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
+    decoder_start_token_id: int | None = None
 
 
 class Family(TokenIds):
-    """A config.json. Defaults are those of transformers, which leaves them out of some files."""
+    """A model's config. Defaults are those of its own code, which leaves them out of some files.
 
-    prefix: ClassVar[str]  # on the body's tensors, in some files
-    ignored: ClassVar[str]  # a pattern for saved buffers that are not weights
+    A field that would change the arithmetic and is not implemented has a `Literal` type.
+    """
+
+    prefix: ClassVar[str] = ""  # on the body's tensors, in some files
+    ignored: ClassVar[str] = "(?!)"  # a pattern for saved buffers that are not weights
     places: ClassVar[Mapping[str, Stored]]  # by role; {} is the layer, and .weight is left off
+    copies: ClassVar[Mapping[str, str]] = {}  # names under which some files repeat a tensor
 
     quantization_config: Any = None
 
@@ -57,14 +64,27 @@ class Family(TokenIds):
             raise ValueError("quantised checkpoints are not supported; use the original model")
 
     @abstractmethod
-    def architecture(self) -> Architecture: ...
+    def architecture(self) -> Architecture:
+        """Raises ValueError if the fields do not fit together."""
 
     def place_of(self, name: str) -> Stored:
         """For a name of `Architecture.tensor_shapes`."""
         leaf = "bias" if name.endswith(".bias") else "weight"
-        layer, _, role = name.removesuffix(".bias").rpartition(".")
-        place = self.places[role]
+        place = self.places[re.sub(r"\d+\.|\.bias$", "", name)]
+        stem = place.name.format(*re.findall(r"\d+", name))
         return place._replace(
-            name=f"{place.name.format(layer)}.{leaf}",
+            name=stem + leaf if stem.endswith("_") else f"{stem}.{leaf}",
             transposed=place.transposed and leaf == "weight",
         )
+
+
+def head_size_of(width: int, heads: int) -> int:
+    if width % heads:
+        raise ValueError(f"the number of heads, {heads}, does not divide the width, {width}")
+    return width // heads
+
+
+def kv_heads_of(heads: int, kv_heads: int | None) -> int:
+    if heads % (kv_heads or 1):
+        raise ValueError(f"the number of KV heads, {kv_heads}, does not divide the {heads} heads")
+    return kv_heads or heads

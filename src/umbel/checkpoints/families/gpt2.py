@@ -1,8 +1,6 @@
 """GPT-2."""
 
-from typing import ClassVar, Literal, Self
-
-from pydantic import model_validator
+from typing import ClassVar, Literal
 
 from umbel.checkpoints.families.base import (
     Family,
@@ -11,6 +9,7 @@ from umbel.checkpoints.families.base import (
     Positive,
     Size,
     Stored,
+    head_size_of,
 )
 from umbel.model.architecture import Architecture, Attention, Norm
 
@@ -22,9 +21,7 @@ class Gpt2(Family):
         "embedding": Stored("wte"),
         "positions": Stored("wpe"),
         "attention_norm": Stored("h.{}.ln_1"),
-        "query": Stored("h.{}.attn.c_attn", transposed=True, part=0, parts=3),
-        "key": Stored("h.{}.attn.c_attn", transposed=True, part=1, parts=3),
-        "value": Stored("h.{}.attn.c_attn", transposed=True, part=2, parts=3),
+        **dict.fromkeys(("query", "key", "value"), Stored("h.{}.attn.c_attn", transposed=True)),
         "attention_out": Stored("h.{}.attn.c_proj", transposed=True),
         "feed_forward_norm": Stored("h.{}.ln_2"),
         "up": Stored("h.{}.mlp.c_fc", transposed=True),
@@ -46,14 +43,8 @@ class Gpt2(Family):
     add_cross_attention: Literal[False] = False
     tie_word_embeddings: bool = True
 
-    @model_validator(mode="after")
-    def _heads_divide_the_width(self) -> Self:
-        if self.n_embd % self.n_head:
-            raise ValueError(f"n_head={self.n_head} does not divide n_embd={self.n_embd}")
-        return self
-
     def architecture(self) -> Architecture:
-        head_size = self.n_embd // self.n_head
+        head_size = head_size_of(self.n_embd, self.n_head)
         scale = head_size**-0.5 if self.scale_attn_weights else 1.0
         return Architecture(
             family="gpt2",

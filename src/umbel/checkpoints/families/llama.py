@@ -1,9 +1,7 @@
-"""Llama, and the models that share its layout, such as SmolLM2."""
+"""Llama, and the layout that many later families share with it."""
 
-from typing import ClassVar, Literal, Self
-
-import numpy as np
-from pydantic import AliasChoices, Field, field_validator, model_validator
+from dataclasses import replace
+from typing import ClassVar, Literal
 
 from umbel.checkpoints.families.base import (
     Family,
@@ -12,24 +10,16 @@ from umbel.checkpoints.families.base import (
     Positive,
     Size,
     Stored,
+    kv_heads_of,
 )
-from umbel.checkpoints.files import Fields
-from umbel.model.architecture import Architecture, Attention, Norm, Rotary
+from umbel.checkpoints.families.rope import Rope, Share, first_rope
+from umbel.model.architecture import Architecture, Attention, Norm
+
+LayerType = Literal["full_attention", "sliding_attention"]
+ATTENTION_MATRICES = frozenset({"query", "key", "value", "attention_out"})
 
 
-class _Rope(Fields):
-    kind: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
-    rope_theta: Positive | None = None
-
-    @field_validator("kind")
-    @classmethod
-    def _unscaled(cls, kind: str) -> str:
-        if kind != "default":
-            raise ValueError("RoPE scaling is not supported; use a model without it")
-        return kind
-
-
-class Llama(Family):
+class LlamaLayout(Family):
     prefix = "model."
     ignored = r"rotary_emb\.inv_freq$"
     places: ClassVar[dict[str, Stored]] = {
@@ -38,6 +28,8 @@ class Llama(Family):
         "query": Stored("layers.{}.self_attn.q_proj"),
         "key": Stored("layers.{}.self_attn.k_proj"),
         "value": Stored("layers.{}.self_attn.v_proj"),
+        "query_norm": Stored("layers.{}.self_attn.q_norm"),
+        "key_norm": Stored("layers.{}.self_attn.k_norm"),
         "attention_out": Stored("layers.{}.self_attn.o_proj"),
         "feed_forward_norm": Stored("layers.{}.post_attention_layernorm"),
         "gate": Stored("layers.{}.mlp.gate_proj"),
@@ -46,7 +38,9 @@ class Llama(Family):
         "final_norm": Stored("norm"),
         "head": Stored("lm_head"),
     }
+    turns_part_of_a_head: ClassVar[bool] = False
 
+    model_type: str
     vocab_size: Size = 32000
     max_position_embeddings: Size = 2048
     hidden_size: Size = 4096
@@ -57,51 +51,61 @@ class Llama(Family):
     head_dim: Size | None = None
     hidden_act: HubActivation = "silu"
     rms_norm_eps: Positive = 1e-6
-    attention_bias: bool = False
-    mlp_bias: bool = False
     tie_word_embeddings: bool = False
-    rope_parameters: _Rope | None = None  # transformers 5
-    rope_scaling: _Rope | None = None  # transformers 4, with the next
+    rope_parameters: Rope | None = None  # transformers 5
+    rope_scaling: Rope | None = None  # transformers 4, with the next two
     rope_theta: Positive = 10000.0
+    partial_rotary_factor: Share | None = None
     rope_interleaved: Literal[False] = False
 
     @property
-    def _head_size(self) -> int:
+    def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
-    @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
-        if self.num_attention_heads % (self.num_key_value_heads or 1):
-            raise ValueError("num_key_value_heads does not divide num_attention_heads")
-        if self._head_size % 2 or self._head_size == 0:
-            raise ValueError(f"rotary positions need an even head size, not {self._head_size}")
-        return self
+    @property
+    def rope(self) -> Rope:
+        return first_rope(self.rope_scaling, self.rope_parameters)
+
+    def windows(self) -> list[int | None]:
+        """For each layer."""
+        return [None] * self.num_hidden_layers
+
+    def windows_by_type(self, types: list[LayerType], window: int | None) -> list[int | None]:
+        if len(types) != self.num_hidden_layers:
+            raise ValueError("layer_types should have an entry for each of num_hidden_layers")
+        if window is None and "sliding_attention" in types:
+            raise ValueError("layer_types has sliding_attention, but there is no sliding_window")
+        return [window if kind == "sliding_attention" else None for kind in types]
 
     def architecture(self) -> Architecture:
-        rope = self.rope_scaling or self.rope_parameters or _Rope.model_validate({})
-        rotary = _rotary(rope.rope_theta or self.rope_theta, self._head_size)
-        biased = {"query", "key", "value", "attention_out"} if self.attention_bias else set()
+        share = self.rope.partial_rotary_factor or self.partial_rotary_factor or 1
+        if share != 1 and not self.turns_part_of_a_head:
+            raise ValueError(f"partial_rotary_factor is not supported for {self.model_type}")
+        # A scaling that was added by hand to a config of transformers 5 leaves theta where it was.
+        theta = first_rope(self.rope_parameters).rope_theta or self.rope_theta
+        rotary = self.rope.rotary(theta, int(self.head_size * share), self.max_position_embeddings)
         return Architecture(
-            family="llama",
+            family=self.model_type,
             vocab_size=self.vocab_size,
-            context_length=self.max_position_embeddings,
+            context_length=self.rope.stretched(self.max_position_embeddings),
             width=self.hidden_size,
             heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_size=self._head_size,
+            kv_heads=kv_heads_of(self.num_attention_heads, self.num_key_value_heads),
+            head_size=self.head_size,
             feed_forward_width=self.intermediate_size,
-            layers=(Attention(self._head_size**-0.5, rotary),) * self.num_hidden_layers,
+            layers=tuple(Attention(self.head_size**-0.5, rotary, w) for w in self.windows()),
             norm=Norm("rms", self.rms_norm_eps),
             activation=self.hidden_act,
             gated=True,
-            learned_positions=False,
             tied=self.tie_word_embeddings,
-            biased=frozenset(biased | {"gate", "up", "down"} if self.mlp_bias else biased),
         )
 
 
-def _rotary(theta: float, size: int) -> Rotary:
-    # Rounded to float32 at each step, as in training: a late position magnifies the last bit.
-    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
-    return Rotary(tuple((1 / periods).tolist()))
+class Llama(LlamaLayout):
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def architecture(self) -> Architecture:
+        biased = ATTENTION_MATRICES if self.attention_bias else frozenset()
+        biased |= {"gate", "up", "down"} if self.mlp_bias else set()
+        return replace(super().architecture(), biased=biased)

@@ -1,0 +1,50 @@
+"""The LoRA file of LightGPT's instruction tuning."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from umbel.checkpoints.adapters.merging import Adapter, LowRank
+from umbel.checkpoints.files import Fields, parse_fields
+from umbel.checkpoints.naming import bare_name
+from umbel.checkpoints.saved import SavedModel
+from umbel.checkpoints.weight_files import Contents
+from umbel.errors import CheckpointError
+
+_KEY = re.compile(r"(.*)\.parametrizations\.(\w+)\.0\.(lora_[ab])")
+_FRAME = "<|im_start|>user\n", "\n<|im_end|>"
+_CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}\n<|im_end|>\n\n"
+    "{% endfor %}<|im_start|>assistant\n\n"  # Jinja drops a template's last line break
+)
+
+
+class _Arguments(Fields):
+    alpha: float
+
+
+def adapted(model: SavedModel, path: Path, contents: Contents) -> SavedModel:
+    alpha = parse_fields(contents.fields["lora_args"], _Arguments, path).alpha
+    adapter, tensors = Adapter(path), dict(model.tensors)
+    for key, tensor in contents.tensors.items():
+        match = _KEY.fullmatch(bare_name(key, "model."))
+        if not match:
+            raise adapter.misfit(f"{key} is no part of a LoRA layer")
+        adapter.add(f"{match[1]}.{match[2]}", match[3], tensor)
+    adapter.check_targets(tensors)
+    for name in adapter.parts:
+        # Unlike PEFT, it does not divide alpha by the rank.
+        change = LowRank(adapter.need(name, "lora_a"), adapter.need(name, "lora_b"), alpha)
+        tensors[name] = adapter.merged(name, tensors[name], change, transposed=False)
+    conventions = replace(model.conventions, frame=_FRAME)
+    return replace(model, tensors=tensors, conventions=conventions, chat_template=_CHAT_TEMPLATE)
+
+
+def base_of(path: Path) -> str:
+    base = path.with_name("checkpoint.pt")
+    if not base.is_file():
+        raise CheckpointError(
+            f"{path} is an adapter, with no {base.name} beside it. Give the model that it was "
+            "trained on, and this as its adapter."
+        )
+    return str(base.absolute())

@@ -1,0 +1,168 @@
+"""LoRA adapters as PEFT saves them."""
+
+import math
+import os
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, field_validator, model_validator
+
+from umbel.checkpoints.adapters.merging import Adapter, LowRank, floats
+from umbel.checkpoints.families.base import Family, Size
+from umbel.checkpoints.files import Fields, parse_fields, read_json
+from umbel.checkpoints.locate import ADAPTER_CONFIG
+from umbel.checkpoints.naming import bare_name
+from umbel.checkpoints.saved import SavedModel
+from umbel.checkpoints.tokenizer_files import TOKENIZER, read_tokenizer
+from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, read_weights
+from umbel.errors import CheckpointError
+from umbel.model.weights import Tensor
+
+_KEY = re.compile(
+    r"(.*)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)"
+)
+_WHOLE = "the whole"  # the part that replaces a weight
+
+# These choose what to train and how to start, and the saved tensors show the result.
+_HARMLESS = {
+    *("auto_mapping", "bias", "corda_config", "ensure_weight_tying", "eva_config"),
+    *("exclude_modules", "fan_in_fan_out", "inference_mode", "layers_pattern"),
+    *("layers_to_transform", "lora_bias", "lora_dropout", "megatron_core", "modules_to_save"),
+    *("peft_version", "qalora_group_size", "runtime_config", "target_modules"),
+}
+
+
+class _Config(Fields):
+    model_config = ConfigDict(extra="allow")
+
+    peft_type: Literal["LORA"] = "LORA"
+    task_type: Literal["CAUSAL_LM", "SEQ_2_SEQ_LM"] | None = None
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    r: Size = 8
+    lora_alpha: float = 8
+    rank_pattern: dict[re.Pattern[str], Size] | None = None
+    alpha_pattern: dict[re.Pattern[str], float] | None = None
+    use_rslora: bool = False
+    use_dora: bool = False
+    init_lora_weights: Any = True
+
+    @field_validator("init_lora_weights")
+    @classmethod
+    def _base_is_unchanged(cls, value: Any) -> Any:
+        if value not in (True, False, None, "gaussian", "eva", "orthogonal"):
+            raise ValueError("that changes the base model too; have PEFT convert it to plain LoRA")
+        return value
+
+    @model_validator(mode="after")
+    def _nothing_unknown_is_on(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if value and name not in _HARMLESS:
+                raise ValueError(f"{name} is not supported; merge it with PEFT, and load that")
+        return self
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        def setting(by_pattern: dict[re.Pattern[str], Any] | None, default: float) -> Any:
+            items = (by_pattern or {}).items()
+            return next(
+                (v for p, v in items if re.match(rf"(.*\.)?({p.pattern})$", module)), default
+            )
+
+        rank, alpha = (
+            setting(self.rank_pattern, self.r),
+            setting(self.alpha_pattern, self.lora_alpha),
+        )
+        return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def _read_config(folder: Path) -> _Config:
+    path = folder / ADAPTER_CONFIG
+    if not path.is_file():
+        raise CheckpointError(
+            f"{folder} has no {ADAPTER_CONFIG}. Give the folder that PEFT saved, or a LoRA file."
+        )
+    return parse_fields(read_json(path), _Config, path)
+
+
+def base_of(folder: Path) -> tuple[str, str | None]:
+    config = _read_config(folder)
+    name = config.base_model_name_or_path or ""
+    # A path is relative to wherever training ran.
+    roots = [Path.cwd(), *folder.absolute().parents]
+    for path in *(root / name for root in roots), folder.absolute().parent / Path(name).name:
+        if name and os.path.isfile(path / "config.json"):  # noqa: PTH113 - Path's own can raise
+            return str(path), None
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise CheckpointError(
+            f"{folder} is an adapter, and its base_model_name_or_path, {name!r}, is not here. "
+            "Give the model that it was trained on, and this as its adapter."
+        )
+    return name, config.revision
+
+
+def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
+    config, family = _read_config(folder), model.config
+    saved = (folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file())
+    adapter, modules = _read_parts(file or next(saved, folder / ADAPTER_WEIGHTS[0]), family)
+    tensors = dict(model.tensors)
+    embedding, head = family.place_of("embedding").name, family.place_of("head").name
+    if family.architecture().tied and (tied := tensors.get(embedding) or tensors.get(head)):
+        # In training, a change to one of the two left the other as it was.
+        tensors = {embedding: tied, head: tied} | tensors
+    adapter.check_targets(tensors)
+    places = map(family.place_of, family.architecture().tensor_shapes())
+    transposed = {embedding, *(place.name for place in places if place.transposed)}
+    for name, parts in adapter.parts.items():
+        if _WHOLE in parts:
+            tensors[name] = replace(parts[_WHOLE], dtype=tensors[name].dtype)
+        if parts.keys() - {_WHOLE}:
+            rank, scale = config.rank_and_scale(modules[name])
+            if name.endswith(".bias"):
+                tensors[name] = _with_bias(adapter, name, tensors[name], scale)
+                continue
+            change = _low_rank(adapter, name, rank, scale, config.use_dora)
+            tensors[name] = adapter.merged(
+                name, tensors[name], change, transposed=name in transposed
+            )
+    if _WHOLE in adapter.parts.get(embedding, {}) and tensors[embedding].shape:
+        family = family.model_copy(update={"vocab_size": tensors[embedding].shape[0]})  # new tokens
+    model = replace(model, config=family, tensors=tensors)
+    if (folder / TOKENIZER).is_file():
+        return replace(model, find_tokenizer=partial(read_tokenizer, folder))
+    return model
+
+
+def _read_parts(path: Path, family: Family) -> tuple[Adapter, dict[str, str]]:
+    """Also gives, for each weight, PEFT's name for its module."""
+    adapter, modules = Adapter(path), {}
+    for key, tensor in read_weights(path).tensors.items():
+        key = bare_name(key, "base_model.model.")
+        if match := _KEY.fullmatch(key):
+            name, part = f"{match[1]}.{'bias' if key.endswith('.bias') else 'weight'}", match[2]
+        else:
+            name, part = re.sub(r"\.(base_layer|modules_to_save)\.", ".", key), _WHOLE
+        target = bare_name(name, family.prefix)
+        target = family.copies.get(target, target)
+        if part != _WHOLE:
+            modules[target] = name.rpartition(".")[0]
+        adapter.add(target, part.replace("_embedding", "").removesuffix(".weight"), tensor)
+    return adapter, modules
+
+
+def _low_rank(adapter: Adapter, name: str, rank: int, scale: float, dora: bool) -> LowRank:
+    a, b = adapter.need(name, "lora_A"), adapter.need(name, "lora_B")
+    if a.shape[:1] != (rank,):
+        raise adapter.misfit(f"its config gives {name} the rank {rank}, unlike its shape {a.shape}")
+    if not dora and "lora_magnitude_vector" in adapter.parts[name]:
+        raise adapter.misfit(f"{name} has magnitudes, but use_dora is off")
+    return LowRank(a, b, scale, adapter.need(name, "lora_magnitude_vector") if dora else None)
+
+
+def _with_bias(adapter: Adapter, name: str, bias: Tensor, scale: float) -> Tensor:
+    change = adapter.need(name, "lora_B.bias")
+    if change.shape != bias.shape:
+        raise adapter.misfit(f"{name} has the shape {bias.shape}, and its change {change.shape}")
+    return bias.edited(lambda values, which: values + scale * floats(change)[which])

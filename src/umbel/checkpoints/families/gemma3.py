@@ -1,0 +1,76 @@
+"""Gemma 3's text model: norms on both sides of each part, and local layers with their own RoPE."""
+
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+from umbel.checkpoints.families.base import HubActivation, LayerCount, Positive, Size, Stored
+from umbel.checkpoints.families.llama import ATTENTION_MATRICES, LayerType, LlamaLayout
+from umbel.checkpoints.families.rope import Rope, first_rope
+from umbel.model.architecture import Architecture, Attention
+
+
+class _RopeByLayer(Rope):
+    full_attention: Rope | None = None
+    sliding_attention: Rope | None = None
+
+
+_PLACES = LlamaLayout.places | {
+    "attention_out_norm": Stored("layers.{}.post_attention_layernorm"),
+    "feed_forward_norm": Stored("layers.{}.pre_feedforward_layernorm"),
+    "down_norm": Stored("layers.{}.post_feedforward_layernorm"),
+}
+
+
+class Gemma3(LlamaLayout):
+    places: ClassVar[dict[str, Stored]] = {
+        role: place._replace(plus_one=role.endswith("_norm")) for role, place in _PLACES.items()
+    }
+
+    vocab_size: Size = 262208
+    max_position_embeddings: Size = 131072
+    hidden_size: Size = 2304
+    intermediate_size: Size = 9216
+    num_hidden_layers: LayerCount = 26
+    num_attention_heads: Size = 8
+    num_key_value_heads: Size | None = 4
+    head_dim: Size | None = 256
+    hidden_activation: HubActivation = "gelu_tanh"
+    tie_word_embeddings: bool = True
+    attention_bias: bool = False
+    query_pre_attn_scalar: Positive = 256
+    sliding_window: Size = 4096
+    sliding_window_pattern: Size = 6
+    layer_types: list[LayerType] | None = None
+    rope_parameters: _RopeByLayer | None = None
+    rope_theta: Positive = 1e6
+    rope_local_base_freq: Positive = 1e4
+    final_logit_softcapping: None = None
+    attn_logit_softcapping: None = None
+    use_bidirectional_attention: Literal[False] | None = False
+
+    def windows(self) -> list[int | None]:
+        if self.layer_types:
+            return self.windows_by_type(self.layer_types, self.sliding_window)
+        counts = range(1, self.num_hidden_layers + 1)
+        return [self.sliding_window if n % self.sliding_window_pattern else None for n in counts]
+
+    def architecture(self) -> Architecture:
+        by_layer = self.rope_parameters or _RopeByLayer.model_validate({})
+        if by_layer.model_fields_set - {"full_attention", "sliding_attention"}:
+            raise ValueError(
+                "rope_parameters should have only full_attention and sliding_attention"
+            )
+        shape = self.head_size, self.max_position_embeddings
+        theta = first_rope(by_layer.full_attention).rope_theta or self.rope_theta
+        far = first_rope(self.rope_scaling, by_layer.full_attention).rotary(theta, *shape)
+        near = first_rope(by_layer.sliding_attention).rotary(self.rope_local_base_freq, *shape)
+        scale = self.query_pre_attn_scalar**-0.5
+        return replace(
+            super().architecture(),
+            layers=tuple(Attention(scale, near if w else far, w) for w in self.windows()),
+            activation=self.hidden_activation,
+            biased=ATTENTION_MATRICES if self.attention_bias else frozenset(),
+            wiring="sandwich",
+            head_norms=True,
+            embedding_scale=self.hidden_size**0.5,
+        )

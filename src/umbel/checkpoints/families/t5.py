@@ -1,0 +1,126 @@
+"""T5 and Flan-T5: an encoder and a decoder, with learned biases in place of positions."""
+
+import math
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, TypeAdapter, ValidationError
+
+from umbel.checkpoints.families.base import (
+    Family,
+    HubActivation,
+    LayerCount,
+    Positive,
+    Size,
+    Stored,
+)
+from umbel.model.architecture import Activation, Architecture, Attention, Norm, PositionBias
+
+_MATRICES = {"query": "q", "key": "k", "value": "v", "attention_out": "o"}
+
+
+def _stack(stack: str, feed_forward_at: int) -> dict[str, Stored]:
+    attention = f"{stack}.block.{{}}.layer.0"
+    feed_forward = f"{stack}.block.{{}}.layer.{feed_forward_at}"
+    return {
+        "position_bias": Stored(f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"),
+        "attention_norm": Stored(f"{attention}.layer_norm"),
+        **{role: Stored(f"{attention}.SelfAttention.{name}") for role, name in _MATRICES.items()},
+        "feed_forward_norm": Stored(f"{feed_forward}.layer_norm"),
+        "gate": Stored(f"{feed_forward}.DenseReluDense.wi_0"),
+        "up": Stored(f"{feed_forward}.DenseReluDense.wi_1"),
+        "down": Stored(f"{feed_forward}.DenseReluDense.wo"),
+        "final_norm": Stored(f"{stack}.final_layer_norm"),
+    }
+
+
+class T5(Family):
+    ignored = r"EncDecAttention\.relative_attention_bias"
+    copies: ClassVar[dict[str, str]] = {
+        f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")
+    }
+    places: ClassVar[dict[str, Stored]] = {
+        "embedding": Stored("shared"),
+        **{f"encoder.{role}": place for role, place in _stack("encoder", 1).items()},
+        **_stack("decoder", 2),
+        "cross_attention_norm": Stored("decoder.block.{}.layer.1.layer_norm"),
+        **{
+            f"cross_{role}": Stored(f"decoder.block.{{}}.layer.1.EncDecAttention.{name}")
+            for role, name in _MATRICES.items()
+        },
+        "head": Stored("lm_head"),
+    }
+
+    vocab_size: Size = 32128
+    n_positions: Size = 512
+    d_model: Size = 512
+    d_kv: Size = 64
+    d_ff: Size = 2048
+    num_layers: LayerCount = 6
+    num_decoder_layers: LayerCount | None = None
+    num_heads: Size = 8
+    relative_attention_num_buckets: Annotated[int, Field(ge=4, le=4096)] = 32
+    relative_attention_max_distance: Annotated[int, Field(ge=1, le=65536)] = 128
+    layer_norm_epsilon: Positive = 1e-6
+    feed_forward_proj: str = "relu"
+    dense_act_fn: HubActivation | None = None
+    is_gated_act: bool | None = None
+    tie_word_embeddings: bool = True
+    scale_decoder_outputs: bool | None = None  # transformers 4 scales a tied head's input
+    decoder_start_token_id: int | None = 0
+
+    @property
+    def _gated(self) -> bool:
+        given = self.is_gated_act
+        return self.feed_forward_proj.startswith("gated-") if given is None else given
+
+    def place_of(self, name: str) -> Stored:
+        place = super().place_of(name)
+        return place if self._gated else Stored(place.name.replace(".wi_1.", ".wi."))
+
+    def architecture(self) -> Architecture:
+        scaled = self.scale_decoder_outputs
+        scaled = self.tie_word_embeddings if scaled is None else scaled
+        decoder = Attention(1.0, bias=PositionBias("position_bias", self._buckets("past")))
+        encoder_bias = PositionBias("encoder.position_bias", self._buckets("all"))
+        return Architecture(
+            family="t5",
+            vocab_size=self.vocab_size,
+            context_length=self.n_positions,
+            width=self.d_model,
+            heads=self.num_heads,
+            kv_heads=self.num_heads,
+            head_size=self.d_kv,
+            feed_forward_width=self.d_ff,
+            layers=(decoder,) * (self.num_decoder_layers or self.num_layers),
+            encoder=(Attention(1.0, bias=encoder_bias, sees="all"),) * self.num_layers,
+            norm=Norm("rms", self.layer_norm_epsilon),
+            activation=self.dense_act_fn or self._activation(),
+            gated=self._gated,
+            tied=self.tie_word_embeddings,
+            output_scale=self.d_model**-0.5 if scaled else 1.0,
+        )
+
+    def _activation(self) -> Activation:
+        name = self.feed_forward_proj
+        if name == "gated-gelu":
+            return "gelu_tanh"
+        try:
+            return TypeAdapter[Activation](HubActivation).validate_python(
+                name.removeprefix("gated-")
+            )
+        except ValidationError:
+            raise ValueError(f"feed_forward_proj has {name!r}, which is not supported") from None
+
+    def _buckets(self, sees: Literal["past", "all"]) -> tuple[int, ...]:
+        """Near distances have a bucket each, and far ones share buckets that widen."""
+        count = self.relative_attention_num_buckets // (2 if sees == "all" else 1)
+        exact, reach = count // 2, self.relative_attention_max_distance
+        if reach <= exact:
+            raise ValueError("relative_attention_max_distance is too small for the buckets")
+        # In float32, as in training: some distances lie right on a border.
+        ratios = np.log(np.arange(exact, reach + 1, dtype=np.float32) / exact)
+        far = exact + (ratios / math.log(reach / exact) * (count - exact)).astype(int)
+        behind = [*range(exact), *np.minimum(far, count - 1).tolist(), count - 1]
+        ahead = [count + bucket if sees == "all" else 0 for bucket in behind[1:]]
+        return (*reversed(behind), *ahead)

@@ -1,0 +1,69 @@
+"""From a source and the load options to a saved model, with its adapter merged."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from umbel.checkpoints.locate import ADAPTER_CONFIG, local, locate_adapter, locate_model
+from umbel.checkpoints.recognition import recognise
+from umbel.checkpoints.saved import SavedModel
+from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, read_weights, weights_in
+from umbel.errors import CheckpointError, OptionError, warn
+from umbel.options import LoadOptions
+
+
+class Opened(NamedTuple):
+    folder: Path
+    model: SavedModel
+    adapter: Path | None = None
+
+
+def open_saved_model(source: str, options: LoadOptions) -> Opened:
+    if options.checkpoint and not ((path := local(source)) and path.is_dir()):
+        raise OptionError(
+            f"checkpoint={options.checkpoint!r} needs a folder, but {source} is not one."
+        )
+    adapter = locate_adapter(options.adapter) if options.adapter else None
+    path = locate_model(source, options.revision, with_tokenizer=not options.tokenizer)
+    folder = path if path.is_dir() else path.parent
+    if options.checkpoint:
+        inside = folder / options.checkpoint
+        weights: Path | None = inside if inside.is_file() else Path(options.checkpoint).expanduser()
+    else:
+        weights = weights_in(folder) if path == folder else path
+    has_adapter = (folder / ADAPTER_CONFIG).is_file()
+    if has_adapter and (weights is None or weights.name in (*ADAPTER_WEIGHTS, ADAPTER_CONFIG)):
+        return _on_its_base(folder, options)
+    if weights is None:
+        raise CheckpointError(
+            f"{folder} has no weights, such as model.safetensors or latest.pt. "
+            "Give the folder of a saved model, or its weights file."
+        )
+    contents = read_weights(weights)
+    if "lora_args" in contents.fields:
+        return _on_its_base(weights, options)
+    if has_adapter and adapter is None:
+        warn(f"{folder} has a whole model and an adapter. To add that, name it as the adapter.")
+    model = recognise(folder, weights, contents)
+    if adapter:
+        from umbel.checkpoints.adapters import adapted  # only an adapter pays for the import
+
+        model = adapted(model, adapter)
+    return Opened(folder, model, adapter)
+
+
+def _on_its_base(adapter: Path, options: LoadOptions) -> Opened:
+    from umbel.checkpoints.adapters import base_of
+
+    if options.adapter:
+        raise OptionError(
+            f"adapter={options.adapter!r} needs a whole model, but {adapter} is an adapter too."
+        )
+    base, revision = base_of(adapter)
+    changes = {"adapter": str(adapter.absolute()), "revision": revision, "checkpoint": None}
+    try:
+        return open_saved_model(base, options.model_copy(update=changes))
+    except OptionError:
+        raise CheckpointError(
+            f"{adapter} is an adapter, and so is its base, {base}. Give a whole model, and this "
+            "as its adapter."
+        ) from None

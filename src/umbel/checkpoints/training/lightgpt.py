@@ -1,0 +1,67 @@
+"""LightGPT's checkpoint.pt: no positions, no biases, and an ungated SiLU."""
+
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from umbel.checkpoints.families import parse_config
+from umbel.checkpoints.families.base import LayerCount, Size, Stored, TokenIds, head_size_of
+from umbel.checkpoints.named_tokenizers import open_tiktoken
+from umbel.checkpoints.naming import bare_tensors
+from umbel.checkpoints.saved import Conventions, SavedModel
+from umbel.checkpoints.training.base import TrainingConfig
+from umbel.checkpoints.weight_files import Contents
+from umbel.model.architecture import Architecture, Attention, Norm
+
+
+class LightGpt(TrainingConfig):
+    places: ClassVar[dict[str, Stored]] = {
+        "embedding": Stored("token_embeddings"),
+        "attention_norm": Stored("body.{}.norm1"),
+        **dict.fromkeys(("query", "key", "value"), Stored("body.{}.attention.in_proj_")),
+        "attention_out": Stored("body.{}.attention.out_proj"),
+        "feed_forward_norm": Stored("body.{}.norm2"),
+        "up": Stored("body.{}.mlp.layers.0"),
+        "down": Stored("body.{}.mlp.layers.2"),
+        "final_norm": Stored("output_norm"),
+        "head": Stored("output_layer"),
+    }
+
+    vocabulary_size: Size
+    embedding_dimensions: Size
+    num_heads: Size
+    num_layers: LayerCount
+    feed_forward_ratio: Size = 4
+    eos_index: int | None = None
+
+    def architecture(self) -> Architecture:
+        head_size = head_size_of(self.embedding_dimensions, self.num_heads)
+        return Architecture(
+            family="lightgpt",
+            vocab_size=self.vocabulary_size,
+            context_length=1024,  # it stores none, and this is what its scripts use
+            width=self.embedding_dimensions,
+            heads=self.num_heads,
+            kv_heads=self.num_heads,
+            head_size=head_size,
+            feed_forward_width=self.feed_forward_ratio * self.embedding_dimensions,
+            layers=(Attention(head_size**-0.5),) * self.num_layers,
+            norm=Norm("rms", float(np.finfo(np.float32).eps)),
+            activation="silu",
+            gated=False,
+            tied=True,
+        )
+
+
+def open_lightgpt(path: Path, contents: Contents) -> SavedModel:
+    config = parse_config(LightGpt, contents.fields["model_args"], path)
+    return SavedModel(
+        path,
+        config,
+        bare_tensors(config, contents.tensors, path),
+        partial(open_tiktoken, str(contents.fields.get("token_encoding", "r50k_base"))),
+        token_ids=TokenIds(eos_token_id=config.eos_index),
+        conventions=Conventions(slides=True, parse_special=False, any_length=True),
+    )

@@ -1,0 +1,85 @@
+"""Which files of a folder hold the weights, and what is in them, whatever their format."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from umbel.checkpoints.files import Fields, read_bytes, read_fields, some
+from umbel.checkpoints.safetensors_files import read_safetensors
+from umbel.errors import CheckpointError
+from umbel.model.weights import Tensor
+
+HUB_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+_TRAINING_WEIGHTS = ("latest.pt", "ckpt.pt", "checkpoint.pt", "model.pt")
+_NOT_WEIGHTS = ("adapter_model", "optimizer", "rng_state", "scheduler", "tok", "training_args")
+
+
+class Contents(NamedTuple):
+    tensors: dict[str, Tensor]
+    fields: dict[str, Any]  # what a training script saved beside them
+
+
+class _Index(Fields):
+    weight_map: dict[str, str]
+
+
+def weights_in(folder: Path) -> Path | None:
+    """The file with the whole model's weights, or the index of its shards."""
+    for name in *HUB_WEIGHTS, *_TRAINING_WEIGHTS, *(f"checkpoints/{n}" for n in _TRAINING_WEIGHTS):
+        if (folder / name).is_file():
+            return folder / name
+    files = [path for path in sorted(folder.glob("*")) if not path.name.startswith(_NOT_WEIGHTS)]
+    found = [path for path in files if path.suffix == ".safetensors"]
+    found = found or [path for path in files if path.suffix in SUFFIXES]
+    if len(found) > 1:
+        raise CheckpointError(
+            f"{folder} has several weights files ({some([path.name for path in found])}) and no "
+            "index. Choose one with the checkpoint option, or restore the index of the shards."
+        )
+    return next(iter(found), None)
+
+
+def shards_of(path: Path) -> list[Path]:
+    """The files that an index names. They may not all be there."""
+    if not path.name.endswith(".index.json"):
+        return [path]
+    names = sorted(set(read_fields(path, _Index).weight_map.values()))
+    for name in names:
+        if Path(name).name != name:
+            raise CheckpointError(f"{path} names {name}, which is outside its folder.")
+    return [path.parent / name for name in names]
+
+
+def read_weights(path: Path) -> Contents:
+    """The tensors' values are not read yet."""
+    whole = Contents({}, {})
+    for shard in shards_of(path):
+        tensors, fields = _read_file(shard)
+        for name in tensors.keys() & whole.tensors.keys():
+            raise CheckpointError(f"{name} is in {shard} and in another shard. Remove one.")
+        whole.tensors.update(tensors)
+        whole.fields.update(fields)
+    return whole
+
+
+def _read_file(path: Path) -> Contents:
+    start = read_bytes(path, 32)
+    is_safetensors = start[8:9] == b"{"  # first, since its header's length can look like a magic
+    if not is_safetensors and start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")):
+        from umbel.checkpoints.torch_files import read_torch_file
+
+        return Contents(*read_torch_file(path))
+    if is_safetensors or path.suffix == ".safetensors":
+        return Contents(read_safetensors(path), {})
+    if start.startswith(b"GGUF"):
+        raise CheckpointError(f"{path} is a GGUF file. Give the model that it was made from.")
+    raise CheckpointError(
+        f"{path} is neither a safetensors file nor one that torch.save wrote. "
+        "Give the model's folder, or its weights file."
+    )
