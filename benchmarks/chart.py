@@ -25,7 +25,7 @@ text { font: 12px -apple-system, "Segoe UI", Helvetica, Arial, sans-serif; fill:
 }
 """
 _TITLE = "Umbel beside the fastest other engine"
-_SUBTITLE = "Seconds for the whole call, at the same weight width. Each row has its own scale."
+_SUBTITLE = "Time at the same weight width: shorter is faster. Each row has its own scale."
 
 
 def draw(rows: list[dict[str, Any]], machine: dict[str, Any]) -> str:

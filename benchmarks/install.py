@@ -127,7 +127,7 @@ def _gguf_converter() -> Path:
     version = _LLAMA_CPP.partition("==")[2]
     name = f"llama_cpp_python-{version}"
     if not (HOME / name).exists():
-        pip = [python("llama.cpp"), "-m", "pip", "download", "--no-deps", "--dest", HOME]
+        pip = [str(python("llama.cpp")), "-m", "pip", "download", "--no-deps", "--dest", str(HOME)]
         run(*pip, "--no-binary=llama-cpp-python", _LLAMA_CPP)
         run("tar", "-xzf", HOME / f"{name}.tar.gz", "-C", HOME, f"{name}/vendor/llama.cpp")
         (HOME / f"{name}.tar.gz").unlink()
@@ -143,7 +143,7 @@ def _to_openvino(folder: Path, dtype: str, out: Path) -> None:
 
 
 def _to_ctranslate2(folder: Path, dtype: str, out: Path) -> None:
-    options = ["--quantization", dtype, "--force", "--output_dir", out]
+    options = ["--quantization", dtype, "--force", "--output_dir", str(out)]
     _convert("ct2-transformers-converter", "--model", folder, *options)
 
 

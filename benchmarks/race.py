@@ -77,9 +77,10 @@ class Race:
 
     @classmethod
     def parse(cls, data: list[dict[str, Any]]) -> Self:
-        return cls(
-            [Outcome(**each | {"contender": Contender(*each["contender"])}) for each in data]
-        )
+        outcomes = [Outcome(**each) for each in data]
+        for outcome in outcomes:
+            outcome.contender = Contender(*outcome.contender)  # JSON made a list of it
+        return cls(outcomes)
 
     def dump(self) -> list[dict[str, Any]]:
         return [asdict(outcome) for outcome in self.outcomes]

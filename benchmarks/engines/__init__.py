@@ -1,6 +1,6 @@
 """A module for each engine. Each is imported only by a worker, in that engine's environment."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol, TypeAlias
 
 from benchmarks.workloads import Prompts, Workload
@@ -36,7 +36,7 @@ class Contender(NamedTuple):
         return " ".join(filter(None, self))
 
 
-class Engine(Protocol):
+class Engine(Hashable, Protocol):
     def __init__(self, source: str, contender: Contender, threads: int) -> None: ...
 
     def prepare(self, workload: Workload) -> Run:

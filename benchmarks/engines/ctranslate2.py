@@ -19,7 +19,10 @@ class Engine:
 
     def prepare(self, workload: Workload) -> Run:
         count = workload.new_tokens
-        options = {"beam_size": workload.width, "num_hypotheses": workload.samples}
+        options: dict[str, float] = {
+            "beam_size": workload.width,
+            "num_hypotheses": workload.samples,
+        }
         if workload.samples > 1:
             options |= {
                 "sampling_topk": TOP_K,

@@ -18,7 +18,8 @@ class Engine:
             )
         else:
             scheduler = genai.SchedulerConfig()
-            scheduler.cache_size = 2  # GB: ample, so that no run waits for the cache to grow
+            scheduler.cache_size = 1  # GB: ample, so that no run waits for the cache to grow
+            scheduler.max_num_batched_tokens = 1024  # the default of 256 is slower on a batch
             self._pipeline = genai.ContinuousBatchingPipeline(source, scheduler, "CPU", properties)
 
     def prepare(self, workload: Workload) -> Run:

@@ -37,7 +37,10 @@ def measure(bench: Bench) -> dict[str, Any]:
     for name, workload in _SHAPES.items():
         log(name)
         contenders = lineup.contenders(workload, "bfloat16", engines)
-        races[name] = Race.run(bench, workload, contenders, bench.flags.runs or 1).dump()
+        # One run of a second or less would be mostly noise.
+        brief = workload.model != LARGE and workload.rows <= 16 and workload.prompt_lengths[0] < 512
+        runs = bench.flags.runs or (3 if brief else 1)
+        races[name] = Race.run(bench, workload, contenders, runs).dump()
     return races
 
 

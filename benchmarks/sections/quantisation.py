@@ -64,8 +64,11 @@ def measure(bench: Bench) -> dict[str, Any]:
 
 
 def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    """In place, since a window's logits take 100 MB."""
+    for row in logits:
+        row -= row.max()
+        row -= np.log(np.exp(row).sum())
+    return logits
 
 
 def _load_seconds(bench: Bench, dtype: str) -> float | None:

@@ -81,10 +81,14 @@ def render(rows: list[dict[str, Any]], everything: dict[str, Any]) -> dict[str, 
         rival = f"{TITLES[peer.contender.engine]}, {peer.median:.2f} s" if peer else "n/a"
         headline.append([WORKLOADS[key[0]].title, key[1], race.cell("umbel"), rival, ratio])
     verdict = ["Fastest peer over Umbel", "Target", "Share of bandwidth", "Share of arithmetic"]
+    detailed = table(["Workload", "Weights", *(TITLES[e] for e in engines), *verdict], full)
+    if len(engines) == 1:  # a quick look, with nothing to compare
+        return {"table": detailed}
+    described = {row["workload"]: WORKLOADS[row["workload"]].describe() for row in rows}
     return {
-        "workloads": table(["Workload", "Work"], [(n, w.describe()) for n, w in WORKLOADS.items()]),
+        "workloads": table(["Workload", "Work"], described.items()),
         "headline": table(["Work", "Weights", "Umbel", "Fastest peer", "Speed-up"], headline),
-        "table": table(["Workload", "Weights", *(TITLES[e] for e in engines), *verdict], full),
+        "table": detailed,
     }
 
 
