@@ -11,6 +11,7 @@ import umbel
 from tests.support import oracle, tiny
 from tests.support.hub_models import IDS, assert_same, gpt2, llama_like, save, t5
 from tests.support.refusals import refusal
+from umbel.checkpoints.adapters import base_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -30,10 +31,12 @@ CASES = {
     "tied head": (llama_like(tie_word_embeddings=True), {"target_modules": ["lm_head"]}),
     "biases": (llama_like("qwen2"), {"bias": "all", "lora_bias": True}),
     "gpt2": (gpt2(), ALL),
+    "positions": (gpt2(), {"target_modules": ["wpe", "wte"]}),
     "gpt2, dora": (gpt2(), ALL | {"use_dora": True}),
     "fused per head": (llama_like("gpt_neox", rotary_pct=1), ALL),
     "gemma's gains": (llama_like("gemma3_text", head_dim=8), {"modules_to_save": ["q_norm"]}),
     "t5": (t5(), ALL),
+    "t5's position bias": (t5(), {"target_modules": ["relative_attention_bias"]}),
 }
 
 
@@ -76,6 +79,32 @@ def test_new_tokens_and_the_adapters_own_tokenizer(tmp_path):
     lm = umbel.load(tmp_path / "lora")
     assert_same(lm, model)
     assert lm.encode("<new>") == [tiny.VOCAB]
+
+
+def test_saved_modules_that_come_with_their_originals(tmp_path):
+    base = save(llama_like(tie_word_embeddings=True), tmp_path / "base")
+    settings = {"modules_to_save": ["embed_tokens", "lm_head"]}
+    model = train(base, tmp_path / "lora", settings, save_embedding_layers=True)
+    assert_same(umbel.load(tmp_path / "lora"), model)
+
+
+def test_a_change_to_the_encoders_embedding_alone_is_refused(tmp_path):
+    settings = {"target_modules": ["encoder.embed_tokens"]}
+    train(save(t5(), tmp_path / "base"), tmp_path / "lora", settings)
+    assert "encoder.embed_tokens" in refusal(tmp_path / "lora")
+
+
+def test_a_trainers_state_beside_an_adapter(tmp_path, adapted):
+    for name in "optimizer.pt", "scaler.pt", "rng_state.pth", "training_args.bin":
+        torch.save({"step": 1}, tmp_path / "lora" / name)
+    assert_same(umbel.load(tmp_path / "lora"), adapted)
+
+
+@pytest.mark.usefixtures("adapted")
+def test_a_neighbour_stands_in_for_a_path_but_not_for_a_hub_model(tmp_path):
+    for name, found in ("owner/base", "owner/base"), ("C:\\runs\\base", str(tmp_path / "base")):
+        tiny.edit_json(tmp_path / "lora/adapter_config.json", base_model_name_or_path=name)
+        assert base_of(tmp_path / "lora") == (found, None)
 
 
 def test_merging_comes_before_rounding(tmp_path):

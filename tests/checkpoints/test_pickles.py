@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import datetime
 import os
 import pickle
 import random
@@ -45,6 +46,8 @@ def test_what_training_scripts_save_is_admitted(tmp_path, zipped):
         step=np.int64(3),
         generators=(np.random.get_state(), random.getstate(), torch.get_rng_state()),
         history=collections.defaultdict(list, loss=[1.0]),
+        when=(datetime.date(2020, 1, 1), datetime.datetime.now(datetime.UTC)),
+        recent=(collections.deque([1.0, 2.0], 5), range(3), frozenset({1}), b""),
         version=torch.__version__,
     )
     before = set(torch.serialization.get_safe_globals())

@@ -50,7 +50,8 @@ def edit_state(folder, change):
 
 
 @pytest.mark.parametrize(
-    ("spelling", "key"), zip(SPELLINGS, ["model_state", "model", "state_dict", None], strict=True)
+    ("spelling", "key"),
+    [*zip(SPELLINGS, ["model_state", "model", "state_dict", None], strict=True)],
 )
 def test_names(tmp_path, model, spelling, key):
     model.assert_same(umbel.load(write_run(tmp_path, model, SPELLINGS[spelling], key)))
@@ -83,6 +84,40 @@ def test_a_bare_config_and_state_dict_with_saved_buffers(tmp_path, model):
     for name in "run_config.json", "latest.pt":
         (tmp_path / name).unlink()
     model.assert_same(umbel.load(tmp_path))
+
+
+def test_the_run_and_the_model_in_two_configs(tmp_path, model):
+    config = json.loads((write_run(tmp_path, model) / "run_config.json").read_text())
+    tiny.edit_json(tmp_path / "run_config.json", model_config=None)
+    assert "d_model is missing" in refusal(tmp_path)
+    (tmp_path / "model_config.json").write_text(json.dumps(config["model_config"]))
+    lm = umbel.load(tmp_path)
+    model.assert_same(lm)
+    assert lm.eos_token_ids == [tiny.VOCAB]
+
+
+@pytest.mark.parametrize("key", ["config", "args"])
+def test_a_checkpoints_own_flat_config_comes_before_the_projects(tmp_path, model, key):
+    folder = write_run(tmp_path / "run", model)
+    config = json.loads((folder / "run_config.json").read_text())
+    config |= config.pop("model_config")
+    (folder / "run_config.json").unlink()
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 10}))
+    config |= {"weight_decay": 0.1, "betas": (0.9, 0.95), "eps": 0.5, "max_iters": 9}
+    config |= {"learning_rate": 0.1, "train_data": "a.npy", "out_dir": "out", "max_seq_len": 99}
+    extras = {key: config, "model_args": torch.ones(2)}
+    torch.save(torch.load(folder / "latest.pt") | extras, folder / "latest.pt")
+    lm = umbel.load(folder)
+    model.assert_same(lm)
+    assert lm.eos_token_ids == [tiny.VOCAB]
+
+
+def test_hidden_files_are_passed_over(tmp_path, model):
+    (write_run(tmp_path, model) / "latest.pt").rename(tmp_path / "step_9.pt")
+    (tmp_path / "merges.pkl").rename(tmp_path / "bpe_merges.pkl")
+    for name in "step_9.pt", "vocab.pkl", "bpe_merges.pkl":
+        (tmp_path / f"._{name}").write_text("")
+    model.assert_same(umbel.load(tmp_path, tokenizer=tmp_path))
 
 
 def test_special_tokens(tmp_path, model):
@@ -141,6 +176,10 @@ def test_tensors_that_do_not_fit(tmp_path, model, change, words):
     ("config", "words"),
     [
         ({"qk_norm": True}, "qk_norm"),
+        ({"activation_name": "gelu"}, "activation_name"),
+        ({"alibi_bias": True}, "alibi_bias"),
+        ({"drop_rope": True}, "drop_rope"),
+        ({"model_type": "mine"}, "model_type"),
         ({"ffn_type": "geglu"}, "ffn_type"),
         ({"remove_rmsnorm": True}, "no place for"),
         ({"num_heads": 5}, "does not divide"),

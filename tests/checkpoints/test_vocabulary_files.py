@@ -7,9 +7,10 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.support import tiny
-from tests.support.trained import bpe
+from tests.support.trained import bpe, sentencepiece_model
 from umbel import CheckpointError, UmbelWarning
 from umbel.checkpoints.bpe_files import read_bpe
+from umbel.checkpoints.tokenizer_files import read_tokenizer
 from umbel.text.byte_alphabet import spelled
 
 VOCABULARY, MERGES = bpe()
@@ -80,6 +81,8 @@ def test_lossy_files_are_refused(tmp_path, errors):
 def test_merges_that_are_cut_off_or_foreign(tmp_path):
     with pytest.warns(UmbelWarning, match="makes 5 of the tokens"):
         read(tmp_path, VOCABULARIES["pickle"], pickle.dumps(MERGES[:-5]))
+    with pytest.raises(CheckpointError, match="no merges"):
+        read(tmp_path, VOCABULARIES["pickle"], "")
     with pytest.raises(CheckpointError, match=f"Merge {len(MERGES) + 1} of .*zz z"):
         read(tmp_path, VOCABULARIES["pickle"], MERGE_FILES["spaces"] + "zz z")
 
@@ -89,3 +92,28 @@ def test_two_ids_with_the_same_bytes_both_decode(tmp_path):
     ours = read(tmp_path, pickle.dumps(twice), MERGE_FILES["pickle"])
     assert ours.token_bytes(300) == ours.token_bytes(tiny.VOCAB) == VOCABULARY[300]
     assert not ours.missing_ids()
+
+
+@pytest.mark.parametrize("spell", [spelled, lambda token: token.decode("latin-1")])
+def test_a_special_token_that_is_written_as_itself_keeps_its_id(tmp_path, spell):
+    tokens = {spell(token): i for i, token in VOCABULARY.items()} | {"<é>": tiny.VOCAB}
+    (tmp_path / "vocab").write_text(json.dumps(tokens))
+    (tmp_path / "merges").write_bytes(MERGE_FILES["pickle"])
+    ours = read_bpe(tmp_path / "vocab", tmp_path / "merges", ["<é>"])
+    assert (ours.encode("<é>"), ours.size) == ([tiny.VOCAB], tiny.VOCAB + 1)
+
+
+@pytest.mark.parametrize("separator", [" ", "\t"])
+def test_merges_in_plain_text_whose_tokens_have_spaces(tmp_path, separator):
+    merges = [(" ", " "), (" ", "t"), ("h", "e"), (" t", "he")]
+    tokens = [*(bytes([byte]) for byte in range(256)), *((a + b).encode() for a, b in merges)]
+    ours = read(tmp_path, pickle.dumps(tokens), "\n".join(map(separator.join, merges)))
+    assert ours.encode(" the  ") == [259, 256]
+
+
+@pytest.mark.parametrize("piece", [b"<0xA9>", "▁t".encode()])
+def test_a_sentencepiece_model_with_a_damaged_piece(tmp_path, piece):
+    damaged = sentencepiece_model().replace(piece, piece[:-1] + b"\xfc", 1)
+    (tmp_path / "tokenizer.model").write_bytes(damaged)
+    with pytest.raises(CheckpointError, match="damaged"):
+        read_tokenizer(tmp_path)

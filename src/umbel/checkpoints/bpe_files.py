@@ -4,7 +4,7 @@ import ast
 import re
 import reprlib
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,6 +20,7 @@ END_OF_TEXT = "<|endoftext|>"
 _Spelling: TypeAlias = Callable[[Any], bytes]  # raises one of _MISSPELT
 _Pair: TypeAlias = tuple[bytes, bytes]
 _MISSPELT = (ValueError, KeyError, TypeError, AttributeError, SyntaxError)
+_LONGEST_TOKEN = 1024
 _LITERAL = r"""b'(?:[^'\\]|\\.)*'|b"(?:[^"\\]|\\.)*\""""
 _TWO_LITERALS = re.compile(rf"\s*[(\[]?\s*({_LITERAL})[\s,]*({_LITERAL})\s*[)\]]?,?\s*")
 _LOSSY = (
@@ -71,6 +72,8 @@ def read_bpe(
     merges = _read_merges(merges_path, known)
     made |= {left + right for left, right in merges}
     unmade = [t for t in known - made if len(t) > 1 and not re.fullmatch(rb"<.*>|\[.*\]", t)]
+    if unmade and not merges:
+        raise CheckpointError(f"{merges_path} has no merges. Copy or save it again.")
     if unmade:
         warn(
             f"No merge in {merges_path} makes {len(unmade)} of the tokens in {vocabulary_path}, "
@@ -90,12 +93,8 @@ def _read_vocabulary(path: Path, special_tokens: Collection[str]) -> dict[int, b
     tokens = _by_id(_part(data, "vocab"), path)
 
     def spell(token: Any, spelling: _Spelling) -> bytes:
-        try:
-            return spelling(token)
-        except _MISSPELT:
-            if isinstance(token, str) and token in special_tokens:
-                return token.encode()
-            raise
+        is_special = isinstance(token, str) and len(token) > 1 and token in special_tokens
+        return token.encode() if is_special else spelling(token)
 
     for spelling in _SPELLINGS:
         with suppress(*_MISSPELT):
@@ -133,13 +132,15 @@ def _read_merges(path: Path, known: Collection[bytes]) -> list[_Pair]:
     furthest = 0
     for spelling in _SPELLINGS:
         merges = []
-        for entry in entries:
+        for index, entry in enumerate(entries):
+            if spelling in (_literal, _gpt2) and isinstance(entry, str) and not entry.strip(" \t"):
+                continue  # in the other spellings, such a line merges white space
             if (pair := _pair(entry, spelling, known)) is None:
+                furthest = max(furthest, index)
                 break
             merges.append(pair)
         else:
             return merges
-        furthest = max(furthest, len(merges))
     if any(isinstance(entry, str) and "\ufffd" in entry for entry in entries):
         raise CheckpointError(f"{path} {_LOSSY}")
     raise CheckpointError(
@@ -157,8 +158,7 @@ def _merge_entries(path: Path) -> list[Any]:
         text = read_text(path)
         if path.suffix != ".json" and not re.match(r'\s*\[\s*(\[\s*[\["]|"[^"]* |\]\s*$)', text):
             # Not splitlines, which also splits at characters that Latin-1 tokens have.
-            lines = [line for line in re.split(r"\r\n|\r|\n", text) if line.strip(" \t")]
-            return lines[1:] if lines and lines[0].lstrip().startswith("#version") else lines
+            return re.findall(r"[^\r\n]+", re.sub(r"^\s*#version[^\r\n]*", "", text))
         data = parse_json(text, path)
     data = _part(data, "merges")
     if not isinstance(data, list | tuple):
@@ -167,12 +167,21 @@ def _merge_entries(path: Path) -> list[Any]:
 
 
 def _pair(entry: Any, spelling: _Spelling, known: Collection[bytes]) -> _Pair | None:
-    if isinstance(entry, str) and spelling is _literal:
-        entry = match.groups() if (match := _TWO_LITERALS.fullmatch(entry)) else ()
-    elif isinstance(entry, str):  # in the other spellings, a space can be part of a token
-        entry = entry.split() if spelling is _gpt2 else entry.split("\t")
-    with suppress(*_MISSPELT):
-        left, right = map(spelling, entry)
-        if left and right and left in known and right in known and left + right in known:
-            return left, right
-    return None
+    """None unless there is exactly one way to read it."""
+    pairs = []
+    for halves in _splits(entry, spelling) if isinstance(entry, str) else [entry]:
+        with suppress(*_MISSPELT):
+            left, right = map(spelling, halves)
+            if left and right and left in known and right in known and left + right in known:
+                pairs.append((left, right))
+    return pairs[0] if len(pairs) == 1 else None
+
+
+def _splits(line: str, spelling: _Spelling) -> Iterator[Sequence[str]]:
+    if spelling is _gpt2:
+        yield line.split()
+    elif spelling is _literal:
+        yield match.groups() if (match := _TWO_LITERALS.fullmatch(line)) else ()
+    else:  # the separator can be part of a token too
+        for gap in re.finditer("\t" if "\t" in line else " ", line[:_LONGEST_TOKEN]):
+            yield line[: gap.start()], line[gap.end() :]

@@ -42,12 +42,18 @@ def _dictionary(*_: object) -> dict[Any, Any]:
     return {}
 
 
+def _list(*_: object) -> list[Any]:
+    return []
+
+
 def _latin1(text: str, _: str) -> bytes:
     """Protocol 2 spells bytes as a call of a codec."""
     return text.encode("latin-1")
 
 
 _NUMPY = "numpy.core.multiarray", "numpy._core.multiarray"
+_TIMES = "date", "datetime", "time", "timedelta", "timezone"
+_BUILTINS = "bytes", "dict", "float", "frozenset", "int", "list", "range"
 _PATHS = "PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath", "Path"
 
 # Beside tensors and plain data, the harmless things that training scripts save.
@@ -58,10 +64,11 @@ STAND_INS: dict[str, Any] = {
     **{f"{module}.scalar": _scalar for module in _NUMPY},
     **{f"{module}._reconstruct": _unused for module in _NUMPY},
     **dict.fromkeys(("numpy.dtype", "numpy.ndarray"), _Unused),
-    **dict.fromkeys(("datetime.datetime", "datetime.timedelta"), _Unused),
+    **{f"datetime.{kind}": _Unused for kind in _TIMES},
     "torch.torch_version.TorchVersion": _Unused,
     "collections.defaultdict": _dictionary,
-    **dict.fromkeys(("builtins.dict", "builtins.list", "builtins.int", "builtins.float"), _Unused),
+    "collections.deque": _list,
+    **{f"builtins.{kind}": _Unused for kind in _BUILTINS},
 }
 
 _PLAIN_DATA: dict[str, Any] = {

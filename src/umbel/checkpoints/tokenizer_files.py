@@ -72,9 +72,8 @@ def read_tokenizer(path: Path, special_tokens: Sequence[str] | None = None) -> T
     """A file's kind is told from its contents. Its settings are the files beside it."""
     if path.is_dir():
         path = _tokenizer_in(path)
-    if read_bytes(path, 64).startswith(b"\n") and b"\x15" in read_bytes(
-        path, 64
-    ):  # a piece's score
+    start = read_bytes(path, 64)
+    if start.startswith(b"\n") and b"\x15" in start:  # a piece, and its score
         return with_settings(_sentencepiece(path), path)
     if is_pickle(path):
         data = read_plain_pickle(path)
@@ -108,9 +107,14 @@ def _named_tokens(folder: Path) -> dict[str, str]:
     return named
 
 
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    """macOS leaves a hidden twin of each file in an archive."""
+    return [path for path in sorted(folder.glob(pattern)) if not path.name.startswith(".")]
+
+
 def _tokenizer_in(folder: Path) -> Path:
     known = [folder / name for name in (*TOKENIZERS, "meta.pkl") if (folder / name).is_file()]
-    others = [p for p in folder.glob("*vocab*") if p.suffix in (".json", ".pkl", ".pickle")]
+    others = [p for p in _visible(folder, "*vocab*") if p.suffix in (".json", ".pkl", ".pickle")]
     if not known and len(others) != 1:
         raise CheckpointError(
             f"{folder} has no {TOKENIZER}, and no other tokenizer that is clearly the model's. "
@@ -120,8 +124,7 @@ def _tokenizer_in(folder: Path) -> Path:
 
 
 def _merges_for(vocabulary: Path) -> Path:
-    folder = vocabulary.parent
-    found = [p for p in sorted(folder.iterdir()) if p != vocabulary and "merges" in p.name]
+    found = [p for p in _visible(vocabulary.parent, "*merges*") if p != vocabulary]
     twins = [p for p in found if p.stem == vocabulary.stem.replace("vocab", "merges")]
     if not twins and len(found) != 1:
         raise CheckpointError(
@@ -175,7 +178,7 @@ def _sentencepiece(path: Path) -> Tokenizer:
             eos=is_t5,
             sentinels=settings.extra_ids * is_t5,
         )
-    except RuntimeError:
+    except (RuntimeError, UnicodeDecodeError):
         raise CheckpointError(f"{path} is a damaged SentencePiece model. Get it again.") from None
 
 

@@ -17,7 +17,8 @@ HUB_WEIGHTS = (
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 _TRAINING_WEIGHTS = ("latest.pt", "ckpt.pt", "checkpoint.pt", "model.pt")
-_NOT_WEIGHTS = ("adapter_model", "optimizer", "rng_state", "scheduler", "tok", "training_args")
+_TRAINER_STATE = ("optimizer", "rng_state", "scaler", "scheduler", "training_args")
+_NOT_WEIGHTS = (".", "adapter_model", "tok", *_TRAINER_STATE)
 
 
 class Contents(NamedTuple):

@@ -16,8 +16,10 @@ class SentencePieceTokenizer(Tokenizer):
         """`added` are special tokens. T5 has `sentinels` more, numbered from the end."""
         inner = self._inner = SentencePieceProcessor(model_proto=model)
         self._pieces: int = inner.get_piece_size()
+        # All at once, so that a damaged piece fails here and not in the middle of a text.
+        self._texts: list[str] = inner.id_to_piece(list(range(self._pieces)))
         own = (i for i in range(self._pieces) if inner.is_control(i) or inner.is_unknown(i))
-        specials = {i: inner.id_to_piece(i) for i in own}
+        specials = {i: self._texts[i] for i in own}
         specials |= {self._pieces + sentinels - 1 - i: f"<extra_id_{i}>" for i in range(sentinels)}
         self.special_tokens = dict(sorted({**specials, **added}.items()))
         self.size = max(self._pieces - 1, *self.special_tokens) + 1
@@ -46,7 +48,7 @@ class SentencePieceTokenizer(Tokenizer):
     def token_bytes(self, token: int) -> bytes:
         if token in self.special_tokens or token >= self._pieces:
             return self.special_tokens.get(token, "").encode()
-        piece: str = self._inner.id_to_piece(token)
+        piece = self._texts[token]
         if self._inner.is_byte(token):
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()

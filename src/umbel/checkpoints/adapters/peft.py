@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, field_validator, model_validator
@@ -90,12 +90,15 @@ def _read_config(folder: Path) -> _Config:
 def base_of(folder: Path) -> tuple[str, str | None]:
     config = _read_config(folder)
     name = config.base_model_name_or_path or ""
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     # A path is relative to wherever training ran.
-    roots = [Path.cwd(), *folder.absolute().parents]
-    for path in *(root / name for root in roots), folder.absolute().parent / Path(name).name:
+    paths = [root / name for root in (Path.cwd(), *folder.absolute().parents)]
+    if not is_hub_name:  # a neighbour that is named after a hub model may be a fine-tune of it
+        paths.append(folder.absolute().parent / PureWindowsPath(name).name)
+    for path in paths:
         if name and os.path.isfile(path / "config.json"):  # noqa: PTH113 - Path's own can raise
             return str(path), None
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if not is_hub_name:
         raise CheckpointError(
             f"{folder} is an adapter, and its base_model_name_or_path, {name!r}, is not here. "
             "Give the model that it was trained on, and this as its adapter."
@@ -114,7 +117,7 @@ def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
         tensors = {embedding: tied, head: tied} | tensors
     adapter.check_targets(tensors)
     places = map(family.place_of, family.architecture().tensor_shapes())
-    transposed = {embedding, *(place.name for place in places if place.transposed)}
+    transposed = {place.name for place in places if place.transposed}
     for name, parts in adapter.parts.items():
         if _WHOLE in parts:
             tensors[name] = replace(parts[_WHOLE], dtype=tensors[name].dtype)
@@ -124,9 +127,8 @@ def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
                 tensors[name] = _with_bias(adapter, name, tensors[name], scale)
                 continue
             change = _low_rank(adapter, name, rank, scale, config.use_dora)
-            tensors[name] = adapter.merged(
-                name, tensors[name], change, transposed=name in transposed
-            )
+            is_transposed = name in transposed or "lora_embedding_A" in parts
+            tensors[name] = adapter.merged(name, tensors[name], change, transposed=is_transposed)
     if _WHOLE in adapter.parts.get(embedding, {}) and tensors[embedding].shape:
         family = family.model_copy(update={"vocab_size": tensors[embedding].shape[0]})  # new tokens
     model = replace(model, config=family, tensors=tensors)
@@ -138,22 +140,33 @@ def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
 def _read_parts(path: Path, family: Family) -> tuple[Adapter, dict[str, str]]:
     """Also gives, for each weight, PEFT's name for its module."""
     adapter, modules = Adapter(path), {}
-    for key, tensor in read_weights(path).tensors.items():
-        key = bare_name(key, "base_model.model.")
+    saved = read_weights(path).tensors
+    for given, tensor in saved.items():
+        key = bare_name(given, "base_model.model.")
+        # A saved module can come with its frozen original, and under two names.
+        alias = re.sub(r"\.modules_to_save(\.default)?\.", ".", given)
+        if ".original_module." in key or (alias != given and alias in saved):
+            continue
         if match := _KEY.fullmatch(key):
             name, part = f"{match[1]}.{'bias' if key.endswith('.bias') else 'weight'}", match[2]
         else:
-            name, part = re.sub(r"\.(base_layer|modules_to_save)\.", ".", key), _WHOLE
+            name, part = re.sub(r"\.(base_layer|modules_to_save(\.default)?)\.", ".", key), _WHOLE
         target = bare_name(name, family.prefix)
+        if target in family.copies and family.architecture().encoder:
+            raise CheckpointError(
+                f"The adapter {path} changes {target} on its own, but in Umbel the encoder and "
+                "the decoder share one embedding. Train it without that module."
+            )
         target = family.copies.get(target, target)
         if part != _WHOLE:
             modules[target] = name.rpartition(".")[0]
-        adapter.add(target, part.replace("_embedding", "").removesuffix(".weight"), tensor)
+        adapter.add(target, part.removesuffix(".weight"), tensor)
     return adapter, modules
 
 
 def _low_rank(adapter: Adapter, name: str, rank: int, scale: float, dora: bool) -> LowRank:
-    a, b = adapter.need(name, "lora_A"), adapter.need(name, "lora_B")
+    kind = "lora_embedding" if "lora_embedding_A" in adapter.parts[name] else "lora"
+    a, b = adapter.need(name, f"{kind}_A"), adapter.need(name, f"{kind}_B")
     if a.shape[:1] != (rank,):
         raise adapter.misfit(f"its config gives {name} the rank {rank}, unlike its shape {a.shape}")
     if not dora and "lora_magnitude_vector" in adapter.parts[name]:

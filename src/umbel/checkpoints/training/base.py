@@ -12,8 +12,12 @@ from umbel.checkpoints.families.base import Family
 
 # Settings of training, and those whose effect the tensors show.
 _HARMLESS = re.compile(
-    r"drop|device|dtype|flash|init|seed|checkpoint|compile|batch|(^|_)(name|bias|lr|cache)$"
-    r"|(^|_)(tie|tied|tying)(_|$)|^(padding_index|pad_token_id|multiple_of)$"
+    r"(.*_)?(dropout|pdrop|device|dtype|flash|init|initializer|seed|checkpoint(ing)?|ckpt|compile"
+    r"|batch|lr|learning|warmup|optimizer|adamw?|grad|gradient|iters|iterations|steps|epochs|eval"
+    r"|wandb|resume|tie|tied|tying)(_.*)?|(train|val)_(data|file|split)"
+    r"|.*_(drop|cache|path|dir)|(log|save)_(every|interval)|((model|run|experiment)_)?name"
+    r"|((use|qkv|linear|attention|mlp|ffn)_)?bias|drop_(rate|prob)|weight_decay|beta[s12]|dataset"
+    r"|padding_index|pad_token_id|multiple_of|max_seq_len"
 )
 
 
@@ -25,7 +29,7 @@ class TrainingConfig(Family):
     @model_validator(mode="after")
     def _nothing_unknown(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if value is not None and not _HARMLESS.search(name):
+            if value is not None and not _HARMLESS.fullmatch(name):
                 raise ValueError(
                     f"its setting {name} is unknown, and may change the arithmetic. "
                     "If it does not, remove it"
@@ -40,6 +44,7 @@ def files_near(folder: Path, relative: str) -> Iterator[Path]:
             yield root / relative
 
 
-def setting(fields: dict[str, Any], group: str, name: str) -> Any:
+def setting(fields: dict[str, Any], group: str, name: str) -> str | None:
     values = fields.get(group)
-    return values.get(name) if isinstance(values, dict) else None
+    value = values.get(name) if isinstance(values, dict) else None
+    return value if isinstance(value, str) else None

@@ -21,6 +21,9 @@ from umbel.errors import CheckpointError
 from umbel.model.architecture import Architecture, Attention, Norm
 
 _ABLATIONS = ("remove_rmsnorm", "use_post_norm", "remove_rope", "ffn_type")
+_CONFIGS = ("run_config.json", "model_config.json")
+_SECTIONS = ("model_config", "model_args", "config", "args")
+_OPTIMIZER = {"lr", "learning_rate", "weight_decay", "betas", "beta1"}
 _IN_A_LAYER = "attention_norm", "value", "attention_out", "feed_forward_norm", "gate", "up", "down"
 
 
@@ -88,10 +91,12 @@ def open_run_directory(folder: Path, weights: Path, contents: Contents) -> Saved
     if found is None:
         return None
     origin, whole, values = found
-    run = parse_fields(whole, _Run, origin)
+    run = parse_fields(whole | values, _Run, origin)
     tensors = by_role(contents.tensors, weights)
     values = {name: whole[name] for name in _ABLATIONS if name in whole} | values
     values = {name: value for name, value in values.items() if name not in _Run.model_fields}
+    if values.keys() & _OPTIMIZER:
+        values.pop("eps", None)  # AdamW's, and not the norm's
     inner = tensors["0.up.weight"].shape[0] if "0.up.weight" in tensors else None
     # The SiLU ablation is four times as wide as the model, whatever d_ff says.
     if not values.get("d_ff") or values.get("ffn_type") == "silu":
@@ -111,18 +116,23 @@ def open_run_directory(folder: Path, weights: Path, contents: Contents) -> Saved
 def _find_config(
     folder: Path, weights: Path, contents: Contents
 ) -> tuple[Path, dict[str, Any], dict[str, Any]] | None:
-    """Its file, all that the file says, and the part about the model."""
-    folders = [folder, weights.parent]
+    """Its file, all that is said of the run, and the part about the model."""
+    paths = [f / name for f in (folder, weights.parent) for name in (*_CONFIGS, CONFIG)]
     if folder == weights.parent:  # a run may keep its checkpoints in a folder of their own
-        folders.append(folder.resolve().parent)
-    paths = [f / name for f in folders for name in ("run_config.json", "model_config.json", CONFIG)]
-    for path in *filter(Path.is_file, paths), weights:
+        above = folder.resolve().parent  # a config.json there may be the project's defaults
+        paths += [*(above / name for name in _CONFIGS), weights, above / CONFIG]
+    incomplete, run = None, dict[str, Any]()
+    for path in filter(Path.is_file, dict.fromkeys([*paths, weights])):
         whole = contents.fields if path == weights else read_json(path)
-        for values in *(whole.get(key) for key in ("model_config", "model_args", "config")), whole:
-            if isinstance(values, dict) and "d_model" in values and "model_type" not in values:
-                return path, whole, {str(name): value for name, value in values.items()}
-        if path.name in ("run_config.json", "model_config.json"):
-            raise CheckpointError(f"Umbel cannot run {path}: d_model is missing.")
+        for values in *map(whole.get, _SECTIONS), whole:
+            if not isinstance(values, dict) or "d_model" not in values:
+                continue
+            if path.name in _CONFIGS or "model_type" not in values:
+                return path, run | whole, {str(name): value for name, value in values.items()}
+        if path.name in _CONFIGS and not incomplete:
+            incomplete, run = path, whole
+    if incomplete:
+        raise CheckpointError(f"Umbel cannot run {incomplete}: d_model is missing.")
     return None
 
 
