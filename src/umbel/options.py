@@ -139,8 +139,8 @@ class Options(_Strict):
         1, ge=1, description="Tokens that a sliding context drops at a time."
     )
     use_cache: bool = Field(True, description="Off, each step recomputes the whole sequence.")
-    speculate: Literal[0, "auto"] = Field(
-        "auto", description="Tokens to guess ahead. Umbel makes no guesses, so 0 or auto."
+    speculate: int | Literal["auto"] = Field(
+        "auto", description="Tokens to guess ahead, or auto; 0 is off. The output is the same."
     )
     width: int | None = Field(None, ge=1, le=65536, description="Beams to keep at each step.")
     length_penalty: float = Field(
@@ -176,6 +176,13 @@ class Options(_Strict):
     def _one_message(cls, value: Any) -> Any:
         if not isinstance(value, bool) and value != "never":
             raise ValueError('should be True, False or "never"')
+        return value
+
+    @field_validator("speculate", mode="before")
+    @classmethod
+    def _guesses(cls, value: Any) -> Any:
+        if value != "auto" and (type(value) is not int or not 0 <= value <= 64):
+            raise ValueError('should be "auto", or a number from 0 to 64')
         return value
 
     @field_validator("stop", "eos_token_id", "processors", mode="before")
@@ -246,7 +253,7 @@ class LoadOptions(_Strict):
     revision: str | None = Field(
         None, min_length=1, description="A branch, tag or commit on the hub."
     )
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"] = Field(
         "auto", description="The weights' precision; auto is the checkpoint's own."
     )
     device: Literal["auto", "cpu"] = Field("auto", description="Where to run.")

@@ -182,7 +182,7 @@ def test_a_vocabulary_and_merges_in_place_of_tokenizer_json(tmp_path):
 @pytest.mark.parametrize("stored", ["float16", "bfloat16"])
 def test_sixteen_bit_weights(tmp_path, stored):
     model = save(gpt2(), tmp_path, getattr(torch, stored))
-    assert umbel.load(tmp_path).info.dtype == {"float16": "float32"}.get(stored, stored)
+    assert umbel.load(tmp_path).info.dtype == stored
     assert_same(umbel.load(tmp_path, dtype="float32"), model)
 
 

@@ -24,8 +24,7 @@ def load(source: str | os.PathLike[str], **options: Any) -> LanguageModel:
     model = checkpoint.architecture
     dtype: str = settings.dtype
     if dtype == "auto":
-        dtype = "bfloat16" if checkpoint.dtype == "bfloat16" else "float32"
-    weight_bytes = checkpoint.parameters * (2 if dtype == "bfloat16" else 4)
+        dtype = checkpoint.dtype if checkpoint.dtype in ("bfloat16", "float16") else "float32"
     try:
         runner = NativeRunner(
             model,
@@ -36,8 +35,8 @@ def load(source: str | os.PathLike[str], **options: Any) -> LanguageModel:
         )
     except MemoryError:
         raise CheckpointError(
-            f"{source} needs {weight_bytes / 1e9:.1f} GB in {dtype}, which the system refused. "
-            "Use bfloat16 or a smaller model."
+            f"{source} has {checkpoint.parameters:,} parameters, and the system refused the memory "
+            f"for them in {dtype}. Use a narrower dtype or a smaller model."
         ) from None
     info = ModelInfo(
         source=os.fspath(source),
@@ -46,7 +45,7 @@ def load(source: str | os.PathLike[str], **options: Any) -> LanguageModel:
         parameters=checkpoint.parameters,
         dtype=dtype,
         checkpoint_dtype=checkpoint.dtype,
-        weight_bytes=weight_bytes,
+        weight_bytes=runner.weight_bytes,
         layers=len(model.layers),
         width=model.width,
         feed_forward_width=model.feed_forward_width,

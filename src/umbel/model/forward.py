@@ -73,21 +73,18 @@ class _Layer(Generic[Value]):
 
     def _expand(self, x: Value) -> Value:
         """[rows, feed_forward_width]"""
-        ops, kind = self._ops, self._model.activation
-        if not self._model.gated:
-            return ops.activation(ops.linear(x, f"{self._prefix}up"), kind)
-        gate, up = ops.linears(x, f"{self._prefix}gate", f"{self._prefix}up")
-        return ops.activation(gate, kind, up)
+        gate = f"{self._prefix}gate" if self._model.gated else None
+        return self._ops.expand(x, self._model.activation, f"{self._prefix}up", gate)
 
     def _enter(self, x: Value, part: str = "feed_forward") -> Value:
         return x if self._model.wiring == "post" else self._norm(x, part)
 
     def _leave(self, x: Value, inner: Value, part: str, matrix: str) -> Value:
         """Project a part's result back, and add it to the residual stream `x`."""
-        change = self._ops.linear(inner, self._prefix + matrix)
+        ops, name = self._ops, self._prefix + matrix
         if self._model.wiring == "sandwich":
-            change = self._norm(change, matrix)
-        x = self._ops.add(x, change)
+            return ops.add(x, self._norm(ops.linear(inner, name), matrix))
+        x = ops.linear(inner, name, plus=x)
         return self._norm(x, part) if self._model.wiring == "post" else x
 
     def _norm(self, x: Value, role: str) -> Value:

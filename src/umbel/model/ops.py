@@ -20,7 +20,8 @@ class Ops(Protocol[Value]):
 
     def norm(self, x: Value, name: str, norm: Norm) -> Value: ...
 
-    def linear(self, x: Value, name: str) -> Value: ...
+    def linear(self, x: Value, name: str, plus: Value | None = None) -> Value:
+        """name(x) + plus"""
 
     def linears(self, x: Value, *names: str) -> Sequence[Value]:
         """Several linear layers on one input, which a back end may run as one."""
@@ -33,8 +34,8 @@ class Ops(Protocol[Value]):
     def attention(self, q: Value, layer: int, attention: Attention) -> Value:
         """Attend to what a layer's cache holds."""
 
-    def activation(self, x: Value, kind: Activation, factor: Value | None = None) -> Value:
-        """kind(x) * factor"""
+    def expand(self, x: Value, kind: Activation, up: str, gate: str | None = None) -> Value:
+        """kind(up(x)) or, with a gate, kind(gate(x)) * up(x)"""
 
     def add(self, a: Value, b: Value) -> Value: ...
 

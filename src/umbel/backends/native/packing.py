@@ -18,6 +18,11 @@ class PackedWeights:
         self._dtype = dtype
         self._matrices: dict[tuple[str, ...], _kernels.Matrix] = {}
 
+    @property
+    def bytes(self) -> int:
+        size = 2 if self._dtype == "bfloat16" else 4
+        return size * sum(int(np.prod(tensor.shape)) for tensor in self._weights.values())
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self._weights[name].shape
 

@@ -50,8 +50,15 @@ class Recorder:
         self._program.norm(out.buffer.number, x.view, gain, bias, norm.epsilon, centre)
         return out
 
-    def linear(self, x: Columns, name: str) -> Columns:
-        return self.linears(x, name)[0]
+    def linear(self, x: Columns, name: str, plus: Columns | None = None) -> Columns:
+        y = self.linears(x, name)[0]
+        return self.add(y, plus) if plus else y
+
+    def expand(self, x: Columns, kind: Activation, up: str, gate: str | None = None) -> Columns:
+        if gate is None:
+            return self.activation(self.linear(x, up), kind)
+        gates, ups = self.linears(x, gate, up)
+        return self.activation(gates, kind, ups)
 
     def linears(self, x: Columns, *names: str) -> list[Columns]:
         widths = [self._weights.shape(name)[0] for name in names]

@@ -47,6 +47,7 @@ class NativeRunner:
         self._output = logits.buffer.number
         if model.encoder:
             encode(Recorder(self._encoder, packed, model.head_size), model)
+        self.weight_bytes = packed.bytes
         self._vocab_size = model.vocab_size
         self._logits = np.empty((0, self._program.stride_for(model.vocab_size)), np.float32)
 
