@@ -18,6 +18,7 @@ nanobind_add_module(_kernels NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/kv_cache.cpp
   csrc/matrix.cpp
   csrc/program.cpp
+  csrc/quantise.cpp
   csrc/step.cpp
   csrc/thread_pool.cpp
   csrc/kernels/isa_portable.cpp)
@@ -26,20 +27,33 @@ target_link_libraries(_kernels PRIVATE Threads::Threads)
 # A compiler that fuses a*b+c where it likes would give a row different bits in different tiles.
 target_compile_options(_kernels PRIVATE -Wall -Wextra -ffp-contract=off $<$<BOOL:${UMBEL_WERROR}>:-Werror>)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
-  set(avx2 -mavx2 -mfma)
+set(processor "${CMAKE_SYSTEM_PROCESSOR}")
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor "${CMAKE_OSX_ARCHITECTURES}")
+endif()
+
+# Each instruction set has a file, and a variable with its flags.
+if(processor MATCHES "^(x86_64|AMD64)$")
+  set(instruction_sets avx2 avx512 avx512vnni avx512bf16)
+  set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  set(avx512bf16 ${avx512} -mavx512bf16)
+  set(avx512vnni ${avx512} -mavx512vnni)
+  set(avx512bf16 ${avx512vnni} -mavx512bf16)
   if(UMBEL_EMULATE_AVX512)
     set(avx512 ${avx2} -O1 -Wno-psabi)
+    set(avx512vnni ${avx512})
     set(avx512bf16 ${avx512})
     target_compile_definitions(_kernels PRIVATE UMBEL_EMULATE_AVX512)
   endif()
-  foreach(isa avx2 avx512 avx512bf16)
-    target_sources(_kernels PRIVATE csrc/kernels/isa_${isa}.cpp)
-    set_source_files_properties(csrc/kernels/isa_${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}}")
-  endforeach()
   target_compile_definitions(_kernels PRIVATE UMBEL_X86)
+elseif(processor MATCHES "^(aarch64|arm64)$")
+  set(instruction_sets neon neondot)
+  set(neondot -march=armv8.2-a+dotprod)
+  target_compile_definitions(_kernels PRIVATE UMBEL_ARM)
 endif()
+foreach(isa IN LISTS instruction_sets)
+  target_sources(_kernels PRIVATE csrc/kernels/isa_${isa}.cpp)
+  set_source_files_properties(csrc/kernels/isa_${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}}")
+endforeach()
 
 install(TARGETS _kernels LIBRARY DESTINATION umbel/backends/native)

@@ -46,8 +46,10 @@ auto recording(Result (Program::*method)(Arguments...)) {
 }
 
 void fill(Matrix& matrix, int first, Array2d<nb::ro, nb::c_contig> rows) {
-  const auto dtype = matrix.dtype == Dtype::kFloat32 ? nb::dtype<float>() : nb::dtype<uint16_t>();
+  const auto dtype = source_bytes(matrix.dtype) == 4 ? nb::dtype<float>() : nb::dtype<uint16_t>();
   require(rows.dtype() == dtype, "the rows have the wrong type");
+  require(reinterpret_cast<uintptr_t>(rows.data()) % rows.itemsize() == 0,
+          "the rows are unaligned");
   require(rows.shape(0) <= kMaxSize && rows.shape(1) == static_cast<size_t>(matrix.inputs),
           "the rows have the wrong shape");
   exclusively(*matrix.cpu, [&] { matrix.fill(first, rows.shape(0), rows.data()); });
@@ -104,7 +106,10 @@ NB_MODULE(_kernels, m) {
 
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", Dtype::kFloat32)
-      .value("bfloat16", Dtype::kBfloat16);
+      .value("bfloat16", Dtype::kBfloat16)
+      .value("float16", Dtype::kFloat16)
+      .value("int8", Dtype::kInt8)
+      .value("int4", Dtype::kInt4);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
@@ -117,7 +122,9 @@ NB_MODULE(_kernels, m) {
 
   nb::class_<Cpu>(m, "Cpu").def(nb::init<const std::string&, int>());
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<std::shared_ptr<Cpu>, int, int, Dtype>())
+      .def(nb::init<std::shared_ptr<Cpu>, int, int, Dtype, bool>(), "cpu"_a, "outputs"_a,
+           "inputs"_a, "dtype"_a, "gated"_a = false)
+      .def_prop_ro("bytes", &Matrix::bytes)
       .def("fill", fill, "first"_a, "rows"_a.noconvert());
   nb::class_<KvLayout>(m, "KvLayout")
       .def(nb::init<int, int, int, Dtype>())
@@ -133,7 +140,6 @@ NB_MODULE(_kernels, m) {
       .def("turns", recording(&Program::turns))
       .def("rotary", recording(&Program::rotary))
       .def("attention", recording(&Program::attention))
-      .def("activation", recording(&Program::activation))
       .def("add", recording(&Program::add))
       .def("scale", recording(&Program::scale))
       .def("store", recording(&Program::store))

@@ -29,26 +29,25 @@ auto ranks_before(const float* x) {
 }
 
 // Puts the first `k` tokens in `ids`, the last of them at the end and the rest in any order.
-void find_top(const float* x, int size, int k, int* ids) {
+void find_top(const Kernels& kernels, const float* x, int size, int k, int* ids) {
   constexpr int kSlack = 64;
   int count = 0;
-  float bar = -INFINITY;
+  float bar = -FLT_MAX;  // what a later token must reach
   const auto prune = [&] {
     std::nth_element(ids, ids + k - 1, ids + count, ranks_before(x));
-    bar = x[ids[k - 1]];
+    bar = std::nextafter(x[ids[k - 1]], INFINITY);
     count = k;
   };
   for (; count < k; count++) ids[count] = count;
-  for (int id = k; id < size; id++) {
-    if (!(x[id] > bar)) continue;
+  for (int id = k; (id = kernels.find(x, bar, id, size)) < size; id++) {
     ids[count++] = id;
     if (count == 2 * k + kSlack) prune();
   }
   prune();
 }
 
-void sort_top(const float* x, int size, int k, int* ids) {
-  find_top(x, size, k, ids);
+void sort_top(const Kernels& kernels, const float* x, int size, int k, int* ids) {
+  find_top(kernels, x, size, k, ids);
   std::sort(ids, ids + k, ranks_before(x));
 }
 
@@ -92,15 +91,15 @@ int race(const int* ids, const float* weights, int count, const Draw& draw) {
 int sample(const Kernels& kernels, const float* x, int size, const Draw& draw, Workspace work) {
   const float peak = kernels.maximum(x, size);
   if (peak == -INFINITY) return -1;
-  if (draw.temperature == 0) return std::find(x, x + size, peak) - x;
+  if (draw.temperature == 0) return kernels.find(x, peak, 0, size);
 
   int count = 0;
   const float* candidates = x;
   if (draw.top_k > 0 && draw.top_k < size) {
-    find_top(x, size, draw.top_k, work.ids);
+    find_top(kernels, x, size, draw.top_k, work.ids);
     const float cut = x[work.ids[draw.top_k - 1]];
-    for (int id = 0; id < size; id++) {
-      if (x[id] >= cut) work.weights[count] = x[id], work.ids[count++] = id;
+    for (int id = 0; (id = kernels.find(x, cut, id, size)) < size; id++) {
+      work.weights[count] = x[id], work.ids[count++] = id;
     }
     candidates = work.weights;
   } else {
@@ -166,7 +165,7 @@ std::vector<Choice> choose(Cpu& cpu, Rows logits, int size, const std::vector<Qu
         peak + std::log(cpu.kernels.exponentiate(x, peak, 1, work.weights, size));
     if (!std::isfinite(choice.log_normaliser)) return;  // the row holds NaN or +inf
     if (query.top > 0) {
-      sort_top(x, size, query.top, work.ids);
+      sort_top(cpu.kernels, x, size, query.top, work.ids);
       std::copy_n(work.ids, query.top, choice.top.begin());
     }
     if (!query.draw) return;
@@ -176,7 +175,7 @@ std::vector<Choice> choose(Cpu& cpu, Rows logits, int size, const std::vector<Qu
       choice.token = sample(cpu.kernels, edited, size, *query.draw, work);
       return;
     }
-    sort_top(edited, size, query.ranked, work.ids);
+    sort_top(cpu.kernels, edited, size, query.ranked, work.ids);
     for (int* id = work.ids; id < work.ids + query.ranked && edited[*id] != -INFINITY; id++) {
       choice.ranked.emplace_back(*id, edited[*id], x[*id] - choice.log_normaliser);
     }

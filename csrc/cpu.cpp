@@ -1,5 +1,9 @@
 #include "cpu.h"
 
+#if defined(UMBEL_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace umbel {
 
 std::vector<const Kernels*> supported_kernels() {
@@ -8,15 +12,25 @@ std::vector<const Kernels*> supported_kernels() {
   // These also check that the operating system saves the wide registers.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifdef UMBEL_EMULATE_AVX512
-  const bool avx512 = avx2, bfloat16 = avx2;
+  const bool avx512 = avx2, vnni = avx2, bfloat16 = avx2;
 #else
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool vnni = __builtin_cpu_supports("avx512vnni");
   const bool bfloat16 = __builtin_cpu_supports("avx512bf16");
 #endif
-  if (avx512 && bfloat16) supported.push_back(&kAvx512Bf16);
+  if (avx512 && vnni && bfloat16) supported.push_back(&kAvx512Bf16);
+  if (avx512 && vnni) supported.push_back(&kAvx512Vnni);
   if (avx512) supported.push_back(&kAvx512);
   if (avx2) supported.push_back(&kAvx2);
+#endif
+#ifdef UMBEL_ARM
+#if defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back(&kNeonDot);
+#elif defined(__APPLE__)
+  supported.push_back(&kNeonDot);  // every Apple silicon Mac has it
+#endif
+  supported.push_back(&kNeon);
 #endif
   supported.push_back(&kPortable);
   return supported;
@@ -29,10 +43,15 @@ static const Kernels& find_kernels(const std::string& isa) {
   throw std::invalid_argument("this CPU cannot run the instruction set " + isa);
 }
 
-Cpu::Cpu(const std::string& isa, int threads) : kernels(find_kernels(isa)) {
+static int checked_threads(int threads) {
   require(threads >= 1 && threads <= 1024, "threads must be between 1 and 1024");
-  pool_ = std::make_unique<ThreadPool>(threads);
+  return threads;
 }
+
+Cpu::Cpu(const std::string& isa, int threads)
+    : kernels(find_kernels(isa)),
+      shares(checked_threads(threads)),
+      pool_(std::make_unique<ThreadPool>(threads)) {}
 
 Cpu::~Cpu() {
   // A forked child has the pool but not its threads: joining them would never return.

@@ -11,6 +11,7 @@
 
 #include "kernels/kernels.h"
 #include "memory.h"
+#include "shares.h"
 #include "thread_pool.h"
 
 namespace umbel {
@@ -27,9 +28,6 @@ class Cpu {
   std::unique_lock<std::mutex> lock();
 
   ThreadPool& pool() { return *pool_; }
-  const ProductKernels& products(Dtype dtype) const {
-    return kernels.products[static_cast<int>(dtype)];
-  }
 
   // Calls body(row) for each row, on several threads if there is enough to repay them.
   template <class Body>
@@ -43,6 +41,7 @@ class Cpu {
   const Kernels& kernels;
   Arena weights;
   Scratch scratch;  // for the length of one operation
+  Shares shares;    // likewise
 
  private:
   const pid_t process_ = getpid();
@@ -50,7 +49,12 @@ class Cpu {
   std::unique_ptr<ThreadPool> pool_;
 };
 
-constexpr int terms_per_word(Dtype dtype) { return dtype == Dtype::kBfloat16 ? 2 : 1; }
+constexpr bool is_integer(Dtype dtype) { return dtype == Dtype::kInt8 || dtype == Dtype::kInt4; }
+
+// Of a value as it is handed over. Integers are made from float32.
+constexpr int source_bytes(Dtype dtype) {
+  return dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16 ? 2 : 4;
+}
 
 // A range of columns of a row-major buffer.
 struct Rows {

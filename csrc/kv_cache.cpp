@@ -2,13 +2,15 @@
 
 #include <cstring>
 
-#include "kernels/bfloat16.h"
+#include "kernels/halves.h"
 
 namespace umbel {
 namespace {
 
 // Query rows that meet a page together. Their working state then stays in the L1 cache.
 constexpr int kQueryRows = 48;
+
+constexpr int terms_per_word(Dtype dtype) { return dtype == Dtype::kBfloat16 ? 2 : 1; }
 
 // Sets term `term` of column `column` in [steps][stride] words.
 template <Dtype dtype>
@@ -54,7 +56,9 @@ KvLayout::KvLayout(int layer_count, int heads, int size, Dtype type)
       value_width(round_up(head_size, kMaxLanes)),
       key_words(divide_up(head_size, terms_per_word(dtype)) * kPageSize),
       head_words(key_words + kPageSize / terms_per_word(dtype) * value_width),
-      page_words(checked_product(head_words, checked_product(layers, kv_heads))) {}
+      page_words(checked_product(head_words, checked_product(layers, kv_heads))) {
+  require(dtype == Dtype::kFloat32 || dtype == Dtype::kBfloat16, "a cache is float32 or bfloat16");
+}
 
 KvCache::KvCache(const KvLayout& page_layout, int page_count)
     : layout(page_layout),
@@ -109,11 +113,11 @@ void KvCache::attend(Cpu& cpu, const Step& step, const AttentionSettings& settin
     const Word* keys = keys_of(0, settings.layer, head);
     const size_t bias_offset = size_t{2} * head * group * settings.bias_reach;
     const float* bias = settings.bias.empty() ? nullptr : &settings.bias[bias_offset];
-    cpu.products(layout.dtype)
-        .attend({&tokens[cuts[run]], cuts[run + 1] - cuts[run], group, layout.head_size,
-                 static_cast<int>(layout.value_width), queries.data + offset, out.data + offset,
-                 queries.stride, out.stride, keys, keys + layout.key_words, layout.page_words,
-                 settings.scale, bias, settings.bias_reach, scratch + thread * floats});
+    cpu.kernels.attend[static_cast<int>(layout.dtype)](
+        {&tokens[cuts[run]], cuts[run + 1] - cuts[run], group, layout.head_size,
+         static_cast<int>(layout.value_width), queries.data + offset, out.data + offset,
+         queries.stride, out.stride, keys, keys + layout.key_words, layout.page_words,
+         settings.scale, bias, settings.bias_reach, scratch + thread * floats});
   });
 }
 

@@ -2,40 +2,84 @@
 
 #include <cstring>
 
-#include "kernels/bfloat16.h"
+#include "kernels/halves.h"
 
 namespace umbel {
+namespace {
 
-Matrix::Matrix(std::shared_ptr<Cpu> owner, int output_count, int input_count, Dtype type)
+// Rows are cut into even groups, so that a few blocks are still enough tasks for all the threads.
+int row_groups(int rows) { return rows < 12 ? 1 : std::max<int>(2, divide_up(rows, kMaxRows)); }
+
+}  // namespace
+
+Matrix::Matrix(std::shared_ptr<Cpu> owner, int output_count, int input_count, Dtype type,
+               bool has_gate)
     : cpu(std::move(owner)),
       outputs(checked_size(output_count)),
       inputs(checked_size(input_count)),
       dtype(type),
-      steps_(divide_up(inputs, terms_per_word(dtype))) {
+      gated(has_gate),
+      kernels_(cpu->kernels.products[static_cast<int>(dtype)]),
+      steps_(divide_up(inputs, kernels_.terms)),
+      depth_(steps_ * kernels_.words),
+      blocks_(divide_up(width(), cpu->kernels.block)) {
+  require(!gated || outputs % 2 == 0, "a gate needs half of the outputs");
   const auto lock = cpu->lock();
-  const size_t words = round_up(outputs, cpu->kernels.block) * steps_;
-  words_ = reinterpret_cast<Word*>(cpu->weights.allocate(words * sizeof(Word)));
+  words_ = reinterpret_cast<Word*>(cpu->weights.allocate(bytes()));
 }
 
-Word* Matrix::column(size_t output) const {
-  const size_t panel = cpu->kernels.panel;
-  return words_ + output / panel * panel * steps_ + output % panel;
+size_t Matrix::place(int output) const {
+  if (!gated) return output;
+  const size_t block = cpu->kernels.block, index = output % width();
+  return (index / block * 2 + output / width()) * block + index % block;
+}
+
+Word* Matrix::column(int output) const {
+  const size_t panel = cpu->kernels.panel, at = place(output);
+  return words_ + at / panel * panel * depth_ + at % panel;
+}
+
+// The first of a step's two terms lies here for `term` 0, and the second for 1.
+char* Matrix::float16_of(int output, int term) const {
+  const int lanes = cpu->kernels.lanes, lane = place(output) % lanes;
+  return reinterpret_cast<char*>(column(output) - lane) + 2 * (term * lanes + lane);
+}
+
+QuantisedColumn Matrix::quantised(int output) const {
+  return {column(output), static_cast<size_t>(cpu->kernels.panel), dtype == Dtype::kInt8 ? 8 : 4,
+          cpu->kernels.weight_offset};
+}
+
+const char* Matrix::block_at(size_t block) const {
+  return reinterpret_cast<const char*>(words_ + block * block_words());
+}
+
+void Matrix::pack(int output, const char* from) {
+  const size_t panel = cpu->kernels.panel, row_bytes = size_t{1} * inputs * source_bytes(dtype);
+  if (is_integer(dtype)) {
+    quantised(output).write(reinterpret_cast<const float*>(from), inputs);
+  } else if (dtype == Dtype::kFloat16) {
+    char* const terms[2] = {float16_of(output, 0), float16_of(output, 1)};
+    for (int i = 0; i < inputs; i++) {
+      memcpy(terms[i % 2] + i / 2 * panel * sizeof(Word), from + 2 * i, 2);
+    }
+  } else {
+    Word* to = column(output);
+    for (size_t left = row_bytes / sizeof(Word); left > 0; left--, to += panel) {
+      memcpy(to, from, sizeof(Word));
+      from += sizeof(Word);
+    }
+    memcpy(to, from, row_bytes % sizeof(Word));
+  }
 }
 
 void Matrix::fill(int first, int count, const void* source) {
   require(first >= 0 && count >= 0 && count <= outputs - first, "rows lie outside the matrix");
-  const size_t panel = cpu->kernels.panel;
-  const size_t row_bytes = inputs * sizeof(Word) / terms_per_word(dtype);
-  const size_t whole_steps = row_bytes / sizeof(Word);
+  const size_t row_bytes = size_t{1} * inputs * source_bytes(dtype);
   // A task is a whole block, so that threads don't write to the same cache lines.
   cpu->pool().run(divide_up(count, kMaxBlock), [&](int task, int) {
     for (int row = task * kMaxBlock; row < std::min(count, (task + 1) * kMaxBlock); row++) {
-      const char* from = static_cast<const char*>(source) + row * row_bytes;
-      Word* to = column(first + row);
-      for (size_t step = whole_steps; step > 0; step--, to += panel, from += sizeof(Word)) {
-        memcpy(to, from, sizeof(Word));
-      }
-      memcpy(to, from, row_bytes % sizeof(Word));
+      pack(first + row, static_cast<const char*>(source) + row * row_bytes);
     }
   });
 }
@@ -43,38 +87,59 @@ void Matrix::fill(int first, int count, const void* source) {
 void Matrix::unpack(int output, float* row) const {
   const Word* words = column(output);
   const size_t panel = cpu->kernels.panel;
-  if (dtype == Dtype::kFloat32) {
+  if (is_integer(dtype)) {
+    quantised(output).read(row, inputs);
+  } else if (dtype == Dtype::kFloat16) {
+    const char* const terms[2] = {float16_of(output, 0), float16_of(output, 1)};
+    for (int i = 0; i < inputs; i++) {
+      uint16_t half;
+      memcpy(&half, terms[i % 2] + i / 2 * panel * sizeof(Word), sizeof half);
+      row[i] = from_float16(half);
+    }
+  } else if (dtype == Dtype::kFloat32) {
     for (int i = 0; i < inputs; i++) memcpy(row + i, words + i * panel, sizeof(float));
   } else {
     for (int i = 0; i < inputs; i++) row[i] = from_bfloat16(words[i / 2 * panel] >> (i % 2 * 16));
   }
 }
 
-void Matrix::apply(Rows x, const float* bias, Rows out) const {
-  const ProductKernels& kernels = cpu->products(dtype);
-  const void* input = x.data;
-  size_t input_stride = x.stride;
-  if (kernels.input_bytes != sizeof(float) || inputs % terms_per_word(dtype) != 0) {
+std::vector<float> Matrix::arrange(const std::vector<float>& bias) const {
+  require(bias.size() == static_cast<size_t>(outputs), "the bias has the wrong width");
+  std::vector<float> arranged(blocks_ * block_words() / depth_);
+  for (int output = 0; output < outputs; output++) arranged[place(output)] = bias[output];
+  return arranged;
+}
+
+void Matrix::apply(Rows x, const Call& call, Rows out) const {
+  const char* input = reinterpret_cast<const char*>(x.data);
+  size_t input_stride = x.stride * sizeof(float);
+  if (!kernels_.takes_floats || inputs % kernels_.terms != 0) {
     // An odd number of cache lines keeps a tile's rows in different cache sets.
-    const size_t row_bytes = (divide_up((inputs + 1) * kernels.input_bytes, 64) | 1) * 64;
-    char* prepared = cpu->scratch.reserve<char>(x.count * row_bytes);
-    cpu->for_rows(x.count, inputs,
-                  [&](int row) { kernels.prepare(x[row], inputs, prepared + row * row_bytes); });
+    const size_t unit = is_integer(dtype) ? kernels_.step_bytes : 64;
+    input_stride = (divide_up(steps_ * kernels_.step_bytes, unit) | 1) * unit;
+    char* prepared = cpu->scratch.reserve<char>(x.count * input_stride);
+    cpu->for_rows(x.count, inputs, [&](int row) {
+      kernels_.prepare(x[row], inputs, prepared + row * input_stride);
+    });
     input = prepared;
-    input_stride = row_bytes / kernels.input_bytes;
   }
 
-  // Tasks shrink as the work runs out: long ones stream memory best, short ones end together.
-  const int block = cpu->kernels.block, blocks = divide_up(outputs, block);
-  std::vector<int> starts{0};
-  while (starts.back() < blocks) {
-    starts.push_back(starts.back() + divide_up(blocks - starts.back(), 2 * cpu->pool().size()));
-  }
-  cpu->pool().run(starts.size() - 1, [&](int task, int) {
-    const int first = starts[task] * block;
-    kernels.linear({input, input_stride, column(first), bias ? bias + first : nullptr,
-                    out.data + first, out.stride, x.count, static_cast<int>(steps_),
-                    starts[task + 1] - starts[task]});
+  const int groups = row_groups(x.count), block_width = cpu->kernels.block;
+  const size_t share_bytes = block_words() * sizeof(Word) / groups;
+  cpu->shares.deal(blocks_ * groups);
+  cpu->pool().run(std::min(cpu->pool().size(), blocks_ * groups), [&](int, int thread) {
+    const char* afterwards = call.next->block_at(cpu->shares.first_of(thread, call.next->blocks_));
+    cpu->shares.work(thread, [&](int task, bool goes_on) {
+      const size_t block = task / groups, group = task % groups;
+      const size_t first = x.count * group / groups, end = x.count * (group + 1) / groups;
+      const size_t at = first * out.stride + block * block_width;
+      kernels_.linear({input + first * input_stride, input_stride, words_ + block * block_words(),
+                       call.bias ? call.bias + block * block_width * (1 + gated) : nullptr,
+                       call.plus ? call.plus + at : nullptr, out.data + at, out.stride,
+                       static_cast<int>(end - first), static_cast<int>(steps_), call.finish,
+                       call.activation,
+                       goes_on ? block_at(block + 1) + group * share_bytes : afterwards, groups});
+    });
   });
 }
 

@@ -1,34 +1,60 @@
-// A weight matrix, packed in panels of output columns: [panels][steps over inputs][panel] words.
+// A weight matrix, packed in panels of output columns: [panels][words over inputs][panel].
 #pragma once
 
 #include <memory>
 #include <vector>
 
 #include "cpu.h"
+#include "quantise.h"
 
 namespace umbel {
 
 class Matrix {
  public:
-  Matrix(std::shared_ptr<Cpu> cpu, int outputs, int inputs, Dtype dtype);
+  // A `gated` one has the gate's outputs and then as many others, and stores their blocks in turn.
+  Matrix(std::shared_ptr<Cpu> cpu, int outputs, int inputs, Dtype dtype, bool gated);
 
-  // Packs the weights of `count` outputs, from `first` on. `source` is [count][inputs] of `dtype`.
+  // Packs the weights of `count` outputs, from `first` on. `source` is [count][inputs] of `dtype`,
+  // or of float32 if that is an integer.
   void fill(int first, int count, const void* source);
 
   // The weights of one output: an embedding, so that a tied matrix is kept once.
   void unpack(int output, float* row) const;
 
-  // out = x W' + bias. `bias` and the rows of `out` are padded to kMaxBlock.
-  void apply(Rows x, const float* bias, Rows out) const;
+  // A value for each output, in the order of the packed columns.
+  std::vector<float> arrange(const std::vector<float>& bias) const;
+
+  struct Call {
+    const float* bias;  // arranged, or null
+    const float* plus;  // laid out as `out`
+    Finish finish;
+    Activation activation;
+    const Matrix* next;  // to prefetch
+  };
+  // The rows of `out` are padded to kMaxBlock.
+  void apply(Rows x, const Call& call, Rows out) const;
+
+  size_t bytes() const { return blocks_ * block_words() * sizeof(Word); }
+  int width() const { return outputs / (1 + gated); }  // of the result
 
   const std::shared_ptr<Cpu> cpu;
   const int outputs, inputs;
   const Dtype dtype;
+  const bool gated;
 
  private:
-  Word* column(size_t output) const;
+  size_t place(int output) const;
+  Word* column(int output) const;
+  char* float16_of(int output, int term) const;
+  QuantisedColumn quantised(int output) const;
+  void pack(int output, const char* weights);
+  // Those that make one block of the result.
+  size_t block_words() const { return depth_ * cpu->kernels.block * (1 + gated); }
+  const char* block_at(size_t block) const;
 
-  const size_t steps_;
+  const ProductKernels& kernels_;
+  const size_t steps_, depth_;  // depth is in words
+  const int blocks_;
   Word* words_;
 };
 

@@ -66,16 +66,28 @@ void Program::norm(int out, View x, Vector gain, std::optional<Vector> bias, flo
   });
 }
 
-void Program::linear(int out, View x, std::shared_ptr<Matrix> weights, std::optional<Vector> bias) {
+void Program::linear(int out, View x, std::shared_ptr<Matrix> weights, std::optional<Vector> bias,
+                     std::optional<int> plus, std::optional<Activation> activation) {
   require(weights->cpu == cpu, "the matrix belongs to another Cpu");
-  const int width = checked(out).width;
-  expect(x, weights->inputs, checked(out).selected);
-  require(width == weights->outputs, "the output has the wrong width");
-  require(!bias || bias->size() == static_cast<size_t>(width), "the bias has the wrong width");
-  if (bias) bias->resize(stride_for(width));
-  operations_.push_back({out, [=](const Step&, Rows y) {
-                           weights->apply(rows_of(x), bias ? bias->data() : nullptr, y);
-                         }});
+  const bool selected = checked(out).selected;
+  expect(x, weights->inputs, selected);
+  for (int buffer : {out, plus.value_or(out)}) {
+    expect({buffer, 0, checked(buffer).width}, weights->width(), selected);
+  }
+  require(activation ? !plus : !weights->gated,
+          "a gate needs an activation, and that adds nothing");
+  const Vector offsets = bias ? weights->arrange(*bias) : Vector();
+  Finish finish = plus ? Finish::kAdd : Finish::kKeep;
+  if (activation) finish = weights->gated ? Finish::kGate : Finish::kActivate;
+  const size_t next = matrices_.size() + 1;
+  matrices_.push_back(weights.get());
+  const auto apply = [=](const Step&, Rows y) {
+    weights->apply(rows_of(x),
+                   {offsets.empty() ? nullptr : offsets.data(), plus ? buffers_[*plus].rows.data : nullptr,
+                    finish, activation.value_or(Activation{}), matrices_[next % matrices_.size()]},
+                   y);
+  };
+  operations_.push_back({out, apply});
 }
 
 void Program::turns(int out, Vector frequencies, float amplitude) {
@@ -134,16 +146,6 @@ void Program::attention(int out, View q, int layer, float scale, Sees sees,
   operations_.push_back({out, [=](const Step& step, Rows y) {
                            cache_->attend(*cpu, step, settings, rows_of(q), y);
                          }});
-}
-
-void Program::activation(int out, View x, std::optional<View> factor, Activation kind) {
-  const int width = checked(out).width;
-  expect(x, width, checked(out).selected);
-  if (factor) expect(*factor, width, checked(out).selected);
-  record_rowwise(out, [=](const Step&, int row, float* y) {
-    const float* factors = factor ? rows_of(*factor)[row] : nullptr;
-    cpu->kernels.activate(kind, rows_of(x)[row], factors, y, width);
-  });
 }
 
 void Program::add(int out, View a, View b) {

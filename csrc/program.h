@@ -32,13 +32,13 @@ class Program {
   // Each of these records an operation that fills the buffer `out`.
   void embed(int out, std::shared_ptr<Matrix> table, bool by_position);
   void norm(int out, View x, Vector gain, std::optional<Vector> bias, float epsilon, bool centre);
-  void linear(int out, View x, std::shared_ptr<Matrix> weights, std::optional<Vector> bias);
+  void linear(int out, View x, std::shared_ptr<Matrix> weights, std::optional<Vector> bias,
+              std::optional<int> plus, std::optional<Activation> activation);
   void turns(int out, Vector frequencies, float amplitude);
   void rotary(int out, View x, View turns, int head_size);
   // `bias` has, for each head, an odd number of entries that are centred on the distance 0.
   void attention(int out, View q, int layer, float scale, Sees sees, std::optional<int> window,
                  std::vector<Vector> bias);
-  void activation(int out, View x, std::optional<View> factor, Activation kind);
   void add(int out, View a, View b);
   void scale(int out, View x, float factor);
   void select_rows(int out, View x);
@@ -74,6 +74,7 @@ class Program {
   const std::shared_ptr<KvCache> cache_;
   std::vector<Buffer> buffers_;
   std::vector<Operation> operations_;
+  std::vector<const Matrix*> matrices_;  // in the order of their use
   int token_limit_ = kMaxSize, position_limit_ = kMaxSize;
 };
 

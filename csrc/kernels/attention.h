@@ -87,7 +87,8 @@ class Attention {
   static void prefetch(Product<Format>& p, const Word* upcoming, int rows) {
     p.upcoming = reinterpret_cast<const char*>(upcoming);
     const int vectors = rows <= kThinRows ? kWideVectors : kPanelVectors;
-    p.upcoming_stride = least(vectors * kLanes, p.step_stride) * sizeof(Word) / row_tiles(rows);
+    p.upcoming_stride =
+        least(vectors * kLanes, p.step_stride) * sizeof(Word) / row_tiles<Format>(rows);
   }
 
   void score(int page, int upcoming, int row, int rows) {

@@ -1,17 +1,35 @@
-// AVX2 with FMA.
+// AVX2, with FMA and F16C.
 #include <immintrin.h>
 
-#include "kernels/kernels.h"
+#define UMBEL_VECTOR_BYTES 32
+#include "kernels/types.h"
 
 namespace umbel {
 namespace {
 
-using Floats = float __attribute__((vector_size(32)));
-
 // 12 sums, 2 weights, an input and the bfloat16 mask are all 16 registers.
 constexpr int kTileRows = 6, kPanelVectors = 2;
 
-inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+UMBEL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+UMBEL_INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+
+UMBEL_INLINE Floats widen_float16(const void* halves) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(halves)));
+}
+
+UMBEL_INLINE Words look_up(const void* table, Words indices) {
+  const __m128i bytes = _mm_loadu_si128(static_cast<const __m128i*>(table));
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), (__m256i)indices);
+}
+
+UMBEL_INLINE Ints add_pairs(Words a, Words b, Ints sum) {
+  sum = (Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+  asm("" : "+x"(sum));  // or the compiler regroups the sums, and spills the products
+  return sum;
+}
+
+using IntegerDot = PairDot<add_pairs>;
 
 }  // namespace
 }  // namespace umbel

@@ -1,4 +1,4 @@
-// AVX-512 without bfloat16 instructions: weights are widened to float32.
+// AVX-512 with no dot products.
 #include "kernels/avx512.h"
 #include "kernels/table.h"
 

@@ -1,19 +1,7 @@
-// AVX-512 with the bfloat16 dot product.
-#include "kernels/avx512.h"
-#include "kernels/vector.h"
-
+// AVX-512 with the dot products of bytes and of bfloat16s.
+#define UMBEL_HAS_VNNI
 #define UMBEL_HAS_BFLOAT16_DOT
-
-namespace umbel {
-namespace {
-
-inline Floats dot_add(Words a, Words b, Floats c) {
-  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
-}
-
-}  // namespace
-}  // namespace umbel
-
+#include "kernels/avx512.h"
 #include "kernels/table.h"
 
 constexpr umbel::Kernels umbel::kAvx512Bf16 = make_kernels("avx512bf16");

@@ -1,15 +1,41 @@
-// Any CPU: the compiler maps 128-bit vectors onto SSE2, NEON or scalars.
-#include "kernels/kernels.h"
+// Any CPU: the compiler maps 128-bit vectors onto what it has.
+#define UMBEL_VECTOR_BYTES 16
+#include "kernels/halves.h"
+#include "kernels/types.h"
 
 namespace umbel {
 namespace {
 
-using Floats = float __attribute__((vector_size(16)));
-
 // 8 sums, 2 weights, an input and a product fit in SSE2's 16 registers.
 constexpr int kTileRows = 4, kPanelVectors = 2;
 
-inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+UMBEL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+UMBEL_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
+UMBEL_INLINE Floats widen_float16(const void* halves) {
+  uint16_t lanes[4];
+  memcpy(lanes, halves, sizeof lanes);
+  const Words bits = {lanes[0], lanes[1], lanes[2], lanes[3]};
+  const Words size = (bits & 0x7fff) << 13;
+  const Words finite = (Words)((Floats)size * 0x1p112f);
+  return (Floats)((size >= 0x0f800000 ? size | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+}
+
+inline Words look_up(const void* table, Words indices) {
+  uint8_t bytes[16];
+  memcpy(bytes, &indices, sizeof bytes);
+  for (uint8_t& byte : bytes) byte = static_cast<const uint8_t*>(table)[byte];
+  memcpy(&indices, bytes, sizeof bytes);
+  return indices;
+}
+
+UMBEL_INLINE Ints add_pairs(Words input, Words weights, Ints sum) {
+  const Ints low = ((Ints)(input << 16) >> 16) * (Ints)(weights & 0xffff);
+  return (Ints)((Words)sum + (Words)(low + ((Ints)input >> 16) * (Ints)(weights >> 16)));
+}
+
+using IntegerDot = PairDot<add_pairs>;
 
 }  // namespace
 }  // namespace umbel

@@ -10,25 +10,49 @@
 
 namespace umbel {
 
-enum class Dtype { kFloat32, kBfloat16 };
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
 enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
 
 // Weights, keys and values are stored in words. A word holds what one output column needs for one
 // step of a sum: a float32, or the bfloat16s of two consecutive terms, the earlier in the low half.
+// The words of a vector of float16s hold all its columns' first terms, and then their second.
 using Word = uint32_t;
+
+// A quantised step is two groups of terms: a word with their bfloat16 scales, then their integers.
+// Byte b of word w is term 4w + b. With 4 bits, its halves index kLevels for 8w + b and 8w + 4 + b.
+constexpr int kGroup = 32;
+// Spaced as bell-shaped weights are. The first is for a group's largest, whatever its sign.
+constexpr int8_t kLevels[16] = {-127, -103, -82, -65, -50, -36, -23, -11,
+                                0,    12,   25,  38,  53,  70,  89,  112};
 
 constexpr int kPageSize = 32;  // tokens in a KV page
 constexpr int kMaxLanes = 16;  // floats in the widest vector
 constexpr int kMaxBlock = 64;  // columns in the widest block of a matrix
+constexpr int kMaxRows = 48;   // in a LinearTask
 
+// What becomes of a product y = x W' + bias.
+enum class Finish {
+  kKeep,
+  kAdd,       // y + plus
+  kActivate,  // activation(y)
+  kGate,      // activation(y) * the product of the next block
+};
+
+// One block of output columns, for a few rows.
 struct LinearTask {
   const void* input;    // [rows][input_stride], as `prepare` writes them
-  size_t input_stride;  // in elements
-  const Word* weights;  // [panels][steps][panel width]
-  const float* bias;    // [columns]
+  size_t input_stride;  // in bytes
+  const Word* weights;  // [panels][words][panel width]
+  const float* bias;    // [columns], or null
+  const float* plus;    // [rows][output_stride]
   float* output;        // [rows][output_stride]
   size_t output_stride;
-  int rows, steps, blocks;
+  int rows, steps;
+  Finish finish;
+  Activation activation;
+  // Weights to prefetch meanwhile: as many bytes as the task has itself, over `sharers`.
+  const char* upcoming;
+  int sharers;
 };
 
 // A token whose queries attend to the positions [first, end) of a sequence.
@@ -65,29 +89,33 @@ struct ProductKernels {
   // Writes a row as `linear` reads it, padded with zeros to a whole step.
   void (*prepare)(const float* row, int width, void* prepared);
   void (*linear)(const LinearTask&);
-  void (*attend)(const AttentionTask&);
-  int input_bytes;  // of one prepared element
+  int terms, words;   // in a step
+  int step_bytes;     // of a prepared row
+  bool takes_floats;  // a row of whole steps needs no preparing
 };
 
 struct Kernels {
   const char* name;
+  int lanes;                   // columns in a vector
   int panel;                   // columns that are stored together
   int block;                   // columns that `linear` computes together: a whole number of panels
-  ProductKernels products[2];  // by Dtype
+  int weight_offset;           // added to each 8-bit weight, for a dot product that has no sign
+  ProductKernels products[5];  // by Dtype
+  void (*attend[2])(const AttentionTask&);  // by Dtype: float32 or bfloat16
   // LayerNorm if `centre`, else RMSNorm. `bias` may be null.
   void (*norm)(const float* x, const float* gain, const float* bias, float* out, int width,
                float epsilon, bool centre);
   // Turns the pairs (i, i + pairs) of one head by `turns`: [cosines | sines].
   void (*rotate)(const float* x, const float* turns, float* out, int head_size, int pairs);
-  // activation(x) * factor. `factor` may be null.
-  void (*activate)(Activation, const float* x, const float* factor, float* out, int width);
   void (*add)(const float* a, const float* b, float* out, int width);
   void (*scale)(const float* x, float factor, float* out, int width);
   float (*maximum)(const float* x, int width);  // ignores NaN
+  // The first index from `start` on with x >= bar, or `width`.
+  int (*find)(const float* x, float bar, int start, int width);
   // out = exp((x - shift) * scale). Returns the sum.
   double (*exponentiate)(const float* x, float shift, float scale, float* out, int width);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kNeon, kNeonDot;
 
 }  // namespace umbel

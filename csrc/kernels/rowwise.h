@@ -32,44 +32,6 @@ void rotate(const float* x, const float* turns, float* out, int head_size, int p
   for (int i = 2 * pairs; i < head_size; i++) out[i] = x[i];
 }
 
-UMBEL_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
-
-UMBEL_INLINE Floats sigmoid(Floats x) {
-  const Floats small = exponential(-magnitude(x));
-  return select(x < 0.f, small, splat(1)) / (1.f + small);
-}
-
-// By Abramowitz and Stegun's formula 7.1.26 for erf: absolute error under 1.5e-7.
-UMBEL_INLINE Floats normal_cdf(Floats x) {
-  constexpr float kCoefficients[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-  const Floats z = magnitude(x) * 0.707106781f;
-  const Floats t = 1.f / multiply_add(z, splat(0.3275911f), splat(1));
-  Floats series = splat(1.061405429f);
-  for (float coefficient : kCoefficients) series = multiply_add(series, t, splat(coefficient));
-  const Floats tail = 0.5f * series * t * exponential(-z * z);
-  return select(x < 0.f, tail, 1.f - tail);
-}
-
-void activate(Activation activation, const float* x, const float* factor, float* out, int width) {
-  auto apply = [&](auto function) {
-    for_vectors(width, [&](int i, int n) {
-      const Floats y = function(load(x + i, n));
-      store(out + i, factor ? y * load(factor + i, n) : y, n);
-    });
-  };
-  switch (activation) {
-    case Activation::kSilu:
-      return apply([](Floats v) { return v * sigmoid(v); });
-    case Activation::kGelu:
-      return apply([](Floats v) { return v * normal_cdf(v); });
-    case Activation::kGeluTanh:  // (1 + tanh u) / 2 = sigmoid(2u)
-      return apply(
-          [](Floats v) { return v * sigmoid(1.595769122f * (v + 0.044715f * v * v * v)); });
-    case Activation::kRelu:
-      return apply([](Floats v) { return larger(Floats{}, v); });
-  }
-}
-
 void add(const float* a, const float* b, float* out, int width) {
   for_vectors(width, [&](int i, int n) { store(out + i, load(a + i, n) + load(b + i, n), n); });
 }
@@ -80,8 +42,24 @@ void scale(const float* x, float factor, float* out, int width) {
 
 float maximum(const float* x, int width) {
   Floats top = splat(-kInfinity);
+  for (; width >= 4 * kLanes; width -= 4 * kLanes, x += 4 * kLanes) {  // a shorter chain
+    const auto at = [&](int v) { return larger(load(x + v * kLanes), splat(-kInfinity)); };
+    top = larger(larger(larger(at(0), at(1)), larger(at(2), at(3))), top);
+  }
   for_vectors(width, [&](int i, int n) { top = larger(load(x + i, n, -kInfinity), top); });
   return max_lanes(top);
+}
+
+int find(const float* x, float bar, int start, int width) {
+  constexpr int kRun = 4 * kLanes;
+  for (; start + kRun <= width; start += kRun) {
+    Ints found{};
+    UMBEL_UNROLL
+    for (int i = 0; i < kRun; i += kLanes) found |= load(x + start + i) >= bar;
+    if (any(found)) break;
+  }
+  while (start < width && !(x[start] >= bar)) start++;
+  return start;
 }
 
 double exponentiate(const float* x, float shift, float scale, float* out, int width) {

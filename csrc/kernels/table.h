@@ -8,14 +8,31 @@
 namespace umbel {
 namespace {
 
+template <class Format, int Bytes = sizeof(typename Format::Input)>
+constexpr ProductKernels kFloating = {prepare<Format>,        linear<Format>,
+                                      Format::kTerms,         1,
+                                      Format::kTerms * Bytes, Bytes == sizeof(float)};
+
 template <class Format>
-constexpr ProductKernels kProducts = {prepare<Format>, linear<Format>, attend<Format>,
-                                      sizeof(typename Format::Input)};
+constexpr ProductKernels kInteger = {quantise_row,   linear<Format>,         Format::kTerms,
+                                     Format::kWords, 2 * sizeof(InputGroup), false};
 
 constexpr Kernels make_kernels(const char* name) {
-  return {name,  kPanel,  kBlock,      {kProducts<Float32>, kProducts<Bfloat16>},
-          norm,  rotate,  activate,    add,
-          scale, maximum, exponentiate};
+  return {name,
+          kLanes,
+          kPanel,
+          kBlock,
+          IntegerDot::kWeightOffset,
+          {kFloating<Float32>, kFloating<Bfloat16>, kFloating<Float16>, kInteger<Quantised<8>>,
+           kInteger<Quantised<4>>},
+          {attend<Float32>, attend<Bfloat16>},
+          norm,
+          rotate,
+          add,
+          scale,
+          maximum,
+          find,
+          exponentiate};
 }
 
 }  // namespace

@@ -4,7 +4,6 @@
 // the order of its terms. No tile shape changes that chain: a row has the same bits in any batch.
 #pragma once
 
-#include "kernels/bfloat16.h"
 #include "kernels/vector.h"
 
 namespace umbel {
@@ -13,8 +12,8 @@ namespace {
 // A format says how a word of weights meets the inputs: in `kParts` multiplications.
 struct Float32 {
   using Input = float;
-  static constexpr int kTerms = 1, kParts = 1;
-  static UMBEL_INLINE Input narrow(float value) { return value; }
+  static constexpr int kTerms = 1, kParts = 1, kWords = 1, kRows = kTileRows;
+  static UMBEL_INLINE void narrow(Floats values, Input* to, int count) { store(to, values, count); }
   static UMBEL_INLINE Floats weights(const Word* words, int) { return load(words); }
   static UMBEL_INLINE Floats input(const Input* terms, int part) { return splat(terms[part]); }
   static UMBEL_INLINE Floats accumulate(Floats input, Floats weights, Floats sum) {
@@ -26,7 +25,10 @@ struct Float32 {
 struct Bfloat16 : Float32 {
   using Input = uint16_t __attribute__((may_alias));
   static constexpr int kTerms = 2, kParts = 1;
-  static UMBEL_INLINE Input narrow(float value) { return to_bfloat16(value); }
+  static UMBEL_INLINE void narrow(Floats values, Input* to, int count) {
+    const auto halves = narrow_bfloat16(values);
+    memcpy(to, &halves, count * sizeof(Input));
+  }
   static UMBEL_INLINE Floats input(const Input* terms, int) {
     return (Floats)(load<Word>(terms) + Words{});
   }
@@ -43,6 +45,13 @@ struct Bfloat16 : Float32 {
 };
 #endif
 
+struct Float16 : Float32 {
+  static constexpr int kTerms = 2, kParts = 2;
+  static UMBEL_INLINE Floats weights(const Word* words, int part) {
+    return widen_float16(words + part * kLanes / 2);
+  }
+};
+
 template <class Format>
 constexpr int steps_for(int terms) {
   return (terms + Format::kTerms - 1) / Format::kTerms;
@@ -51,7 +60,7 @@ constexpr int steps_for(int terms) {
 template <class Format>
 UMBEL_INLINE void prepare(const float* row, int width, void* prepared) {
   auto* terms = static_cast<typename Format::Input*>(prepared);
-  for (int i = 0; i < width; i++) terms[i] = Format::narrow(row[i]);
+  for_vectors(width, [&](int i, int n) { Format::narrow(load(row + i, n), terms + i, n); });
   if (width % Format::kTerms) terms[width] = 0;
 }
 
@@ -60,7 +69,7 @@ template <class Format>
 struct Product {
   const typename Format::Input* input;  // [rows][input_stride]
   size_t input_stride;
-  const Word* weights;  // [panels][steps][step_stride]
+  const Word* weights;  // [panels][steps][words][step_stride]
   size_t panel_stride, step_stride;
   const float* initial;  // [rows][initial_stride]; null for zeros
   size_t initial_stride;
@@ -68,7 +77,7 @@ struct Product {
   size_t output_stride;
   int steps;
   const char* upcoming;    // memory to prefetch meanwhile
-  size_t upcoming_stride;  // bytes of it for each step of each tile
+  size_t upcoming_stride;  // bytes of it for each word of each tile
 };
 
 // Makes the compiler forget what it knows of a pointer.
@@ -82,16 +91,22 @@ constexpr int kPanel = kPanelVectors * kLanes;
 // A tile of so few rows takes this many vectors, to have enough sums in flight.
 constexpr int kThinRows = 2, kWideVectors = 4;
 
-template <class Format, int Rows, int Vectors>
-void tile(Product<Format>& p, int row, int vector) {
-  const auto* input = p.input + row * p.input_stride;
-  const Word* weights = p.weights + vector / kPanelVectors * p.panel_stride;
-  weights += vector % kPanelVectors * kLanes;
-  const size_t input_stride = p.input_stride, panel_stride = p.panel_stride;
-  const size_t step_stride = p.step_stride, upcoming_stride = p.upcoming_stride;
-  const char* upcoming = p.upcoming;
+// Where a vector of columns starts.
+UMBEL_INLINE size_t vector_offset(int vector, size_t panel_stride) {
+  return vector / kPanelVectors * panel_stride + vector % kPanelVectors * kLanes;
+}
 
-  Floats sums[Rows][Vectors];
+template <int Vectors>
+UMBEL_INLINE void prefetch_words(const char* upcoming) {
+  UMBEL_UNROLL
+  for (size_t line = 0; line < Vectors * sizeof(Floats); line += 64) {
+    __builtin_prefetch(upcoming + line);
+  }
+}
+
+template <class Format, int Rows, int Vectors>
+UMBEL_INLINE void begin_sums(const Product<Format>& p, int row, int vector,
+                             Floats (&sums)[Rows][Vectors]) {
   UMBEL_UNROLL
   for (int r = 0; r < Rows; r++) {
     UMBEL_UNROLL
@@ -100,11 +115,32 @@ void tile(Product<Format>& p, int row, int vector) {
       sums[r][v] = p.initial ? load(p.initial + at) : Floats{};
     }
   }
-  for (int step = p.steps; step > 0; step--) {
+}
+
+template <class Format, int Rows, int Vectors>
+UMBEL_INLINE void store_sums(const Product<Format>& p, int row, int vector,
+                             const Floats (&sums)[Rows][Vectors]) {
+  float* output = p.output + row * p.output_stride + vector * kLanes;
+  const size_t output_stride = p.output_stride;
+  UMBEL_UNROLL
+  for (int r = 0; r < Rows; r++) {
     UMBEL_UNROLL
-    for (size_t line = 0; line < Vectors * sizeof(Floats); line += 64) {
-      __builtin_prefetch(upcoming + line);
-    }
+    for (int v = 0; v < Vectors; v++) store(output + r * output_stride + v * kLanes, sums[r][v]);
+  }
+}
+
+template <int Rows, int Vectors, class Format>
+void tile(Product<Format>& p, int row, int vector) {
+  const auto* input = p.input + row * p.input_stride;
+  const Word* weights = p.weights + vector_offset(vector, p.panel_stride);
+  const size_t input_stride = p.input_stride, panel_stride = p.panel_stride;
+  const size_t step_stride = p.step_stride, upcoming_stride = p.upcoming_stride;
+  const char* upcoming = p.upcoming;
+
+  Floats sums[Rows][Vectors];
+  begin_sums(p, row, vector, sums);
+  for (int step = p.steps; step > 0; step--) {
+    prefetch_words<Vectors>(upcoming);
     UMBEL_UNROLL
     for (int part = 0; part < Format::kParts; part++) {
       // Left to itself, the compiler keeps each word for its second half and a pointer for each
@@ -114,8 +150,7 @@ void tile(Product<Format>& p, int row, int vector) {
       Floats columns[Vectors];
       UMBEL_UNROLL
       for (int v = 0; v < Vectors; v++) {
-        const size_t at = v / kPanelVectors * panel_stride + v % kPanelVectors * kLanes;
-        columns[v] = Format::weights(weights + at, part);
+        columns[v] = Format::weights(weights + vector_offset(v, panel_stride), part);
       }
       UMBEL_UNROLL
       for (int r = 0; r < Rows; r++) {
@@ -131,41 +166,45 @@ void tile(Product<Format>& p, int row, int vector) {
     upcoming += upcoming_stride;
   }
   p.upcoming = upcoming;
-  float* output = p.output + row * p.output_stride + vector * kLanes;
-  const size_t output_stride = p.output_stride;
-  UMBEL_UNROLL
-  for (int r = 0; r < Rows; r++) {
-    UMBEL_UNROLL
-    for (int v = 0; v < Vectors; v++) store(output + r * output_stride + v * kLanes, sums[r][v]);
-  }
+  store_sums(p, row, vector, sums);
 }
 
 // Picks the tile for `rows`, which is known only at run time.
 template <class Format, int Vectors, int Rows>
 UMBEL_INLINE void tile_of(Product<Format>& p, int rows, int row, int vector) {
-  if (rows == Rows) return tile<Format, Rows, Vectors>(p, row, vector);
+  if (rows == Rows) return tile<Rows, Vectors>(p, row, vector);
   if constexpr (Rows > 1) tile_of<Format, Vectors, Rows - 1>(p, rows, row, vector);
 }
 
-constexpr int row_tiles(int rows) { return (rows + kTileRows - 1) / kTileRows; }
+template <class Format>
+constexpr int row_tiles(int rows) {
+  return (rows + Format::kRows - 1) / Format::kRows;
+}
 
 // One strip of columns for all rows, in tiles of even height: 16 rows are 6 + 5 + 5.
 template <class Format, int Vectors>
 UMBEL_INLINE void strip(Product<Format>& p, int rows, int vector) {
-  const int tiles = row_tiles(rows), height = rows / tiles, taller = rows % tiles;
+  const int tiles = row_tiles<Format>(rows), height = rows / tiles, taller = rows % tiles;
   for (int i = 0, row = 0; i < tiles; i++) {
-    tile_of<Format, Vectors, kTileRows>(p, height + (i < taller), row, vector);
+    tile_of<Format, Vectors, Format::kRows>(p, height + (i < taller), row, vector);
     row += height + (i < taller);
   }
 }
 
+// As many vectors as make whole panels. Returns their number.
 template <class Format>
-void multiply(Product<Format> p, int rows, int vectors) {
+UMBEL_INLINE int multiply_panels(Product<Format>& p, int rows, int vectors) {
   int v = 0;
   for (; rows <= kThinRows && v + kWideVectors <= vectors; v += kWideVectors) {
     tile_of<Format, kWideVectors, kThinRows>(p, rows, 0, v);
   }
   for (; v + kPanelVectors <= vectors; v += kPanelVectors) strip<Format, kPanelVectors>(p, rows, v);
+  return v;
+}
+
+template <class Format>
+void multiply(Product<Format>& p, int rows, int vectors) {
+  int v = multiply_panels(p, rows, vectors);
   for (; v + 2 <= vectors; v += 2) strip<Format, 2>(p, rows, v);
   if (v < vectors) strip<Format, 1>(p, rows, v);
 }

@@ -1,18 +1,12 @@
-// Arithmetic on `Floats`, which the including instruction set has defined with `multiply_add`.
+// Arithmetic on the vectors that the including instruction set has defined.
 #pragma once
 
 #include <cstring>
 
-#include "kernels/kernels.h"
-
-#define UMBEL_INLINE inline __attribute__((always_inline))
-#define UMBEL_UNROLL _Pragma("GCC unroll 16")
+#include "kernels/types.h"
 
 namespace umbel {
 namespace {
-
-using Words = Word __attribute__((vector_size(sizeof(Floats))));
-using Ints = int32_t __attribute__((vector_size(sizeof(Floats))));
 
 constexpr int kLanes = sizeof(Floats) / sizeof(float);
 constexpr float kInfinity = __builtin_inff();
@@ -52,6 +46,8 @@ UMBEL_INLINE void for_vectors(int width, Visit visit) {
 }
 
 UMBEL_INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
+
+UMBEL_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
 // `b` where either is NaN.
 UMBEL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }

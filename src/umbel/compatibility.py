@@ -61,6 +61,8 @@ def _conflicts(method: str, options: Options) -> Iterator[str]:
         )
     if method == "score" and "eos_token_id" in used and not options.end:
         yield "score uses eos_token_id only with end=True."
+    if method != "generate" and options.speculate not in (0, "auto"):
+        yield f"{method} has no use for speculate={options.speculate}, which is for generate."
     if method == "perplexity" and options.context_length == 1:
         yield "perplexity needs a context_length of at least 2."
     constraints = [name for name in used if name in CONSTRAINTS]

@@ -93,6 +93,7 @@ class Limits(NamedTuple):
     page_size: int  # tokens in a page
     page_count: int
     batch_rows: int  # rows in one batch, which also bounds the logits held at once
+    free_rows: int = 1  # a batch of so many takes little longer than a batch of one
 
 
 class Runner(Protocol):
@@ -155,6 +156,12 @@ class Tree(Protocol):
 
     def ask(self, branch: Branch, queries: Sequence[Query]) -> None:
         """Open a question on a branch: at least one query, in order of position."""
+
+    def capacity(self, branch: Branch) -> int:
+        """The most tokens that a question on the branch may reach."""
+
+    def spare_rows(self, branch: Branch) -> int:
+        """How many more tokens the branch could bring to the next step at little cost."""
 
 
 Result = TypeVar("Result")

@@ -14,6 +14,11 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture(params=["float32", "bfloat16", "float16"])
+def float_dtype(request):
+    return request.param
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

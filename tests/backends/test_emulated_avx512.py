@@ -23,7 +23,7 @@ name = "umbel.backends.native._kernels"
 spec = importlib.util.spec_from_file_location(name, sys.argv[1])
 sys.modules[name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[name])
-assert sys.modules[name].instruction_sets()[:2] == ["avx512bf16", "avx512"]
+assert sys.modules[name].instruction_sets()[:3] == ["avx512bf16", "avx512vnni", "avx512"]
 sys.exit(pytest.main(["-q", "-k", "avx512 and not emulated", "tests/backends"]))
 """
 
@@ -46,7 +46,7 @@ def test_the_kernel_tests_pass(build):
     assert " passed" in run(sys.executable, "-c", RUN_TESTS, next(build.glob("_kernels*.so")))
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512", "avx512bf16"])
+@pytest.mark.parametrize("isa", ["avx2", "avx512", "avx512vnni", "avx512bf16"])
 def test_wide_code_cannot_leak_to_a_narrow_cpu(build, isa):
     """The linker could substitute any exported function for its baseline twin."""
     symbols = run("nm", "--extern-only", "--defined-only", next(build.rglob(f"isa_{isa}.cpp.o")))

@@ -20,6 +20,11 @@ OPTIONS = {
 }
 
 
+@pytest.fixture(params=["float32", "bfloat16", "float16", "int8", "int4"])
+def dtype(request):
+    return request.param
+
+
 @pytest.fixture
 def load(llama_folder, isa, dtype, monkeypatch):
     monkeypatch.setenv("UMBEL_ISA", isa)
@@ -28,7 +33,7 @@ def load(llama_folder, isa, dtype, monkeypatch):
 
 @pytest.fixture
 def expected(load):
-    return load(threads=1).generate(PROMPT, **OPTIONS).completions
+    return load(threads=1).generate(PROMPT, speculate=0, **OPTIONS).completions
 
 
 def among_others(lm):
@@ -90,6 +95,20 @@ def test_beams(load, method):
     cramped = load(threads=3, cache_memory=lm.info.cache_bytes // lm.info.cache_tokens * 32 * 5)
     Spy(cramped, batch_rows=40)
     assert cramped.beam_search([PROMPT, [5] * 60], **options)[0].completions == alone
+
+
+def test_guessing_ahead(load):
+    options = {
+        "max_tokens": 60,
+        "ignore_eos": True,
+        "logit_bias": {5: 30, 6: 30, 7: 30},
+        "top_p": 0.9,
+        "seed": 0,
+    }
+    expected = load().generate(PROMPT, speculate=0, **options).completions
+    spy = Spy(lm := load())
+    assert lm.generate(PROMPT, speculate=7, **options).completions == expected
+    assert len(spy.rows) < 60
 
 
 def test_other_threads(load, expected):

@@ -15,22 +15,23 @@ WIDTHS = [1, 3, 16, 17, 100, 577]
     ("inputs", "outputs"), [(1, 1), (2, 64), (3, 5), (31, 33), (64, 65), (129, 257), (577, 191)]
 )
 @pytest.mark.parametrize("bias", [False, True])
-def test_linear_is_right_and_the_same_for_any_rows(isa, dtype, rng, inputs, outputs, bias):
-    x = rounded(rng.normal(size=(29, inputs)), dtype)
-    weights = rounded(rng.normal(size=(outputs, inputs)), dtype)
+def test_linear_is_right_and_the_same_for_any_rows(isa, float_dtype, rng, inputs, outputs, bias):
+    x = rounded(rng.normal(size=(29, inputs)), float_dtype)
+    weights = rounded(rng.normal(size=(outputs, inputs)), float_dtype)
     offsets = np.float32(rng.normal(size=outputs)) * bias
-    rig = Rig(isa, {"x": x, "w": weights} | ({"w.bias": offsets} if bias else {}), dtype)
+    rig = Rig(isa, {"x": x, "w": weights} | ({"w.bias": offsets} if bias else {}), float_dtype)
     y = rig.ops.linear(rig.ops.embed_tokens("x"), "w")
     whole = rig.rows(y, range(29))
     assert_allclose(whole, np.float64(x) @ weights.T + offsets, rtol=0, atol=2e-7 * inputs + 5e-7)
     for rows in range(1, 15):
         assert_array_equal(rig.rows(y, range(3, 3 + rows)), whole[3 : 3 + rows])
+    assert_array_equal(rig.rows(y, [*range(29)] * 4), np.tile(whole, (4, 1)))
 
 
-def test_stacked_linears_keep_their_own_columns_and_biases(isa, dtype, rng):
+def test_stacked_linears_keep_their_own_columns_and_biases(isa, float_dtype, rng):
     shapes = {"x": (5, 7), "a": (3, 7), "b": (70, 7), "b.bias": (70,)}
-    arrays = {name: rounded(rng.normal(size=shape), dtype) for name, shape in shapes.items()}
-    rig = Rig(isa, arrays, dtype)
+    arrays = {name: rounded(rng.normal(size=shape), float_dtype) for name, shape in shapes.items()}
+    rig = Rig(isa, arrays, float_dtype)
     a, b = rig.ops.linears(rig.ops.embed_tokens("x"), "a", "b")
     twice_a, twice_b = rig.ops.add(a, a), rig.ops.add(b, b)
     x = arrays["x"]
@@ -39,18 +40,41 @@ def test_stacked_linears_keep_their_own_columns_and_biases(isa, dtype, rng):
     assert_allclose(rig.rows(twice_b, range(5)) / 2, expected, atol=1e-5)
 
 
-def test_a_nan_stays_in_its_row(isa, dtype, rng):
-    x = rounded(rng.normal(size=(3, 5)), dtype)
+@pytest.mark.parametrize("rows", [1, 50])
+def test_a_linear_adds_to_the_residual(isa, float_dtype, rng, rows):
+    shapes = {"x": (rows, 7), "plus": (rows, 70), "w": (70, 7)}
+    arrays = {name: rounded(rng.normal(size=shape), float_dtype) for name, shape in shapes.items()}
+    rig = Rig(isa, arrays, float_dtype)
+    y = rig.ops.linear(rig.ops.embed_tokens("x"), "w", plus=rig.ops.embed_tokens("plus"))
+    assert_allclose(
+        rig.rows(y, range(rows)), arrays["x"] @ arrays["w"].T + arrays["plus"], atol=1e-5
+    )
+
+
+def test_every_float16_is_widened_exactly(isa):
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    rig = Rig(
+        isa,
+        {"one": np.ones((1, 1), np.float32), "w": values[:, None], "row": values[None]},
+        "float16",
+    )
+    product, row = rig.ops.linear(rig.ops.embed_tokens("one"), "w"), rig.ops.embed_tokens("row")
+    assert_array_equal(rig.rows(product, [0])[0], values)
+    assert_array_equal(rig.rows(row, [0])[0], values)
+
+
+def test_a_nan_stays_in_its_row(isa, float_dtype, rng):
+    x = rounded(rng.normal(size=(3, 5)), float_dtype)
     x[1] = np.nan
-    rig = Rig(isa, {"x": x, "w": np.ones((9, 5), np.float32)}, dtype)
+    rig = Rig(isa, {"x": x, "w": np.ones((9, 5), np.float32)}, float_dtype)
     y = rig.rows(rig.ops.linear(rig.ops.embed_tokens("x"), "w"), range(3))
     assert np.isnan(y).any(axis=1).tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-def test_embeddings_sums_and_selection(isa, dtype, rng, width):
-    tokens, positions = (rounded(rng.normal(size=(n, width)), dtype) for n in (131, 70))
-    rig = Rig(isa, {"tokens": tokens, "positions": positions}, dtype)
+def test_embeddings_sums_and_selection(isa, float_dtype, rng, width):
+    tokens, positions = (rounded(rng.normal(size=(n, width)), float_dtype) for n in (131, 70))
+    rig = Rig(isa, {"tokens": tokens, "positions": positions}, float_dtype)
     total = rig.ops.add(rig.ops.embed_tokens("tokens"), rig.ops.embed_positions("positions"))
     spans = [([130, 0, 64], 67, [0, 1, 2]), ([17], 0, [3])]
     picked = rig.run(rig.ops.select_rows(total), spans, selected=[3, 0, 2])
@@ -95,11 +119,12 @@ ACTIVATIONS = {
 def test_activations(isa, rng, kind, width):
     x = np.float32(rng.normal(size=(20, width)) * 3)
     x[:8, 0] = [0, 87.5, -87.5, 1e4, -1e4, 1e30, -1e30, np.nan]
-    factor = np.float32(rng.uniform(-1, 1, x.shape))
-    rig = Rig(isa, {"x": x, "factor": factor})
+    x[7] = np.nan
+    factor = np.float32(rng.uniform(-1, 1, width))
+    same = np.eye(width, dtype=np.float32)
+    rig = Rig(isa, {"x": x, "same": same, "up": 0 * same, "up.bias": factor})
     inputs = rig.ops.embed_tokens("x")
-    plain = rig.ops.activation(inputs, kind)
-    gated = rig.ops.activation(inputs, kind, rig.ops.embed_tokens("factor"))
+    plain, gated = rig.ops.expand(inputs, kind, "same"), rig.ops.expand(inputs, kind, "up", "same")
     expected = ACTIVATIONS[kind](np.float64(x))
     assert_allclose(rig.rows(plain, range(20)), expected, rtol=1e-6, atol=1e-6)
     assert_allclose(rig.rows(gated, range(20)), expected * factor, rtol=1e-6, atol=1e-6)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from umbel.backends.native import _kernels
-from umbel.backends.native.packing import PackedWeights, storage_dtype
+from umbel.backends.native.packing import PackedWeights, cache_dtype
 from umbel.backends.native.recorder import Recorder
 from umbel.model.precision import convert
 from umbel.model.weights import Tensor
@@ -21,7 +21,7 @@ class Rig:
 
     def __init__(self, isa, arrays, dtype="float32", threads=2, kv=(1, 1), pages=64):
         cpu = _kernels.Cpu(isa, threads)
-        layout = _kernels.KvLayout(2, *kv, storage_dtype(dtype))
+        layout = _kernels.KvLayout(2, *kv, cache_dtype(dtype))
         self.program = _kernels.Program(cpu, _kernels.KvCache(layout, pages))
         weights = {
             name: Tensor(a.shape, "float32", lambda start, stop, a=a: a[start:stop])

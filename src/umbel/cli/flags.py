@@ -55,7 +55,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "seed": (int, "N"),
     "eos_token_id": (int, "ID"),
     "bos_token_id": (int, "ID"),
-    "speculate": (_value, "0|auto"),
+    "speculate": (_value, "N|auto"),
     "early_stopping": (_value, "[true|false|never]"),
     "entmax": (float, "[ALPHA]"),
     "cache_memory": (str, "SIZE"),

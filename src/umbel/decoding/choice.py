@@ -24,6 +24,10 @@ class Choice:
         else:
             self.query = Query(position, self._draw, top=top, ranked=self._count)
 
+    def allows(self, token: int) -> bool:
+        mask = self._draw.allowed
+        return mask is None or bool(mask[token // 8] >> token % 8 & 1)
+
     def candidates(self, reading: Reading) -> list[Candidate]:
         """Empty if every token is banned."""
         check_finite(reading)

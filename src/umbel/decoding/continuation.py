@@ -40,6 +40,15 @@ class Continuation:
         twin.constraint = self.constraint and self.constraint.fork()
         return twin
 
+    def supposing(self, token: int) -> "Continuation":
+        """A stand-in with one more token: enough to set up a draw, and not to be accepted into."""
+        twin = copy(self)
+        twin.tokens = [*self.tokens, token]
+        if self.constraint:
+            twin.constraint = self.constraint.fork()
+            twin.constraint.push(token)
+        return twin
+
     def accept(self, token: int, logprob: float, top: Sequence[tuple[int, float]]) -> None:
         task = self.task
         self._before = len(self.tokens), len(self.text)

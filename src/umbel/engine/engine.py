@@ -7,7 +7,7 @@ from typing import Any
 
 from umbel.engine.leases import Leases
 from umbel.engine.pages import PagePool
-from umbel.engine.request import Question, Request
+from umbel.engine.request import Load, Question, Request
 from umbel.engine.scheduler import Plan, schedule
 from umbel.protocols import Answer, Batch, Method, Query, Runner, Span
 
@@ -18,6 +18,7 @@ class Engine:
         self.pool = PagePool(runner.limits.page_size, runner.limits.page_count)
         self.leases = Leases()
         self.running: list[Request] = []  # oldest first
+        self._load = Load(runner.limits.free_rows)
         self._waiting: dict[object, deque[Request]] = {}  # by call
 
     @property
@@ -26,7 +27,7 @@ class Engine:
 
     def add(self, method: Method[Any], future: Future[Any], call: object = None) -> None:
         """`call` is the same for the requests of one batch."""
-        request = Request(method, future, call or future, self.pool, self.leases)
+        request = Request(method, future, call or future, self.pool, self.leases, self._load)
         self._waiting.setdefault(request.call, deque()).append(request)
 
     def step(self) -> None:
@@ -35,6 +36,7 @@ class Engine:
         if not self.running:
             return
         plan = schedule(self.running, self.leases, self.pool, self.runner.limits.batch_rows)
+        self._load.branches = len(plan.work)
         try:
             self._run(plan)
         except Exception as error:

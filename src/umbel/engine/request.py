@@ -32,11 +32,25 @@ class Question:
         return self.queries[-1].position + 1
 
 
+@dataclass(slots=True)
+class Load:
+    """How full the last step was. The next is likely to be the same."""
+
+    free_rows: int
+    branches: int = 1
+
+
 class Request:
     """The `Tree` that a method sees. Its future stays pending, so cancellable, until the end."""
 
     def __init__(
-        self, method: Method[Any], future: Future[Any], call: object, pool: PagePool, leases: Leases
+        self,
+        method: Method[Any],
+        future: Future[Any],
+        call: object,
+        pool: PagePool,
+        leases: Leases,
+        load: Load,
     ) -> None:
         self.future = future
         self.call = call
@@ -44,6 +58,7 @@ class Request:
         self.branches: dict[PagedBranch, Question | None] = {}  # oldest first
         self._pool = pool
         self._leases = leases
+        self._load = load
         self._steps = method(self)
 
     def plant(
@@ -67,15 +82,24 @@ class Request:
 
     def ask(self, branch: Branch, queries: Sequence[Query]) -> None:
         question = Question(cast(PagedBranch, branch), queries)
-        capacity, source = self._pool.total * self._pool.page_size, question.branch.source
-        length = question.end + (source.page_count * self._pool.page_size if source else 0)
-        if length > capacity:
+        if (excess := question.end - self.capacity(branch)) > 0:
+            capacity = self._pool.total * self._pool.page_size
             raise CapacityError(
-                f"A sequence of {length} tokens does not fit in the KV cache, which holds "
-                f"{capacity}. Raise cache_memory, or use a shorter prompt or a lower max_tokens."
+                f"A sequence of {capacity + excess} tokens does not fit in the KV cache, which "
+                f"holds {capacity}. Raise cache_memory, or use a shorter prompt or a lower "
+                "max_tokens."
             )
         question.branch.seek(question.position)
         self.branches[question.branch] = question
+
+    def capacity(self, branch: Branch) -> int:
+        source = cast(PagedBranch, branch).source
+        return (self._pool.total - (source.page_count if source else 0)) * self._pool.page_size
+
+    def spare_rows(self, branch: Branch) -> int:
+        if not cast(PagedBranch, branch).use_cache:
+            return 0
+        return max(self._load.free_rows // max(self._load.branches, len(self.branches)) - 1, 0)
 
     def close_question(self, question: Question) -> Answer:
         branch = question.branch

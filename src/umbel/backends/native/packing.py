@@ -7,8 +7,17 @@ from numpy.typing import NDArray
 
 from umbel.backends.native import _kernels
 from umbel.model.architecture import PositionBias
-from umbel.model.precision import convert
+from umbel.model.precision import HELD_AS, convert
 from umbel.model.weights import Weights
+
+# Four bits in the head alone add more than half to a model's error. Positions are few, and are
+# never multiplied.
+_SENSITIVE = {
+    ("embedding", "int4"): "int8",
+    ("head", "int4"): "int8",
+    ("positions", "int4"): "float32",
+    ("positions", "int8"): "float32",
+}
 
 
 class PackedWeights:
@@ -20,8 +29,8 @@ class PackedWeights:
 
     @property
     def bytes(self) -> int:
-        size = 2 if self._dtype == "bfloat16" else 4
-        return size * sum(int(np.prod(tensor.shape)) for tensor in self._weights.values())
+        vectors = sum(t.shape[0] for t in self._weights.values() if len(t.shape) == 1)
+        return 4 * vectors + sum(matrix.bytes for matrix in self._matrices.values())
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._weights[name].shape
@@ -47,25 +56,27 @@ class PackedWeights:
         by_head: list[list[float]] = table[list(bias.buckets)].T.tolist()
         return by_head
 
-    def matrix(self, *names: str) -> _kernels.Matrix:
+    def matrix(self, *names: str, gated: bool = False) -> _kernels.Matrix:
         """The named matrices, stacked. A tied one is packed once."""
         if names not in self._matrices:
+            dtype = _SENSITIVE.get((names[0], self._dtype), self._dtype)
             outputs = sum(self.shape(name)[0] for name in names)
             inputs = self.shape(names[0])[1]
-            matrix = _kernels.Matrix(self._cpu, outputs, inputs, storage_dtype(self._dtype))
+            matrix = _kernels.Matrix(self._cpu, outputs, inputs, _kernels.Dtype[dtype], gated)
             offset = 0
             for name in names:
                 for start, rows in self._weights[name].slices():
-                    matrix.fill(offset + start, self._convert(rows))
+                    matrix.fill(offset + start, _handed_over(rows, dtype))
                 offset += self.shape(name)[0]
             self._matrices[names] = matrix
         return self._matrices[names]
 
-    def _convert(self, rows: NDArray[Any]) -> NDArray[Any]:
-        rounded = convert(rows, self._dtype)
-        return np.ascontiguousarray(convert(rounded, storage_dtype(self._dtype).name))
+
+def _handed_over(rows: NDArray[Any], dtype: str) -> NDArray[Any]:
+    rows = np.require(convert(rows, dtype if dtype in HELD_AS else "float32"), requirements="CA")
+    return rows.view(np.uint16) if rows.itemsize == 2 else rows
 
 
-def storage_dtype(dtype: str) -> _kernels.Dtype:
-    """float16 weights are stored, and computed, in float32."""
-    return _kernels.Dtype.bfloat16 if dtype == "bfloat16" else _kernels.Dtype.float32
+def cache_dtype(dtype: str) -> _kernels.Dtype:
+    """float16 weights are computed in float32."""
+    return _kernels.Dtype.float32 if dtype in ("float32", "float16") else _kernels.Dtype.bfloat16

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -51,22 +52,16 @@ class Recorder:
         return out
 
     def linear(self, x: Columns, name: str, plus: Columns | None = None) -> Columns:
-        y = self.linears(x, name)[0]
-        return self.add(y, plus) if plus else y
-
-    def expand(self, x: Columns, kind: Activation, up: str, gate: str | None = None) -> Columns:
-        if gate is None:
-            return self.activation(self.linear(x, up), kind)
-        gates, ups = self.linears(x, gate, up)
-        return self.activation(gates, kind, ups)
+        return self._product(x, [name], plus=plus)
 
     def linears(self, x: Columns, *names: str) -> list[Columns]:
+        out = self._product(x, names).buffer
         widths = [self._weights.shape(name)[0] for name in names]
-        out = self._new(sum(widths), x.buffer.selected).buffer
-        matrix, bias = self._weights.matrix(*names), self._weights.bias(*names)
-        self._program.linear(out.number, x.view, matrix, bias)
         ends = accumulate(widths)
         return [Columns(out, end - width, width) for end, width in zip(ends, widths, strict=True)]
+
+    def expand(self, x: Columns, kind: Activation, up: str, gate: str | None = None) -> Columns:
+        return self._product(x, [gate, up] if gate else [up], activation=_kernels.Activation[kind])
 
     def rotary(self, x: Columns, rotary: Rotary) -> Columns:
         if rotary not in self._turns:
@@ -89,12 +84,6 @@ class Recorder:
         )
         return out
 
-    def activation(self, x: Columns, kind: Activation, factor: Columns | None = None) -> Columns:
-        out = self._like(x)
-        factor_view = factor.view if factor else None
-        self._program.activation(out.buffer.number, x.view, factor_view, _kernels.Activation[kind])
-        return out
-
     def add(self, a: Columns, b: Columns) -> Columns:
         out = self._like(a)
         self._program.add(out.buffer.number, a.view, b.view)
@@ -108,6 +97,21 @@ class Recorder:
     def select_rows(self, x: Columns) -> Columns:
         out = self._new(x.width, selected=True)
         self._program.select_rows(out.buffer.number, x.view)
+        return out
+
+    def _product(
+        self,
+        x: Columns,
+        names: Sequence[str],
+        plus: Columns | None = None,
+        activation: _kernels.Activation | None = None,
+    ) -> Columns:
+        gated = activation is not None and len(names) == 2
+        width = sum(self._weights.shape(name)[0] for name in names[gated:])
+        out = self._new(width, x.buffer.selected)
+        matrix, bias = self._weights.matrix(*names, gated=gated), self._weights.bias(*names)
+        addend = plus.buffer.number if plus else None
+        self._program.linear(out.buffer.number, x.view, matrix, bias, addend, activation)
         return out
 
     def _embed(self, name: str, *, by_position: bool) -> Columns:

@@ -4,7 +4,7 @@ import numpy as np
 
 from umbel.backends.native import _kernels, host
 from umbel.backends.native.logits import NativeLogits
-from umbel.backends.native.packing import PackedWeights, storage_dtype
+from umbel.backends.native.packing import PackedWeights, cache_dtype
 from umbel.backends.native.recorder import Recorder
 from umbel.errors import OptionError
 from umbel.model.architecture import Architecture
@@ -14,6 +14,8 @@ from umbel.protocols import Batch, Limits
 
 # Enough for reading the weights to cost a few percent of a step; more only delays other streams.
 BATCH_ROWS = 256
+# Up to about so many, a step mostly waits for the weights to arrive from memory.
+FREE_ROWS = 8
 
 
 class NativeRunner:
@@ -29,10 +31,10 @@ class NativeRunner:
         self.isa = host.instruction_set()
         self.threads = threads or host.default_threads()
         layout = _kernels.KvLayout(
-            len(model.layers), model.kv_heads, model.head_size, storage_dtype(dtype)
+            len(model.layers), model.kv_heads, model.head_size, cache_dtype(dtype)
         )
         pages = _page_count(cache_memory, layout.page_bytes, model.context_length)
-        self.limits = Limits(_kernels.PAGE_SIZE, pages, BATCH_ROWS)
+        self.limits = Limits(_kernels.PAGE_SIZE, pages, BATCH_ROWS, FREE_ROWS)
         self.cache_bytes = pages * layout.page_bytes
         self._cpu = _kernels.Cpu(self.isa, self.threads)
         try:

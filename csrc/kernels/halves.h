@@ -1,4 +1,4 @@
-// Conversions between float32 and bfloat16.
+// Conversions between float32 and the 16-bit types.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,15 @@ static inline float from_bfloat16(uint16_t half) {
   float value;
   memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+static inline float from_float16(uint16_t half) {
+  const uint32_t exponent = half >> 10 & 31, fraction = half & 1023;
+  const uint32_t bits = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  if (exponent == 0) value = fraction * 0x1p-24f;
+  return half >> 15 ? -value : value;
 }
 
 }  // namespace umbel

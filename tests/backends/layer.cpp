@@ -1,0 +1,126 @@
+// One transformer layer with every kernel in it, for builds that Python cannot load.
+//
+// Prints a line for each instruction set, dtype and result: its name, then its numbers.
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+
+#include "choose.h"
+#include "kernels/halves.h"
+#include "program.h"
+
+using namespace umbel;
+
+constexpr int kTokens = 70, kWidth = 77, kHead = 22, kInner = 131;
+
+class Layer {
+ public:
+  Layer(const char* isa, Dtype dtype, int threads)
+      : dtype_(dtype),
+        cpu_(std::make_shared<Cpu>(isa, threads)),
+        program_(cpu_, std::make_shared<KvCache>(KvLayout(1, 1, kHead, cache_dtype()), 6)) {
+    // Whole numbers, with 127 in every group: 8 bits hold them as well as 16.
+    std::vector<float> inputs(kTokens * kWidth);
+    for (size_t i = 0; i < inputs.size(); i++) {
+      inputs[i] = i % kWidth % 32 ? static_cast<int>(random_() % 255) - 127 : 127;
+    }
+    const auto table = std::make_shared<Matrix>(cpu_, kTokens, kWidth, Dtype::kFloat32, false);
+    table->fill(0, kTokens, inputs.data());
+
+    const View x = fresh(kWidth), normed = fresh(kWidth), turns = fresh(kHead);
+    const View q = fresh(3 * kHead), attended = fresh(3 * kHead);
+    program_.embed(id(x), table, false);
+    product = linear(x, kInner);
+    program_.norm(id(normed), x, Vector(kWidth, 1), Vector(kWidth, 0.1f), 1e-5f, true);
+    const int qkv = id(linear(normed, 5 * kHead));
+    program_.turns(id(turns), Vector(kHead / 2, 0.3f), 1);
+    program_.rotary(id(q), {qkv, 0, 3 * kHead}, turns, kHead);
+    program_.store({qkv, 3 * kHead, kHead}, {qkv, 4 * kHead, kHead}, 0);
+    program_.attention(id(attended), q, 0, 0.3f, Sees::kPast, 50, {});
+    const View y = linear(attended, kWidth, id(normed));
+    logits = linear(linear(y, kInner, {}, Activation::kSilu), kInner);
+  }
+
+  // [kTokens][kInner], computed `chunk` tokens at a time.
+  std::vector<float> run(View output, int chunk) {
+    const size_t stride = Program::stride_for(kInner);
+    std::vector<float> padded(kTokens * stride), result;
+    for (int start = 0; start < kTokens; start += chunk) {
+      std::vector<int> tokens(std::min(chunk, kTokens - start));
+      std::iota(tokens.begin(), tokens.end(), start);
+      // Each chunk moves to other pages, as a branch does when it is forked.
+      const int to = start / chunk % 2 * 3, from = 3 - to;
+      program_.run({{tokens, start, {to, to + 1, to + 2}}}, {},
+                   {{from, to}, {from + 1, to + 1}, {from + 2, to + 2}}, {}, id(output),
+                   {&padded[start * stride], stride, kTokens - start});
+    }
+    for (auto row = padded.begin(); row < padded.end(); row += stride) {
+      result.insert(result.end(), row, row + kInner);
+    }
+    return result;
+  }
+
+  std::vector<float> draws() {
+    std::vector<float> rows(20 * 1000), tokens;
+    for (float& logit : rows) logit = weight() * 30;
+    std::vector<Query> queries;
+    for (int row = 0; row < 20; row++) {
+      queries.push_back({row, 1, 0, Draw{7, row % 2 * 0.9, 0.9, 0, 40, {}, 1, {}, {}}});
+    }
+    for (const Choice& choice : choose(*cpu_, {rows.data(), 1000, 20}, 1000, queries)) {
+      tokens.insert(tokens.end(), {1.f * choice.token, 1.f * choice.top[0]});
+    }
+    return tokens;
+  }
+
+  View product, logits;
+
+ private:
+  static int id(View view) { return std::get<0>(view); }
+  View fresh(int width) { return {program_.buffer(width, false), 0, width}; }
+  float weight() { return (random_() % 2001) * 2e-4f - 0.2f; }
+  Dtype cache_dtype() const { return dtype_ == Dtype::kBfloat16 ? dtype_ : Dtype::kFloat32; }
+
+  View linear(View x, int width, std::optional<int> plus = {},
+              std::optional<Activation> gate = {}) {
+    const int outputs = width * (gate ? 2 : 1), inputs = std::get<2>(x);
+    const auto matrix = std::make_shared<Matrix>(cpu_, outputs, inputs, dtype_, gate.has_value());
+    std::vector<float> floats(outputs * inputs);
+    std::vector<uint16_t> halves;
+    for (float& value : floats) {
+      value = weight();
+      const uint16_t float16 = (random_() & 0x8000) | random_() % 0x3400;  // under a quarter
+      halves.push_back(dtype_ == Dtype::kFloat16 ? float16 : to_bfloat16(value));
+    }
+    matrix->fill(0, outputs,
+                 source_bytes(dtype_) == 2 ? static_cast<void*>(&halves[0]) : &floats[0]);
+    const View out = fresh(width);
+    program_.linear(id(out), x, matrix, Vector(outputs, 0.25f), plus, gate);
+    return out;
+  }
+
+  std::mt19937 random_;
+  const Dtype dtype_;
+  const std::shared_ptr<Cpu> cpu_;
+  Program program_;
+};
+
+int main() {
+  const char* dtypes[] = {"float32", "bfloat16", "float16", "int8", "int4"};
+  for (const Kernels* kernels : supported_kernels()) {
+    for (int dtype = 0; dtype < 5; dtype++) {
+      const auto print = [&](const char* name, const std::vector<float>& values) {
+        printf("%s %s %s", kernels->name, dtypes[dtype], name);
+        for (float value : values) printf(" %.9g", value);
+        puts("");
+      };
+      Layer alone(kernels->name, Dtype(dtype), 1), shared(kernels->name, Dtype(dtype), 3);
+      print("product", shared.run(shared.product, kTokens));
+      print("whole", shared.run(shared.logits, kTokens));
+      print("chunked", shared.run(shared.logits, 7));
+      print("singly", alone.run(alone.logits, 1));
+      print("draws", shared.draws());
+    }
+  }
+}

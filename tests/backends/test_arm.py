@@ -1,0 +1,82 @@
+"""The Arm kernels, cross-compiled and run under QEMU, beside the portable ones."""
+
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+CSRC = Path(__file__).parents[2] / "csrc"
+DTYPES = ["float32", "bfloat16", "float16", "int8", "int4"]
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which(COMPILER) and shutil.which(EMULATOR)),
+    reason="needs g++-aarch64-linux-gnu and qemu-user",
+)
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("arm")
+    sources = [source for source in CSRC.glob("*.cpp") if source.stem != "bindings"]
+    sources += [CSRC / f"kernels/isa_{isa}.cpp" for isa in ("neon", "neondot", "portable")]
+    flags = [
+        "-std=c++17",
+        "-O1",
+        "-ffp-contract=off",
+        "-Wall",
+        "-Werror",
+        "-DUMBEL_ARM",
+        f"-I{CSRC}",
+    ]
+
+    def build(source):
+        march = "armv8.2-a+dotprod" if source.stem == "isa_neondot" else "armv8-a"
+        subprocess.run([COMPILER, *flags, f"-march={march}", "-c", source], cwd=folder, check=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(build, [*sources, Path(__file__).with_name("layer.cpp")]))
+    subprocess.run([COMPILER, "-static", "-pthread", *folder.glob("*.o")], cwd=folder, check=True)
+    return folder / "a.out"
+
+
+def run(program, cpu):
+    output = subprocess.check_output([EMULATOR, "-cpu", cpu, program], text=True)
+    lines = map(str.split, output.splitlines())
+    return {tuple(words[:3]): np.array(words[3:], np.float32) for words in lines}
+
+
+@pytest.fixture(scope="module")
+def results(program):
+    return run(program, "neoverse-n1")
+
+
+def distance(ours, theirs):
+    return abs(ours - theirs).max() / theirs.std()
+
+
+@pytest.mark.parametrize("isa", ["neon", "neondot"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_against_the_portable_kernels(results, isa, dtype):
+    ours, theirs = (
+        {name: values for (*key, name), values in results.items() if key == [each, dtype]}
+        for each in (isa, "portable")
+    )
+    # The portable kernels round the integers' inputs to 16 bits, and these to 8.
+    integer = dtype.startswith("int")
+    assert distance(ours["product"], theirs["product"]) < (1e-4 if integer else 1e-5)
+    # A last bit can tip the rounding of a key to bfloat16.
+    limit = 0.1 if integer else 2e-3 if dtype == "bfloat16" else 2e-5
+    assert distance(ours["whole"], theirs["whole"]) < limit
+    assert_array_equal(ours["chunked"], ours["whole"])
+    assert_array_equal(ours["singly"], ours["whole"])
+    assert_array_equal(ours["draws"], theirs["draws"])
+    assert_array_equal(ours["whole"], results["neon", dtype, "whole"])
+
+
+def test_a_cpu_without_the_dot_product_is_not_given_it(program):
+    assert {isa for isa, _, _ in run(program, "cortex-a53")} == {"neon", "portable"}
