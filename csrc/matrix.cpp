@@ -5,12 +5,6 @@
 #include "kernels/halves.h"
 
 namespace umbel {
-namespace {
-
-// Rows are cut into even groups, so that a few blocks are still enough tasks for all the threads.
-int row_groups(int rows) { return rows < 12 ? 1 : std::max<int>(2, divide_up(rows, kMaxRows)); }
-
-}  // namespace
 
 Matrix::Matrix(std::shared_ptr<Cpu> owner, int output_count, int input_count, Dtype type,
                bool has_gate)
@@ -22,7 +16,10 @@ Matrix::Matrix(std::shared_ptr<Cpu> owner, int output_count, int input_count, Dt
       kernels_(cpu->kernels.products[static_cast<int>(dtype)]),
       steps_(divide_up(inputs, kernels_.terms)),
       depth_(steps_ * kernels_.words),
-      blocks_(divide_up(width(), cpu->kernels.block)) {
+      lanes_(cpu->kernels.lanes),
+      blocks_(divide_up(width(), kPlanes * lanes_)),
+      // Some spare lines keep the planes in different cache sets.
+      plane_words_(round_up(blocks_ * block_words(), 1024) + 272) {
   require(!gated || outputs % 2 == 0, "a gate needs half of the outputs");
   const auto lock = cpu->lock();
   words_ = reinterpret_cast<Word*>(cpu->weights.allocate(bytes()));
@@ -30,24 +27,24 @@ Matrix::Matrix(std::shared_ptr<Cpu> owner, int output_count, int input_count, Dt
 
 size_t Matrix::place(int output) const {
   if (!gated) return output;
-  const size_t block = cpu->kernels.block, index = output % width();
+  const size_t block = kPlanes * lanes_, index = output % width();
   return (index / block * 2 + output / width()) * block + index % block;
 }
 
 Word* Matrix::column(int output) const {
-  const size_t panel = cpu->kernels.panel, at = place(output);
-  return words_ + at / panel * panel * depth_ + at % panel;
+  const size_t at = place(output), vector = at / lanes_;
+  return words_ + vector % kPlanes * plane_words_ + vector / kPlanes * depth_ * lanes_ +
+         at % lanes_;
 }
 
 // The first of a step's two terms lies here for `term` 0, and the second for 1.
 char* Matrix::float16_of(int output, int term) const {
-  const int lanes = cpu->kernels.lanes, lane = place(output) % lanes;
-  return reinterpret_cast<char*>(column(output) - lane) + 2 * (term * lanes + lane);
+  const int lane = place(output) % lanes_;
+  return reinterpret_cast<char*>(column(output) - lane) + 2 * (term * lanes_ + lane);
 }
 
 QuantisedColumn Matrix::quantised(int output) const {
-  return {column(output), static_cast<size_t>(cpu->kernels.panel), dtype == Dtype::kInt8 ? 8 : 4,
-          cpu->kernels.weight_offset};
+  return {column(output), lanes_, dtype == Dtype::kInt8 ? 8 : 4, cpu->kernels.weight_offset};
 }
 
 const char* Matrix::block_at(size_t block) const {
@@ -55,17 +52,17 @@ const char* Matrix::block_at(size_t block) const {
 }
 
 void Matrix::pack(int output, const char* from) {
-  const size_t panel = cpu->kernels.panel, row_bytes = size_t{1} * inputs * source_bytes(dtype);
+  const size_t row_bytes = size_t{1} * inputs * source_bytes(dtype);
   if (is_integer(dtype)) {
     quantised(output).write(reinterpret_cast<const float*>(from), inputs);
   } else if (dtype == Dtype::kFloat16) {
     char* const terms[2] = {float16_of(output, 0), float16_of(output, 1)};
     for (int i = 0; i < inputs; i++) {
-      memcpy(terms[i % 2] + i / 2 * panel * sizeof(Word), from + 2 * i, 2);
+      memcpy(terms[i % 2] + i / 2 * lanes_ * sizeof(Word), from + 2 * i, 2);
     }
   } else {
     Word* to = column(output);
-    for (size_t left = row_bytes / sizeof(Word); left > 0; left--, to += panel) {
+    for (size_t left = row_bytes / sizeof(Word); left > 0; left--, to += lanes_) {
       memcpy(to, from, sizeof(Word));
       from += sizeof(Word);
     }
@@ -86,26 +83,25 @@ void Matrix::fill(int first, int count, const void* source) {
 
 void Matrix::unpack(int output, float* row) const {
   const Word* words = column(output);
-  const size_t panel = cpu->kernels.panel;
   if (is_integer(dtype)) {
     quantised(output).read(row, inputs);
   } else if (dtype == Dtype::kFloat16) {
     const char* const terms[2] = {float16_of(output, 0), float16_of(output, 1)};
     for (int i = 0; i < inputs; i++) {
       uint16_t half;
-      memcpy(&half, terms[i % 2] + i / 2 * panel * sizeof(Word), sizeof half);
+      memcpy(&half, terms[i % 2] + i / 2 * lanes_ * sizeof(Word), sizeof half);
       row[i] = from_float16(half);
     }
   } else if (dtype == Dtype::kFloat32) {
-    for (int i = 0; i < inputs; i++) memcpy(row + i, words + i * panel, sizeof(float));
+    for (int i = 0; i < inputs; i++) memcpy(row + i, words + i * lanes_, sizeof(float));
   } else {
-    for (int i = 0; i < inputs; i++) row[i] = from_bfloat16(words[i / 2 * panel] >> (i % 2 * 16));
+    for (int i = 0; i < inputs; i++) row[i] = from_bfloat16(words[i / 2 * lanes_] >> (i % 2 * 16));
   }
 }
 
 std::vector<float> Matrix::arrange(const std::vector<float>& bias) const {
   require(bias.size() == static_cast<size_t>(outputs), "the bias has the wrong width");
-  std::vector<float> arranged(blocks_ * block_words() / depth_);
+  std::vector<float> arranged(blocks_ * kPlanes * lanes_ * (1 + gated));
   for (int output = 0; output < outputs; output++) arranged[place(output)] = bias[output];
   return arranged;
 }
@@ -124,21 +120,25 @@ void Matrix::apply(Rows x, const Call& call, Rows out) const {
     input = prepared;
   }
 
-  const int groups = row_groups(x.count), block_width = cpu->kernels.block;
+  // Rows are cut into groups of whole tiles, so that even a few blocks are work for every thread.
+  const int tiles = divide_up(x.count, kernels_.tile_rows), block_width = kPlanes * lanes_;
+  const int wanted = blocks_ < 8 * cpu->pool().size() ? std::min(tiles, 2) : 1;
+  const int groups = std::max<int>(wanted, divide_up(tiles, kMaxRows / kernels_.tile_rows));
+  const auto first_row = [&](size_t group) { return x.count * (tiles * group / groups) / tiles; };
   const size_t share_bytes = block_words() * sizeof(Word) / groups;
   cpu->shares.deal(blocks_ * groups);
   cpu->pool().run(std::min(cpu->pool().size(), blocks_ * groups), [&](int, int thread) {
     const char* afterwards = call.next->block_at(cpu->shares.first_of(thread, call.next->blocks_));
     cpu->shares.work(thread, [&](int task, bool goes_on) {
       const size_t block = task / groups, group = task % groups;
-      const size_t first = x.count * group / groups, end = x.count * (group + 1) / groups;
+      const size_t first = first_row(group), end = first_row(group + 1);
       const size_t at = first * out.stride + block * block_width;
-      kernels_.linear({input + first * input_stride, input_stride, words_ + block * block_words(),
-                       call.bias ? call.bias + block * block_width * (1 + gated) : nullptr,
-                       call.plus ? call.plus + at : nullptr, out.data + at, out.stride,
-                       static_cast<int>(end - first), static_cast<int>(steps_), call.finish,
-                       call.activation,
-                       goes_on ? block_at(block + 1) + group * share_bytes : afterwards, groups});
+      kernels_.linear(
+          {input + first * input_stride, input_stride, words_ + block * block_words(), plane_words_,
+           call.bias ? call.bias + block * block_width * (1 + gated) : nullptr,
+           call.plus ? call.plus + at : nullptr, out.data + at, out.stride,
+           static_cast<int>(end - first), static_cast<int>(steps_), call.finish, call.activation,
+           goes_on ? block_at(block + 1) + group * share_bytes : afterwards, groups});
     });
   });
 }

@@ -1,4 +1,4 @@
-// A weight matrix, packed in panels of output columns: [panels][words over inputs][panel].
+// A weight matrix, packed in vectors of output columns: [planes][blocks][words][lanes].
 #pragma once
 
 #include <memory>
@@ -34,7 +34,7 @@ class Matrix {
   // The rows of `out` are padded to kMaxBlock.
   void apply(Rows x, const Call& call, Rows out) const;
 
-  size_t bytes() const { return blocks_ * block_words() * sizeof(Word); }
+  size_t bytes() const { return kPlanes * plane_words_ * sizeof(Word); }
   int width() const { return outputs / (1 + gated); }  // of the result
 
   const std::shared_ptr<Cpu> cpu;
@@ -48,13 +48,15 @@ class Matrix {
   char* float16_of(int output, int term) const;
   QuantisedColumn quantised(int output) const;
   void pack(int output, const char* weights);
-  // Those that make one block of the result.
-  size_t block_words() const { return depth_ * cpu->kernels.block * (1 + gated); }
+  // In each plane, for one block of the result.
+  size_t block_words() const { return depth_ * lanes_ * (1 + gated); }
   const char* block_at(size_t block) const;
 
   const ProductKernels& kernels_;
   const size_t steps_, depth_;  // depth is in words
+  const size_t lanes_;
   const int blocks_;
+  const size_t plane_words_;
   Word* words_;
 };
 

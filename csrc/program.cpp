@@ -82,10 +82,11 @@ void Program::linear(int out, View x, std::shared_ptr<Matrix> weights, std::opti
   const size_t next = matrices_.size() + 1;
   matrices_.push_back(weights.get());
   const auto apply = [=](const Step&, Rows y) {
-    weights->apply(rows_of(x),
-                   {offsets.empty() ? nullptr : offsets.data(), plus ? buffers_[*plus].rows.data : nullptr,
-                    finish, activation.value_or(Activation{}), matrices_[next % matrices_.size()]},
-                   y);
+    weights->apply(
+        rows_of(x),
+        {offsets.empty() ? nullptr : offsets.data(), plus ? buffers_[*plus].rows.data : nullptr,
+         finish, activation.value_or(Activation{}), matrices_[next % matrices_.size()]},
+        y);
   };
   operations_.push_back({out, apply});
 }

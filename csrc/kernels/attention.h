@@ -86,9 +86,7 @@ class Attention {
   // Pages lie far apart, where the hardware's prefetcher cannot follow.
   static void prefetch(Product<Format>& p, const Word* upcoming, int rows) {
     p.upcoming = reinterpret_cast<const char*>(upcoming);
-    const int vectors = rows <= kThinRows ? kWideVectors : kPanelVectors;
-    p.upcoming_stride =
-        least(vectors * kLanes, p.step_stride) * sizeof(Word) / row_tiles<Format>(rows);
+    p.upcoming_stride = p.step_stride * sizeof(Word) / row_tiles<Format>(rows);
   }
 
   void score(int page, int upcoming, int row, int rows) {
@@ -96,7 +94,7 @@ class Attention {
     p.input = queries_ + row * width_;
     p.input_stride = width_;
     p.weights = task_.keys + page * task_.page_stride;
-    p.panel_stride = kPanel;
+    p.vector_stride = kLanes;
     p.step_stride = kPageSize;
     p.output = scores_ + row * kPageSize;
     p.output_stride = kPageSize;
@@ -156,7 +154,7 @@ class Attention {
       p.input = shares_ + row * kPageSize + step * Format::kTerms;
       p.input_stride = kPageSize;
       p.weights = weights;
-      p.panel_stride = kPanel;
+      p.vector_stride = kLanes;
       p.initial = p.output = mixed_ + row * width_;
       p.step_stride = p.initial_stride = p.output_stride = width_;
       p.steps = steps;

@@ -27,7 +27,7 @@ namespace umbel {
 namespace {
 
 // 24 sums, 4 weights, an input and the bfloat16 mask take 30 of the 32 registers.
-constexpr int kTileRows = 6, kPanelVectors = 4;
+constexpr int kTileRows = 6, kTileVectors = 4;
 
 UMBEL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 

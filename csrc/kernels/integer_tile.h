@@ -96,14 +96,14 @@ UMBEL_INLINE void add_quad(const InputGroup* input, size_t input_stride, int fir
 template <int Rows, int Vectors, int Bits>
 void tile(Product<Quantised<Bits>>& p, int row, int vector) {
   const InputGroup* input = p.input + row * p.input_stride;
-  const Word* weights = p.weights + vector_offset(vector, p.panel_stride);
-  const size_t input_stride = p.input_stride, panel_stride = p.panel_stride;
+  const Word* weights = p.weights + vector * p.vector_stride;
+  const size_t input_stride = p.input_stride, vector_stride = p.vector_stride;
   const size_t upcoming_stride = p.upcoming_stride;
   const char* upcoming = p.upcoming;
   const auto next_words = [&] {
-    prefetch_words<Vectors>(upcoming);
+    prefetch_words<Vectors>(upcoming, vector_stride);
     upcoming += upcoming_stride;
-    return (weights += kPanel) - kPanel;
+    return (weights += kLanes) - kLanes;
   };
 
   Floats totals[Rows][Vectors];
@@ -126,7 +126,7 @@ void tile(Product<Quantised<Bits>>& p, int row, int vector) {
           Words bytes[Vectors];
           UMBEL_UNROLL
           for (int v = 0; v < Vectors; v++) {
-            bytes[v] = load<Words>(words + vector_offset(v, panel_stride));
+            bytes[v] = load<Words>(words + v * vector_stride);
             if (Bits == 8) continue;
             bytes[v] = look_up(kOffsetLevels.bytes, bytes[v] >> 4 * nibble & 0x0f0f0f0f);
           }
@@ -135,7 +135,7 @@ void tile(Product<Quantised<Bits>>& p, int row, int vector) {
       }
       UMBEL_UNROLL
       for (int v = 0; v < Vectors; v++) {
-        const Words both = load<Words>(scales + vector_offset(v, panel_stride));
+        const Words both = load<Words>(scales + v * vector_stride);
         const Floats scale = (Floats)(both >> 16 * half << 16);
         UMBEL_UNROLL
         for (int r = 0; r < Rows; r++) {

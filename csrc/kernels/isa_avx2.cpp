@@ -8,7 +8,7 @@ namespace umbel {
 namespace {
 
 // 12 sums, 2 weights, an input and the bfloat16 mask are all 16 registers.
-constexpr int kTileRows = 6, kPanelVectors = 2;
+constexpr int kTileRows = 6, kTileVectors = 2;
 
 UMBEL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 

@@ -7,7 +7,7 @@ namespace umbel {
 namespace {
 
 // 8 sums, 2 weights, an input and a product fit in SSE2's 16 registers.
-constexpr int kTileRows = 4, kPanelVectors = 2;
+constexpr int kTileRows = 4, kTileVectors = 2;
 
 UMBEL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 

@@ -28,7 +28,10 @@ constexpr int8_t kLevels[16] = {-127, -103, -82, -65, -50, -36, -23, -11,
 constexpr int kPageSize = 32;  // tokens in a KV page
 constexpr int kMaxLanes = 16;  // floats in the widest vector
 constexpr int kMaxBlock = 64;  // columns in the widest block of a matrix
-constexpr int kMaxRows = 48;   // in a LinearTask
+// A block of a matrix is so many vectors of columns, each in a plane of its own. A core reads
+// memory a quarter faster from four long streams than from one.
+constexpr int kPlanes = 4;
+constexpr int kMaxRows = 48;  // in a LinearTask
 
 // What becomes of a product y = x W' + bias.
 enum class Finish {
@@ -42,15 +45,16 @@ enum class Finish {
 struct LinearTask {
   const void* input;    // [rows][input_stride], as `prepare` writes them
   size_t input_stride;  // in bytes
-  const Word* weights;  // [panels][words][panel width]
-  const float* bias;    // [columns], or null
-  const float* plus;    // [rows][output_stride]
-  float* output;        // [rows][output_stride]
+  const Word* weights;  // in the first plane: [words][lanes]
+  size_t plane_stride;
+  const float* bias;  // [columns], or null
+  const float* plus;  // [rows][output_stride]
+  float* output;      // [rows][output_stride]
   size_t output_stride;
   int rows, steps;
   Finish finish;
   Activation activation;
-  // Weights to prefetch meanwhile: as many bytes as the task has itself, over `sharers`.
+  // Weights to prefetch meanwhile: as many as the task has itself, over `sharers`.
   const char* upcoming;
   int sharers;
 };
@@ -89,6 +93,7 @@ struct ProductKernels {
   // Writes a row as `linear` reads it, padded with zeros to a whole step.
   void (*prepare)(const float* row, int width, void* prepared);
   void (*linear)(const LinearTask&);
+  int tile_rows;
   int terms, words;   // in a step
   int step_bytes;     // of a prepared row
   bool takes_floats;  // a row of whole steps needs no preparing
@@ -97,8 +102,6 @@ struct ProductKernels {
 struct Kernels {
   const char* name;
   int lanes;                   // columns in a vector
-  int panel;                   // columns that are stored together
-  int block;                   // columns that `linear` computes together: a whole number of panels
   int weight_offset;           // added to each 8-bit weight, for a dot product that has no sign
   ProductKernels products[5];  // by Dtype
   void (*attend[2])(const AttentionTask&);  // by Dtype: float32 or bfloat16

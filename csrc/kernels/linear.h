@@ -7,8 +7,9 @@
 namespace umbel {
 namespace {
 
-constexpr int kBlock = kWideVectors * kLanes;
-static_assert(kBlock % kPanel == 0 && kMaxBlock % kBlock == 0);
+constexpr int kBlock = kPlanes * kLanes;
+constexpr int kLookAhead = 1024;  // bytes in each plane
+static_assert(kPlanes % kTileVectors == 0 && kMaxBlock % kBlock == 0);
 
 using Products = float[kMaxRows][2 * kBlock];
 
@@ -41,19 +42,22 @@ void linear(const LinearTask& task) {
   Product<Format> p{};
   p.input = static_cast<const typename Format::Input*>(task.input);
   p.input_stride = task.input_stride / sizeof *p.input;
-  p.weights = task.weights;
-  p.step_stride = kPanel;
-  p.panel_stride = size_t{kPanel} * Format::kWords * task.steps;
-  p.initial = task.bias;
-  p.output = direct ? task.output : products[0];
+  p.step_stride = kLanes;
+  p.vector_stride = task.plane_stride;
   p.output_stride = direct ? task.output_stride : 2 * kBlock;
   p.steps = task.steps;
-  // All tiles share the work of fetching what comes next, so memory is never idle.
-  const int strip_bytes = (task.rows <= kThinRows ? kBlock : kPanel) * sizeof(Word);
   const int fetchers = row_tiles<Format>(task.rows) * task.sharers;
-  p.upcoming = task.upcoming;
-  p.upcoming_stride = (strip_bytes + fetchers - 1) / fetchers;
-  multiply_panels(p, task.rows, kWideVectors * (task.finish == Finish::kGate ? 2 : 1));
+  p.upcoming_stride = (sizeof(Words) + fetchers - 1) / fetchers;
+  for (int block = 0; block < (task.finish == Finish::kGate ? 2 : 1); block++) {
+    const size_t words = size_t{kLanes} * Format::kWords * task.steps * block;
+    p.weights = task.weights + words;
+    p.initial = task.bias ? task.bias + block * kBlock : nullptr;
+    p.output = direct ? task.output : products[0] + block * kBlock;
+    // A lone tile fetches just ahead of itself. Several share the work of fetching the next block.
+    p.upcoming = fetchers == 1 ? reinterpret_cast<const char*>(p.weights) + kLookAhead
+                               : task.upcoming + words * sizeof(Word);
+    multiply_whole(p, task.rows, kPlanes);
+  }
   if (!direct) finish(task, products);
 }
 

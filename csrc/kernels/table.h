@@ -9,19 +9,18 @@ namespace umbel {
 namespace {
 
 template <class Format, int Bytes = sizeof(typename Format::Input)>
-constexpr ProductKernels kFloating = {prepare<Format>,        linear<Format>,
-                                      Format::kTerms,         1,
-                                      Format::kTerms * Bytes, Bytes == sizeof(float)};
+constexpr ProductKernels kFloating = {
+    prepare<Format>,        linear<Format>,        Format::kRows, Format::kTerms, 1,
+    Format::kTerms * Bytes, Bytes == sizeof(float)};
 
 template <class Format>
-constexpr ProductKernels kInteger = {quantise_row,   linear<Format>,         Format::kTerms,
-                                     Format::kWords, 2 * sizeof(InputGroup), false};
+constexpr ProductKernels kInteger = {quantise_row,   linear<Format>, Format::kRows,
+                                     Format::kTerms, Format::kWords, 2 * sizeof(InputGroup),
+                                     false};
 
 constexpr Kernels make_kernels(const char* name) {
   return {name,
           kLanes,
-          kPanel,
-          kBlock,
           IntegerDot::kWeightOffset,
           {kFloating<Float32>, kFloating<Bfloat16>, kFloating<Float16>, kInteger<Quantised<8>>,
            kInteger<Quantised<4>>},

@@ -69,14 +69,14 @@ template <class Format>
 struct Product {
   const typename Format::Input* input;  // [rows][input_stride]
   size_t input_stride;
-  const Word* weights;  // [panels][steps][words][step_stride]
-  size_t panel_stride, step_stride;
+  const Word* weights;  // a vector's words are `step_stride` apart
+  size_t vector_stride, step_stride;
   const float* initial;  // [rows][initial_stride]; null for zeros
   size_t initial_stride;
   float* output;  // [rows][output_stride]
   size_t output_stride;
   int steps;
-  const char* upcoming;    // memory to prefetch meanwhile
+  const char* upcoming;    // to prefetch meanwhile; laid out as the weights are
   size_t upcoming_stride;  // bytes of it for each word of each tile
 };
 
@@ -86,22 +86,13 @@ UMBEL_INLINE void hide(const T*& pointer) {
   asm("" : "+r"(pointer));
 }
 
-constexpr int kPanel = kPanelVectors * kLanes;
-
-// A tile of so few rows takes this many vectors, to have enough sums in flight.
-constexpr int kThinRows = 2, kWideVectors = 4;
-
-// Where a vector of columns starts.
-UMBEL_INLINE size_t vector_offset(int vector, size_t panel_stride) {
-  return vector / kPanelVectors * panel_stride + vector % kPanelVectors * kLanes;
-}
+// A tile of so few rows is a block wide, to have enough sums in flight.
+constexpr int kThinRows = 2;
 
 template <int Vectors>
-UMBEL_INLINE void prefetch_words(const char* upcoming) {
+UMBEL_INLINE void prefetch_words(const char* upcoming, size_t vector_stride) {
   UMBEL_UNROLL
-  for (size_t line = 0; line < Vectors * sizeof(Floats); line += 64) {
-    __builtin_prefetch(upcoming + line);
-  }
+  for (int v = 0; v < Vectors; v++) __builtin_prefetch(upcoming + v * vector_stride * sizeof(Word));
 }
 
 template <class Format, int Rows, int Vectors>
@@ -132,15 +123,15 @@ UMBEL_INLINE void store_sums(const Product<Format>& p, int row, int vector,
 template <int Rows, int Vectors, class Format>
 void tile(Product<Format>& p, int row, int vector) {
   const auto* input = p.input + row * p.input_stride;
-  const Word* weights = p.weights + vector_offset(vector, p.panel_stride);
-  const size_t input_stride = p.input_stride, panel_stride = p.panel_stride;
+  const Word* weights = p.weights + vector * p.vector_stride;
+  const size_t input_stride = p.input_stride, vector_stride = p.vector_stride;
   const size_t step_stride = p.step_stride, upcoming_stride = p.upcoming_stride;
   const char* upcoming = p.upcoming;
 
   Floats sums[Rows][Vectors];
   begin_sums(p, row, vector, sums);
   for (int step = p.steps; step > 0; step--) {
-    prefetch_words<Vectors>(upcoming);
+    prefetch_words<Vectors>(upcoming, vector_stride);
     UMBEL_UNROLL
     for (int part = 0; part < Format::kParts; part++) {
       // Left to itself, the compiler keeps each word for its second half and a pointer for each
@@ -150,7 +141,7 @@ void tile(Product<Format>& p, int row, int vector) {
       Floats columns[Vectors];
       UMBEL_UNROLL
       for (int v = 0; v < Vectors; v++) {
-        columns[v] = Format::weights(weights + vector_offset(v, panel_stride), part);
+        columns[v] = Format::weights(weights + v * vector_stride, part);
       }
       UMBEL_UNROLL
       for (int r = 0; r < Rows; r++) {
@@ -182,29 +173,32 @@ constexpr int row_tiles(int rows) {
 }
 
 // One strip of columns for all rows, in tiles of even height: 16 rows are 6 + 5 + 5.
-template <class Format, int Vectors>
+template <class Format, int Vectors, int Rows = Format::kRows>
 UMBEL_INLINE void strip(Product<Format>& p, int rows, int vector) {
+  const char* const upcoming = p.upcoming;
+  p.upcoming += vector * p.vector_stride * sizeof(Word);
   const int tiles = row_tiles<Format>(rows), height = rows / tiles, taller = rows % tiles;
   for (int i = 0, row = 0; i < tiles; i++) {
-    tile_of<Format, Vectors, Format::kRows>(p, height + (i < taller), row, vector);
+    tile_of<Format, Vectors, Rows>(p, height + (i < taller), row, vector);
     row += height + (i < taller);
   }
+  p.upcoming = upcoming;
 }
 
-// As many vectors as make whole panels. Returns their number.
+// As many vectors as make whole tiles. Returns their number.
 template <class Format>
-UMBEL_INLINE int multiply_panels(Product<Format>& p, int rows, int vectors) {
+UMBEL_INLINE int multiply_whole(Product<Format>& p, int rows, int vectors) {
   int v = 0;
-  for (; rows <= kThinRows && v + kWideVectors <= vectors; v += kWideVectors) {
-    tile_of<Format, kWideVectors, kThinRows>(p, rows, 0, v);
+  for (; rows <= kThinRows && v + kPlanes <= vectors; v += kPlanes) {
+    strip<Format, kPlanes, kThinRows>(p, rows, v);
   }
-  for (; v + kPanelVectors <= vectors; v += kPanelVectors) strip<Format, kPanelVectors>(p, rows, v);
+  for (; v + kTileVectors <= vectors; v += kTileVectors) strip<Format, kTileVectors>(p, rows, v);
   return v;
 }
 
 template <class Format>
 void multiply(Product<Format>& p, int rows, int vectors) {
-  int v = multiply_panels(p, rows, vectors);
+  int v = multiply_whole(p, rows, vectors);
   for (; v + 2 <= vectors; v += 2) strip<Format, 2>(p, rows, v);
   if (v < vectors) strip<Format, 1>(p, rows, v);
 }

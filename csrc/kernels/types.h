@@ -1,7 +1,7 @@
 // The vector types of an instruction set that has defined UMBEL_VECTOR_BYTES.
 //
 // Before it includes table.h, an instruction set also defines:
-//   kTileRows, kPanelVectors  the shape of a tile of sums that fits its registers
+//   kTileRows, kTileVectors  the shape of a tile of sums that fits its registers
 //   multiply_add(a, b, c)     a * b + c
 //   any(mask)                 whether a lane is set
 //   widen_float16(halves)     a vector's worth of them
