@@ -32,9 +32,9 @@ class Cpu {
   // Calls body(row) for each row, on several threads if there is enough to repay them.
   template <class Body>
   void for_rows(int rows, int width, const Body& body) {
-    const int chunk = std::max(1, 8192 / width);
-    pool_->run(divide_up(rows, chunk), [&](int task, int) {
-      for (int row = task * chunk; row < std::min(rows, (task + 1) * chunk); row++) body(row);
+    const size_t count = rows, tasks = std::min(count, divide_up(count * width, 6144));
+    pool_->run(tasks, [&](size_t task, int) {
+      for (size_t row = count * task / tasks; row < count * (task + 1) / tasks; row++) body(row);
     });
   }
 

@@ -70,19 +70,27 @@ Word* KvCache::keys_of(size_t page, size_t layer, size_t head) const {
          (layer * layout.kv_heads + head) * layout.head_words;
 }
 
-void KvCache::copy_page(int from, int to) {
-  require(from >= 0 && from < pages && to >= 0 && to < pages, "a page is outside the pool");
-  memmove(keys_of(to, 0, 0), keys_of(from, 0, 0), layout.page_words * sizeof(Word));
+void KvCache::copy_pages(Cpu& cpu, const Copies& copies) {
+  for (const auto& [from, to] : copies) {
+    require(from >= 0 && from < pages && to >= 0 && to < pages, "a page is outside the pool");
+  }
+  // Layer by layer, so that a page with several heirs is read from memory once.
+  cpu.pool().run(copies.empty() ? 0 : layout.layers, [&](int layer, int) {
+    const size_t bytes = layout.page_words / layout.layers * sizeof(Word);
+    for (const auto& [from, to] : copies)
+      memmove(keys_of(to, layer, 0), keys_of(from, layer, 0), bytes);
+  });
 }
 
 void KvCache::write(Cpu& cpu, const Step& step, int layer, Rows keys, Rows values) {
   const auto write_one =
       layout.dtype == Dtype::kFloat32 ? write_slot<Dtype::kFloat32> : write_slot<Dtype::kBfloat16>;
-  const int rows = keys.count, chunks = divide_up(rows, kPageSize);
-  cpu.pool().run(chunks * layout.kv_heads, [&](int task, int) {
+  const int rows = keys.count;
+  const int chunk = std::min<int>(kPageSize, divide_up(rows, cpu.pool().size()));
+  cpu.pool().run(divide_up(rows, chunk) * layout.kv_heads, [&](int task, int) {
     const size_t head = task % layout.kv_heads, offset = head * layout.head_size;
-    const int first = task / layout.kv_heads * kPageSize;
-    for (int i = first; i < std::min(rows, first + kPageSize); i++) {
+    const int first = task / layout.kv_heads * chunk;
+    for (int i = first; i < std::min(rows, first + chunk); i++) {
       const Attender& token = step.attenders(Sees::kPast)[i];
       write_one(layout, keys_of(token.pages[token.position / kPageSize], layer, head),
                 token.position % kPageSize, keys[token.row] + offset, values[token.row] + offset);

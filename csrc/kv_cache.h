@@ -13,6 +13,8 @@
 
 namespace umbel {
 
+using Copies = std::vector<std::pair<int, int>>;
+
 struct KvLayout {
   KvLayout(int layers, int kv_heads, int head_size, Dtype dtype);
 
@@ -35,7 +37,8 @@ class KvCache {
  public:
   KvCache(const KvLayout& layout, int pages);
 
-  void copy_page(int from, int to);
+  // Copies pages, in order: (from, to).
+  void copy_pages(Cpu& cpu, const Copies& copies);
 
   // Writes the step's keys and values, each [rows][kv_heads * head_size].
   void write(Cpu& cpu, const Step& step, int layer, Rows keys, Rows values);

@@ -23,6 +23,9 @@ Matrix::Matrix(std::shared_ptr<Cpu> owner, int output_count, int input_count, Dt
   require(!gated || outputs % 2 == 0, "a gate needs half of the outputs");
   const auto lock = cpu->lock();
   words_ = reinterpret_cast<Word*>(cpu->weights.allocate(bytes()));
+  // Threads that first touch a huge page together each clear a copy of it, so give them one apiece.
+  cpu->pool().run(divide_up(bytes(), kHugePage),
+                  [&](size_t page, int) { words_[page * kHugePage / sizeof(Word)] = 0; });
 }
 
 size_t Matrix::place(int output) const {

@@ -13,6 +13,8 @@
 
 namespace umbel {
 
+constexpr size_t kHugePage = 2 << 20;
+
 class Mapping {
  public:
   Mapping(size_t bytes, bool huge_pages) : length_(bytes + (huge_pages ? kHugePage : 0)) {
@@ -33,7 +35,6 @@ class Mapping {
   char* data() const { return data_; }
 
  private:
-  static constexpr size_t kHugePage = 2 << 20;
   size_t length_;
   void* base_;
   char* data_;

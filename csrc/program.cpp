@@ -191,7 +191,7 @@ void Program::run(const std::vector<Span>& spans, const std::vector<Source>& sou
     require(!is_output || result.count >= count, "the result has too few rows");
     buffer.rows = {is_output ? result.data : buffer.memory.reserve(count * stride), stride, count};
   }
-  for (const auto& [from, to] : copies) cache_->copy_page(from, to);
+  cache_->copy_pages(*cpu, copies);
   for (const Operation& operation : operations_) {
     const Rows out = buffers_[operation.out].rows;
     if (out.count > 0) operation.run(step, out);

@@ -17,7 +17,6 @@ namespace umbel {
 // A buffer's number, a first column and a width.
 using View = std::tuple<int, int, int>;
 using Vector = std::vector<float>;
-using Copies = std::vector<std::pair<int, int>>;
 
 class Program {
  public:

@@ -127,22 +127,23 @@ class Attention {
       top = larger(scores[v], top);
     }
     Floats total = load(totals_ + row * kLanes);
-    if (const float peak = max_lanes(top); peak > peaks_[row]) {
+    if (any(top > peaks_[row])) {
+      const float peak = max_lanes(top);
       const Floats fade = exponential(splat(peaks_[row] - peak));
       float* mixed = mixed_ + row * width_;
       for (size_t i = 0; i < width_; i += kLanes) store(mixed + i, load(mixed + i) * fade);
       total *= fade;
       peaks_[row] = peak;
     }
-    float shares[kPageSize];
+    const float peak = peaks_[row];
+    Input* shares = shares_ + row * kPageSize;
     UMBEL_UNROLL
     for (int v = 0; v < kPageVectors; v++) {
-      const Floats share = exponential(scores[v] - peaks_[row]);
-      store(shares + v * kLanes, share);
+      const Floats share = exponential(scores[v] - peak);
+      Format::narrow(share, shares + v * kLanes, kLanes);
       total += share;
     }
     store(totals_ + row * kLanes, total);
-    prepare<Format>(shares, kPageSize, shares_ + row * kPageSize);
   }
 
   // Adds the values, weighted by their shares. A hidden slot may hold a stale NaN, which a share of

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub as hub  # its attributes load on first use
-from huggingface_hub import errors
+from huggingface_hub import constants
 
 from umbel.errors import CheckpointError
 
@@ -22,6 +22,12 @@ class HubRepository:
         self._listings: dict[str | None, list[str]] = {}  # by revision
 
     def cached_snapshot(self, file: str) -> Path | None:
+        # The usual case, by the cache's documented layout: the client's import takes 0.2 seconds.
+        with suppress(OSError, ValueError):
+            model = Path(constants.HF_HUB_CACHE, "models--" + self._name.replace("/", "--"))
+            commit = (model / "refs" / (self._revision or "main")).read_text()
+            if "--" not in self._name and (model / "snapshots" / commit / file).is_file():
+                return model / "snapshots" / commit
         with self._explained():
             path = hub.try_to_load_from_cache(self._name, file, revision=self._revision)
         return Path(path).parent if isinstance(path, str) else None
@@ -55,6 +61,8 @@ class HubRepository:
                 (absent / file).touch()
 
     def _listing(self, revision: str | None) -> list[str]:
+        from huggingface_hub import errors
+
         if revision not in self._listings and revision != self._revision:
             with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves a listing
                 tree = hub.get_cached_repo_tree(self._name, revision=revision)
@@ -87,6 +95,8 @@ class HubRepository:
             raise CheckpointError(self._explain(error, file)) from error
 
     def _explain(self, error: BaseException, file: str | None) -> str:
+        from huggingface_hub import errors
+
         name = self._name
         if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
             error = error.__cause__

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from umbel.decoding.task import Task
 
 _MATCH_LENGTHS = (2, 3, 4, 6, 8, 12, 16)
-_SURE = 8  # a match this long is worth every spare row
+_SURE = 12  # a match this long is worth every spare row
 
 
 class Guesser:

@@ -14,8 +14,8 @@ from umbel.protocols import Batch, Limits
 
 # Enough for reading the weights to cost a few percent of a step; more only delays other streams.
 BATCH_ROWS = 256
-# Up to about so many, a step mostly waits for the weights to arrive from memory.
-FREE_ROWS = 8
+# Until about so many, the wait for the weights is much of a step.
+FREE_ROWS = 12
 
 
 class NativeRunner:
