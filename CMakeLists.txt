@@ -3,6 +3,7 @@ project(umbel LANGUAGES CXX)
 
 option(UMBEL_WERROR "Treat warnings as errors" OFF)
 option(UMBEL_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, to test them without the CPU" OFF)
+option(UMBEL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -26,6 +27,11 @@ target_include_directories(_kernels PRIVATE csrc)
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 # A compiler that fuses a*b+c where it likes would give a row different bits in different tiles.
 target_compile_options(_kernels PRIVATE -Wall -Wextra -ffp-contract=off $<$<BOOL:${UMBEL_WERROR}>:-Werror>)
+
+if(UMBEL_SANITIZE)
+  target_compile_options(_kernels PRIVATE -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(_kernels PRIVATE -fsanitize=address,undefined)
+endif()
 
 set(processor "${CMAKE_SYSTEM_PROCESSOR}")
 if(CMAKE_OSX_ARCHITECTURES)

@@ -2,9 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/*)
+CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/* tests/backends/*.cpp)
 
-.PHONY: demo test lint format bench
+.PHONY: demo test sanitize release lint format bench
 
 demo: .venv/.built
 	$(BIN)/umbel generate -m HuggingFaceTB/SmolLM2-135M-Instruct "Once upon a time" \
@@ -12,6 +12,9 @@ demo: .venv/.built
 
 test: .venv/.built .venv/.test
 	$(BIN)/python -m pytest $(ARGS)
+
+sanitize release: .venv/.built .venv/.test
+	$(BIN)/python -m pytest -m $@
 
 lint: .venv/.built .venv/.lint
 	$(BIN)/ruff check .

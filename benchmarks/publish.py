@@ -7,7 +7,6 @@ from benchmarks import chart
 from benchmarks.install import log
 from benchmarks.results import Results
 
-_PAGES = "README.md", "docs/performance.md"
 _CHART = "docs/performance.svg"
 _OPENING = re.compile(r"<!-- bench:(\S+) -->")
 _BLOCK = re.compile(r"(<!-- bench:(\S+) -->)(?:(?!<!-- bench:).)*?(<!-- /bench:\2 -->)", re.DOTALL)
@@ -22,7 +21,8 @@ def publish(results: Results, root: Path) -> None:
     if "table" not in results.sections:
         raise PublishError("There are no figures to publish. Run `make bench` first.")
     blocks = results.all_blocks()
-    files = {page: _filled(page, (root / page).read_text("utf-8"), blocks) for page in _PAGES}
+    pages = ["README.md", *(f"docs/{page.name}" for page in root.glob("docs/*.md"))]
+    files = {page: _filled(page, (root / page).read_text("utf-8"), blocks) for page in pages}
     if unused := blocks.keys() - set(_OPENING.findall("".join(files.values()))):
         log(f"No page has a place for: {', '.join(sorted(unused))}")
     files[_CHART] = chart.draw(results.sections["table"].data, results.machine)

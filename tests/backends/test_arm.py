@@ -2,15 +2,14 @@
 
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from tests.support.builds import build_layer
+
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-CSRC = Path(__file__).parents[2] / "csrc"
 DTYPES = ["float32", "bfloat16", "float16", "int8", "int4"]
 
 pytestmark = pytest.mark.skipif(
@@ -21,27 +20,9 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("arm")
-    sources = [source for source in CSRC.glob("*.cpp") if source.stem != "bindings"]
-    sources += [CSRC / f"kernels/isa_{isa}.cpp" for isa in ("neon", "neondot", "portable")]
-    flags = [
-        "-std=c++17",
-        "-O1",
-        "-ffp-contract=off",
-        "-Wall",
-        "-Werror",
-        "-DUMBEL_ARM",
-        f"-I{CSRC}",
-    ]
-
-    def build(source):
-        march = "armv8.2-a+dotprod" if source.stem == "isa_neondot" else "armv8-a"
-        subprocess.run([COMPILER, *flags, f"-march={march}", "-c", source], cwd=folder, check=True)
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(build, [*sources, Path(__file__).with_name("layer.cpp")]))
-    subprocess.run([COMPILER, "-static", "-pthread", *folder.glob("*.o")], cwd=folder, check=True)
-    return folder / "a.out"
+    flags = ["-Wall", "-Werror", "-static", "-DUMBEL_ARM"]
+    sets = {"neon": [], "neondot": ["-march=armv8.2-a+dotprod"], "portable": []}
+    return build_layer(tmp_path_factory.mktemp("arm"), COMPILER, flags, sets)
 
 
 def run(program, cpu):

@@ -24,6 +24,17 @@ def models(request):
         yield lm, oracle.load(lm.info.folder)
 
 
+@pytest.mark.parametrize(("dtype", "limit"), [("int8", 0.006), ("int4", 0.2)])
+def test_quantised_weights_stay_close(dtype, limit):
+    lm = umbel.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype)
+    ids = lm.encode(TEXT)
+    expected = oracle.logprobs(oracle.load(lm.info.folder), ids)
+    branches = lm.prefill([ids[: end + 1] for end in range(len(ids))])
+    actual = reference.log_softmax(np.stack([branch.logits for branch in branches]))
+    assert (np.exp(expected) * (expected - actual)).sum(1).mean() < limit
+    assert lm.info.weight_bytes < lm.info.parameters * {"int8": 1.1, "int4": 0.7}[dtype]
+
+
 @pytest.mark.parametrize("prompt", ["def fibonacci(n):", TEXT, " ".join([TEXT] * 7)], ids=len)
 def test_float32_gives_the_same_tokens_and_logprobs(models, prompt):
     lm, theirs = models

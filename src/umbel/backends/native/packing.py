@@ -73,7 +73,9 @@ class PackedWeights:
 
 
 def _handed_over(rows: NDArray[Any], dtype: str) -> NDArray[Any]:
-    rows = np.require(convert(rows, dtype if dtype in HELD_AS else "float32"), requirements="CA")
+    rows = np.require(
+        convert(rows, dtype if dtype in HELD_AS else "float32"), requirements=["C", "A"]
+    )
     return rows.view(np.uint16) if rows.itemsize == 2 else rows
 
 
