@@ -21,16 +21,9 @@ def extension(tmp_path_factory):
     return build_extension(tmp_path_factory.mktemp("emulated"), "UMBEL_EMULATE_AVX512")
 
 
-@pytest.mark.parametrize(
-    "isa",
-    [
-        "avx512bf16",
-        "avx512vnni and quantised",
-        "avx512 and not avx512bf16 and not avx512vnni and not invariance",
-    ],
-)
-def test_the_kernel_tests_pass(extension, isa):
-    run_kernel_tests(extension, "-k", isa)
+def test_the_kernel_tests_pass(extension):
+    # Emulation is slow, so whole models run once for each dtype, on the newest instruction set.
+    run_kernel_tests(extension, "-k", "avx512 and (not invariance or avx512bf16 and warm_cache)")
 
 
 @pytest.mark.parametrize("isa", ["avx2", "avx512", "avx512vnni", "avx512bf16"])
