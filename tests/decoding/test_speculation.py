@@ -87,6 +87,8 @@ def test_guesses_never_overfill_the_cache(lm, llama_folder):
     prompt = [*random_ids(25, 1), *PROMPT]
     options = {"processors": [forcing(CYCLE[4:], 60)], "eos_token_id": 48, "speculate": 20}
     assert small.generate(prompt, **options).completions[0].tokens == CYCLE[4:8]
+    with pytest.raises(umbel.CapacityError, match="of 65 tokens"):
+        small.generate(PROMPT, **in_a_cycle(max_tokens=90, speculate=20))
 
 
 def test_auto_guesses_only_while_rows_are_spare(llama_folder):

@@ -80,9 +80,10 @@ class _Sample:
         if not (guesses := self._guesser.guess(text.tokens, self._tree.spare_rows(branch))):
             return
         room = min(task.window.length, self._tree.capacity(branch)) - len(branch.tokens)
+        most = max(min(room, task.max_tokens - len(text.tokens) - 1), 0)
         # A grammar may give up on a text that would never have been drawn.
         with suppress(OptionError):
-            for guess in guesses[: min(room, task.max_tokens - len(text.tokens) - 1)]:
+            for guess in guesses[:most]:
                 if text.constraint and (
                     guess in task.end_tokens or not self.choices[-1].allows(guess)
                 ):
