@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self
@@ -58,6 +58,19 @@ class AsyncStream:
             if not outcome.cancelled():
                 outcome.result()
         raise StopAsyncIteration
+
+    async def batches(self, most: int = 256) -> AsyncIterator[list[Event]]:
+        """The events that have arrived, up to `most` at a time. No list is empty."""
+        async for first in self:
+            batch = [first]
+            while len(batch) < most and not self._events.empty():
+                if (event := self._events.get_nowait()) is None:
+                    self._events.put_nowait(None)
+                    break
+                batch.append(event)
+            yield batch
+            if not self._events.empty():
+                await asyncio.sleep(0)  # a backlog would otherwise keep other tasks waiting
 
     async def result(self) -> Any:
         """Wait for the end, and return what `agenerate` would have."""

@@ -1,0 +1,106 @@
+"""`umbel serve`."""
+
+import re
+from dataclasses import fields
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+import umbel
+from umbel.cli.flags import load_model, model_flags
+from umbel.server.settings import Settings
+
+_DAY = 86400
+
+
+def _each_like(pattern: str, example: str) -> Any:
+    def check(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str]:
+        for value in values:
+            if value != "*" and not re.fullmatch(pattern, value):
+                raise click.BadParameter(f"{value!r} should be like {example}, or * for any.")
+        return [value.lower().removesuffix("/") for value in values]
+
+    return check
+
+
+def _key(_: click.Context, __: click.Parameter, key: str | None) -> str | None:
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        raise click.BadParameter("it should be printable ASCII with no spaces, and not empty.")
+    return key
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", default=8000, type=click.IntRange(0, 65535), help="0 takes a free one.")
+@click.option("--name", help="What answers call the model. Unset, its source.")
+@click.option(
+    "--api-key",
+    envvar="UMBEL_API_KEY",
+    show_envvar=True,
+    callback=_key,
+    help="Refuse requests that lack this bearer token.",
+)
+@click.option(
+    "--allow-host",
+    multiple=True,
+    metavar="NAME",
+    callback=_each_like(r"([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?", "umbel.example.org"),
+    help="Another name for this server, such as a proxy's. Repeatable.",
+)
+@click.option(
+    "--allow-origin",
+    multiple=True,
+    metavar="ORIGIN",
+    callback=_each_like(r"[\w+.-]+://[^/\s*]+/?", "https://app.example.org"),
+    help="Let this site's pages call the server (CORS). Repeatable.",
+)
+@click.option(
+    "--max-body",
+    default=Settings.max_body,
+    type=click.IntRange(1),
+    metavar="BYTES",
+    help="The largest request.",
+)
+@click.option(
+    "--max-queue",
+    default=Settings.max_queue,
+    type=click.IntRange(1),
+    metavar="N",
+    help="Requests in progress at most.",
+)
+@click.option(
+    "--client-timeout",
+    default=Settings.client_timeout,
+    type=click.FloatRange(0, _DAY, min_open=True),
+    metavar="SECONDS",
+    help="Drop a request whose client stops sending or reading for this long.",
+)
+@click.option(
+    "--shutdown-timeout",
+    default=Settings.shutdown_timeout,
+    type=click.FloatRange(0, _DAY),
+    metavar="SECONDS",
+    help="How long running requests may go on after SIGTERM or Ctrl-C.",
+)
+def serve(host: str, port: int, **flags: Any) -> None:
+    """Serve a model in OpenAI's protocol, with a playground."""
+    if not all(map(find_spec, ["fastapi", "prometheus_client", "uvicorn"])):
+        raise umbel.UmbelError(
+            'The server needs FastAPI and uvicorn. In Umbel\'s folder: pip install ".[serve]"'
+        )
+    from umbel.server import running
+
+    settings = Settings(**{field.name: flags[field.name] for field in fields(Settings)})
+    with running.listen(host, port) as listener:  # a port that is taken shows before the wait
+        address, port = listener.getsockname()[:2]
+        running.warn_if_exposed(address, settings)
+        with load_model(flags) as model:
+            running.prepare(model)
+            url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+            click.echo(f"Serving {model.info.source}", err=True)
+            click.echo(f"  Playground  {url}/\n  OpenAI API  {url}/v1", err=True)
+            running.Server(model, settings, address).run([listener])
+
+
+serve.params = [*model_flags(), *serve.params]

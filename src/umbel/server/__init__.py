@@ -1,0 +1,1 @@
+"""HTTP requests in the OpenAI protocol, as calls of the public API."""

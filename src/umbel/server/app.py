@@ -1,0 +1,93 @@
+"""The routes, and the guards in front of them."""
+
+import time
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+
+import umbel
+from umbel.server.admission import Admission, Endpoint
+from umbel.server.bodies import Json
+from umbel.server.completions import Completions
+from umbel.server.errors import HttpError
+from umbel.server.growing import Growing
+from umbel.server.guards import HostGuard, KeyGuard
+from umbel.server.metrics import Metrics
+from umbel.server.page import playground_files
+from umbel.server.settings import Settings
+from umbel.server.tokenizing import Tokenizing
+
+
+def create_app(model: "umbel.LanguageModel", settings: Settings, *, loopback: bool) -> FastAPI:
+    """`app.state.admission` has the requests in progress."""
+    app = FastAPI(openapi_url=None)  # its documentation pages would load from a CDN
+    name, metrics = settings.name or model.info.source, Metrics(model)
+    admission = app.state.admission = Admission(settings, metrics)
+    completions, tokenizing = Completions(model, name, metrics), Tokenizing(model)
+    for path, handler in {
+        "/v1/completions": completions.text,
+        "/v1/chat/completions": completions.chat,
+        "/tokenize": tokenizing.tokenize,
+        "/detokenize": tokenizing.detokenize,
+        "/playground/grow": Growing(model, metrics).grow,
+    }.items():
+        app.router.routes.append(Route(path, Endpoint(admission, handler), methods=["POST"]))
+    app.get("/tokenizer_info")(tokenizing.info)
+    _add_reports(app, model, name, metrics)
+    page = playground_files()
+    for path, file in page.items():
+        app.api_route(path, methods=["GET", "HEAD"])(file.get)
+    app.exception_handler(HTTPException)(_no_route)
+    app.exception_handler(umbel.UmbelError)(_engine_ended)
+
+    # The last to be added is the first to see a request. A preflight request has no key.
+    if settings.api_key:
+        app.add_middleware(KeyGuard, settings.api_key, {"/health", *page})
+    if settings.allow_origin:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allow_origin,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after"],
+        )
+    if loopback or settings.allow_host:
+        app.add_middleware(HostGuard, settings)
+    return app
+
+
+def _add_reports(app: FastAPI, model: "umbel.LanguageModel", name: str, metrics: Metrics) -> None:
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "umbel"}
+    card |= {"max_model_len": model.context_length, "chat": model.info.has_chat_template}
+
+    @app.get("/v1/models")
+    async def list_models() -> Json:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{any_name:path}")
+    async def retrieve_model() -> Json:
+        return card
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Json:
+        model.statistics()  # raises if the engine has ended
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    message = (
+        f"There is no {request.method} {request.scope['path']}. This server has "
+        "POST /v1/completions, POST /v1/chat/completions and GET /v1/models."
+    )
+    return HttpError(error.status_code, message, headers=error.headers).response()
+
+
+async def _engine_ended(_: Request, __: umbel.UmbelError) -> Response:
+    return HttpError(503, "The engine has ended. Restart the server.").response()

@@ -1,0 +1,118 @@
+"""One request and its answer. It ends early if the client leaves or stalls, or the server must."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeAlias, TypeVar
+
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope, Send
+
+from umbel.server.bodies import Json, parse_body
+from umbel.server.errors import HttpError, as_http_error
+from umbel.server.settings import Settings
+
+Parsed = TypeVar("Parsed")
+Handler: TypeAlias = Callable[["Exchange"], Awaitable[None]]
+
+_CLIENT_LEFT = 499  # nginx's status for it, which only the metrics see
+_SLICE = 2**16  # bytes for one write, so that little is buffered for a client that does not read
+_EVENT_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx holds the events back
+}
+_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
+        self.started = time.monotonic()
+        self.streaming = False
+        self._scope, self._receive, self._send, self._settings = scope, receive, send, settings
+        self._responding = False
+        self._interruption = asyncio.timeout(None)  # never by itself; see `interrupt`
+        self._reason: HttpError | None = None
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def run(self, handler: Handler) -> HttpError | None:
+        """Returns the failure, if any, for `report`. By then the handler has let go of all."""
+        try:
+            async with self._interruption:
+                await handler(self)
+        except Exception as error:
+            return (self._reason or as_http_error(error)).detached()
+        finally:
+            if self._watcher:
+                self._watcher.cancel()
+        return None
+
+    def interrupt(self, reason: HttpError) -> None:
+        """Cancel the handler, wherever it waits, and so its work in the engine."""
+        if self._reason is None:
+            self._reason = reason
+            self._interruption.reschedule(0)
+
+    async def report(self, error: HttpError) -> None:
+        if self.streaming:
+            await self._send({"type": "http.response.body", "body": _event(error.body)})
+        elif not self._responding:  # else half a body has gone, and the connection is closed
+            await error.response()(self._scope, self._receive, self._send)
+
+    async def read(self, parse: Callable[[Json], Parsed]) -> Parsed:
+        """Receive the body, and parse it off the event loop."""
+        limit, body, more = self._settings.max_body, bytearray(), True
+        declared = int(Headers(scope=self._scope).get("content-length", 0))
+        while more and max(declared, len(body)) <= limit:
+            message = await self._patiently(self._receive(), "sent nothing")
+            if message["type"] == "http.disconnect":
+                raise HttpError(_CLIENT_LEFT, "The client left.")
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+        if max(declared, len(body)) > limit:
+            raise HttpError(413, f"The body is above the limit of {limit:,} bytes (--max-body).")
+        self._watcher = asyncio.create_task(self._watch())
+        return await asyncio.to_thread(lambda: parse(parse_body(body)))
+
+    async def send_json(self, make: Callable[[], Json]) -> None:
+        """The answer may be large, so it is made off the event loop."""
+        body = await asyncio.to_thread(lambda: _to_json(make()).encode())
+        await self._start({"content-type": "application/json", "content-length": str(len(body))})
+        await self._write(body, last=True)
+
+    async def send_events(self, events: Iterable[Json], *, last: bool = False) -> None:
+        if not self.streaming:
+            await self._start(_EVENT_HEADERS)
+            self.streaming = True
+        await self._write(b"".join(map(_event, events)) + b"data: [DONE]\n\n" * last, last=last)
+
+    async def _start(self, headers: dict[str, str]) -> None:
+        start = {"type": "http.response.start", "status": 200, "headers": Headers(headers).raw}
+        await self._patiently(self._send(start), "read nothing")
+        self._responding = True
+
+    async def _write(self, data: bytes, *, last: bool) -> None:
+        # Events stay whole, so that an error can follow any write.
+        size = len(data) + 1 if self.streaming else _SLICE
+        for start in range(0, len(data), size):
+            more = not last or start + size < len(data)
+            part = {"type": "http.response.body", "body": data[start : start + size]}
+            await self._patiently(self._send(part | {"more_body": more}), "read nothing")
+
+    async def _patiently(self, step: Awaitable[Parsed], failing: str) -> Parsed:
+        seconds = self._settings.client_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                return await step
+        except TimeoutError:
+            message = f"The client {failing} for {seconds:g} seconds (--client-timeout)."
+            raise HttpError(408, message, headers={"connection": "close"}) from None
+
+    async def _watch(self) -> None:
+        await self._receive()  # after the body, the only message is the disconnection
+        self.interrupt(HttpError(_CLIENT_LEFT, "The client left."))
+
+
+def _event(data: Json) -> bytes:
+    return f"data: {_to_json(data)}\n\n".encode()

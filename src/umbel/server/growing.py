@@ -1,0 +1,72 @@
+"""The playground's own endpoint. A tree needs what OpenAI's chunks lack: token ids, and the beams
+that lose."""
+
+from typing import Any
+
+import umbel
+from umbel.server.bodies import Fields, Json
+from umbel.server.exchange import Exchange
+from umbel.server.logprobs import finite, generated
+from umbel.server.metrics import Metrics
+from umbel.server.options import OPTIONS, options_of
+
+
+class _Growth(Fields):
+    prompt: str = ""
+    chat: bool = False  # the prompt is a user's turn
+    path: list[int] = []  # noqa: RUF012 - the tokens from the prompt to where the branches start
+
+
+class Growing:
+    def __init__(self, model: "umbel.LanguageModel", metrics: Metrics) -> None:
+        self._model, self._metrics = model, metrics
+
+    async def grow(self, exchange: Exchange) -> None:
+        """Events of `steps`, and at last one of the `completions`."""
+        prompt, options = await exchange.read(self._order)
+        async with self._model.astream(prompt, **options) as stream:
+            async for events in self._metrics.watch(stream, exchange.started):
+                # A beam search ends by sending its best again, whole.
+                new = (e for e in events if e.index is None or "width" not in options)
+                await exchange.send_events([{"steps": list(map(self._step, new))}])
+            generation: umbel.Generation = await stream.result()
+        self._metrics.count_prompts([generation])
+        completions = [
+            {"tokens": [p.token for p in generated(c)], "score": finite(c.score)}
+            for c in generation.completions
+        ]
+        summary = {
+            "completions": completions,
+            "seed": str(generation.seed),  # JavaScript's numbers stop at 53 bits
+            "prompt_tokens": len(generation.prompt_tokens),
+            "cached_tokens": generation.cached_tokens,
+        }
+        await exchange.send_events([summary], last=True)
+
+    def _order(self, fields: Json) -> tuple[Any, Json]:
+        given, options = _Growth.parse(fields, OPTIONS), options_of(fields, 1)
+        prompt: Any = [{"role": "user", "content": given.prompt}] if given.chat else given.prompt
+        if not given.path:
+            return prompt, options
+        if not self._model.info.encoder_layers:
+            return self._model.encode(prompt) + given.path, options
+        branch = self._model.prefill(prompt)  # the path is the decoder's, and no part of the input
+        self._model.advance([branch], [given.path])
+        return branch, options
+
+    def _step(self, event: umbel.Event) -> Json:
+        def token(id: int, logprob: float) -> Json:
+            # As bytes, since a token can be part of a character.
+            data = list(self._model.tokenizer.token_bytes(id))
+            return {"id": id, "bytes": data, "logprob": finite(logprob)} | self._marks(id)
+
+        tokens = [
+            token(id, logprob or 0.0) | {"top": [token(a.id, a.logprob) for a in top]}
+            for id, logprob, top in generated(event)
+        ]
+        return {"branch": event.branch, "parent": event.parent, "tokens": tokens}
+
+    def _marks(self, token: int) -> Json:
+        if token in self._model.eos_token_ids:
+            return {"special": True, "end": True}
+        return {"special": True} if token in self._model.tokenizer.special_tokens else {}

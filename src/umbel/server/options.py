@@ -1,0 +1,88 @@
+"""A request's fields as the library's options, with OpenAI's defaults and the server's limits."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from umbel.compatibility import TAKES
+from umbel.options import CONSTRAINTS
+from umbel.server import settings
+from umbel.server.bodies import Json, check_limit, without_nulls
+from umbel.server.errors import bad_field
+
+OPTIONS = frozenset(TAKES["beam_search"] - {"processors"})
+
+# OpenAI's fields that cannot change the text.
+IDLE = frozenset(
+    {"user", "metadata", "store", "safety_identifier", "service_tier", "prediction"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "parallel_tool_calls"}
+)
+# Those that would, each with the values that ask for nothing.
+UNSUPPORTED: dict[str, list[object]] = {
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+    "audio": [],
+    "moderation": [],
+    "reasoning_effort": ["none"],
+    "verbosity": ["medium"],
+    "web_search_options": [],
+    "suffix": [""],
+}
+
+
+def options_of(fields: Mapping[str, Any], prompts: int) -> Json:
+    """What is wrong with a value, other than its size, is for the library to say."""
+    given = without_nulls(fields)
+    for name, harmless in UNSUPPORTED.items():
+        if name in given and given[name] not in harmless:
+            raise bad_field(
+                name, f"{name} is not supported. Leave it out.", "unsupported_parameter"
+            )
+    options = {name: value for name, value in given.items() if name in OPTIONS}
+    options.setdefault("temperature", 0 if "width" in options else 1)
+    if (schema := _schema_of(given.get("response_format"))) is not None:
+        for name in options.keys() & CONSTRAINTS:
+            raise bad_field(name, f"response_format and {name} each constrain the text. Give one.")
+        options["json_schema"] = schema
+    if not isinstance(options.get("json_schema", {}), dict):  # as text, it could nest at will
+        raise bad_field("json_schema", "json_schema should be an object.")
+    _check_limits(given, options, prompts)
+    return options
+
+
+def _schema_of(response_format: object) -> Json | None:
+    match response_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    raise bad_field(
+        "response_format",
+        'response_format should be {"type": "text"}, {"type": "json_object"} or '
+        '{"type": "json_schema", "json_schema": {"schema": {...}}}.',
+    )
+
+
+def _check_limits(given: Json, options: Json, prompts: int) -> None:
+    for name in "n", "best_of", "width":
+        check_limit(name, branches := given.get(name), settings.MAX_BRANCHES)
+        if isinstance(branches, int):
+            what = f"sequences to grow over {prompts:,} prompts"
+            check_limit(name, branches * prompts, settings.MAX_SEQUENCES, what)
+    for name in "max_tokens", "max_completion_tokens":
+        check_limit(name, given.get(name), settings.MAX_TOKENS)
+    for name in "logprobs", "top_logprobs":
+        check_limit(name, given.get(name), settings.MAX_ALTERNATIVES)
+    stops = stop if isinstance(stop := given.get("stop", []), list) else [stop]
+    check_limit("stop", len(stops), settings.MAX_STOPS, "strings")
+    longest = max((len(stop) for stop in stops if isinstance(stop, str)), default=0)
+    check_limit("stop", longest, settings.MAX_STOP_LENGTH, "characters in one string")
+    for name in options.keys() & CONSTRAINTS:
+        length = len(json.dumps(options[name], ensure_ascii=False))
+        field = name if name in given else "response_format"
+        check_limit(field, length, settings.MAX_CONSTRAINT_LENGTH, "characters")

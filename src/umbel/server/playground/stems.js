@@ -1,0 +1,35 @@
+// The lines from each run of tokens to those that fork from it.
+
+const SVG = "http://www.w3.org/2000/svg";
+
+/** A stem has the elements that it joins, the number of `leaves` that it bears, and a `kind`. */
+export function drawStems(svg, stems, isOutline) {
+  const origin = svg.getBoundingClientRect();
+  const box = (run) => {
+    const { x, y, width, height } = run.getBoundingClientRect();
+    return new DOMRect(x - origin.x, y - origin.y, width, height);
+  };
+  const order = ["dropped", "", "lit"];
+  const paths = stems
+    .toSorted((a, b) => order.indexOf(a.kind) - order.indexOf(b.kind))
+    .map(({ from, to, leaves, kind }) => {
+      const path = document.createElementNS(SVG, "path");
+      path.setAttribute("d", (isOutline ? elbow : curve)(box(from), box(to)));
+      path.setAttribute("stroke-width", isOutline ? 1.5 : Math.min(1.4 * Math.sqrt(leaves), 5));
+      path.setAttribute("class", kind);
+      return path;
+    });
+  svg.replaceChildren(...paths);
+}
+
+function curve(from, to) {
+  const [x1, y1] = [from.right + 2, from.top + from.height / 2];
+  const [x2, y2] = [to.left - 3, to.top + to.height / 2];
+  const middle = (x1 + x2) / 2;
+  return `M${x1} ${y1}C${middle + 4} ${y1} ${middle - 8} ${y2} ${x2} ${y2}`;
+}
+
+function elbow(from, to) {
+  const [x, y] = [from.left + 8, to.top + 13];
+  return `M${x} ${from.bottom + 1}V${y - 9}q0 9 9 9H${to.left - 3}`;
+}

@@ -1,0 +1,72 @@
+"""/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
+
+from typing import Any
+
+import umbel
+from umbel.server.bodies import Fields, Json
+from umbel.server.errors import bad_field
+from umbel.server.exchange import Exchange
+from umbel.server.prompts import conversation_of
+
+
+class _Text(Fields):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class _Messages(Fields):
+    messages: list[Any]
+    add_generation_prompt: bool = True
+    add_special_tokens: bool = False
+    continue_final_message: bool = False
+    return_token_strs: bool = False
+
+
+class _Tokens(Fields):
+    tokens: list[int]
+
+
+class Tokenizing:
+    def __init__(self, model: "umbel.LanguageModel") -> None:
+        self._model, self._tokenizer = model, model.tokenizer
+
+    async def tokenize(self, exchange: Exchange) -> None:
+        answer = await exchange.read(self._tokens)
+        await exchange.send_json(lambda: answer)
+
+    async def detokenize(self, exchange: Exchange) -> None:
+        given = await exchange.read(_Tokens.parse)
+        await exchange.send_json(lambda: {"prompt": self._tokenizer.decode(given.tokens)})
+
+    async def info(self) -> Json:
+        def text(token: int | None) -> str | None:
+            return None if token is None else self._tokenizer.token_text(token)
+
+        return {
+            "tokenizer_class": self._tokenizer.description,
+            "bos_token": text(self._model.info.bos_token_id),
+            "eos_token": text(next(iter(self._model.eos_token_ids), None)),
+            "pad_token": None,
+            "model_max_length": self._model.context_length,
+            "chat_template": self._model.chat_template,
+        }
+
+    def _tokens(self, fields: Json) -> Json:
+        given = (_Text if fields.get("messages") is None else _Messages).parse(fields)
+        assert isinstance(given, _Text | _Messages)
+        tokens = self._of_text(given) if isinstance(given, _Text) else self._of_messages(given)
+        texts = list(map(self._tokenizer.token_text, tokens)) if given.return_token_strs else None
+        limit = self._model.context_length
+        return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts}
+
+    def _of_text(self, given: _Text) -> list[int]:
+        if not given.add_special_tokens:
+            return self._tokenizer.encode_marked(self._tokenizer.split_special(given.prompt))
+        return self._model.encode(given.prompt) if given.prompt else self._tokenizer.encode("")
+
+    def _of_messages(self, given: _Messages) -> list[int]:
+        for name in "add_generation_prompt", "add_special_tokens", "continue_final_message":
+            if getattr(given, name) != (default := _Messages.model_fields[name].default):
+                raise bad_field(name, f"With messages, {name} can only be {str(default).lower()}.")
+        return self._model.encode(conversation_of(given.messages))
