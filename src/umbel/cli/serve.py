@@ -11,7 +11,11 @@ import umbel
 from umbel.cli.flags import load_model, model_flags
 from umbel.server.settings import Settings
 
-_DAY = 86400
+
+def _seconds(text: str) -> float:
+    if not 0 <= float(text) <= 86400:  # NaN too
+        raise ValueError(f"{text} is not from 0 to 86400 seconds.")
+    return float(text)
 
 
 def _each_like(pattern: str, example: str) -> Any:
@@ -72,14 +76,14 @@ def _key(_: click.Context, __: click.Parameter, key: str | None) -> str | None:
 @click.option(
     "--client-timeout",
     default=Settings.client_timeout,
-    type=click.FloatRange(0, _DAY, min_open=True),
+    type=_seconds,
     metavar="SECONDS",
-    help="Drop a request whose client stops sending or reading for this long.",
+    help="Drop a request whose client stops sending or reading for this long; 0 never does.",
 )
 @click.option(
     "--shutdown-timeout",
     default=Settings.shutdown_timeout,
-    type=click.FloatRange(0, _DAY),
+    type=_seconds,
     metavar="SECONDS",
     help="How long running requests may go on after SIGTERM or Ctrl-C.",
 )
@@ -95,6 +99,7 @@ def serve(host: str, port: int, **flags: Any) -> None:
     with running.listen(host, port) as listener:  # a port that is taken shows before the wait
         address, port = listener.getsockname()[:2]
         running.warn_if_exposed(address, settings)
+        running.deepen_stacks()
         with load_model(flags) as model:
             running.prepare(model)
             url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

@@ -103,7 +103,7 @@ class Exchange:
     async def _patiently(self, step: Awaitable[Parsed], failing: str) -> Parsed:
         seconds = self._settings.client_timeout
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(seconds or None):
                 return await step
         except TimeoutError:
             message = f"The client {failing} for {seconds:g} seconds (--client-timeout)."

@@ -9,6 +9,7 @@ from umbel.server.exchange import Exchange
 from umbel.server.logprobs import finite, generated
 from umbel.server.metrics import Metrics
 from umbel.server.options import OPTIONS, options_of
+from umbel.server.prompts import checked_text
 
 
 class _Growth(Fields):
@@ -45,7 +46,8 @@ class Growing:
 
     def _order(self, fields: Json) -> tuple[Any, Json]:
         given, options = _Growth.parse(fields, OPTIONS), options_of(fields, 1)
-        prompt: Any = [{"role": "user", "content": given.prompt}] if given.chat else given.prompt
+        text = checked_text(given.prompt)
+        prompt: Any = [{"role": "user", "content": text}] if given.chat else text
         if not given.path:
             return prompt, options
         if not self._model.info.encoder_layers:

@@ -85,4 +85,5 @@ def _check_limits(given: Json, options: Json, prompts: int) -> None:
     for name in options.keys() & CONSTRAINTS:
         length = len(json.dumps(options[name], ensure_ascii=False))
         field = name if name in given else "response_format"
-        check_limit(field, length, settings.MAX_CONSTRAINT_LENGTH, "characters")
+        limit = settings.MAX_REGEX_LENGTH if name == "regex" else settings.MAX_CONSTRAINT_LENGTH
+        check_limit(field, length, limit, "characters")

@@ -5,10 +5,11 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from umbel.server.bodies import Fields, Json
+from umbel.server.bodies import Fields, Json, check_limit
 from umbel.server.errors import bad_field
 from umbel.server.options import IDLE, OPTIONS, UNSUPPORTED, options_of
 from umbel.server.prompts import conversation_of, prompts_of
+from umbel.server.settings import MAX_ECHOED
 
 _OTHERS = OPTIONS | IDLE | UNSUPPORTED.keys()
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -72,6 +73,10 @@ def completion_order(fields: Json) -> Order:
     logprobs = "top_logprobs" in options
     if given.echo and logprobs:
         options["prompt_logprobs"] = True
+    if given.echo or given.prompt_logprobs:  # the answer grows with n, at no cost to the engine
+        size = sum(map(len, prompts)) * given.n * (1 + options.get("top_logprobs", 0))
+        name = "echo" if given.echo else "prompt_logprobs"
+        check_limit(name, size, MAX_ECHOED, "entries (prompt lengths, times n, times logprobs + 1)")
     if given.best_of not in (None, given.n):
         _check_best_of(given, options)
         options["n"] = given.best_of

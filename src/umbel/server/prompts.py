@@ -5,7 +5,7 @@ from typing import Any
 
 from umbel.server.bodies import Json, check_limit, without_nulls
 from umbel.server.errors import bad_field
-from umbel.server.settings import MAX_PROMPTS
+from umbel.server.settings import MAX_MESSAGES, MAX_PROMPTS, MAX_TEXT_LENGTH
 
 # Chat templates know the developer as the system.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -17,7 +17,12 @@ def prompts_of(prompt: object) -> list[Any]:
     if not isinstance(prompts, list) or not prompts or not all(map(_is_prompt, prompts)):
         raise bad_field("prompt", "prompt should be text, token ids, or a list of either.")
     check_limit("prompt", len(prompts), MAX_PROMPTS, "prompts")
-    return prompts
+    return [checked_text(each) if isinstance(each, str) else each for each in prompts]
+
+
+def checked_text(prompt: str) -> str:
+    check_limit("prompt", len(prompt), MAX_TEXT_LENGTH, "characters")
+    return prompt
 
 
 def _is_prompt(value: object) -> bool:
@@ -28,7 +33,11 @@ def _is_prompt(value: object) -> bool:
 def conversation_of(messages: list[Any]) -> list[Json]:
     if not messages:
         raise bad_field("messages", "messages is empty. Give at least one.")
-    return [_message(message, f"messages.{i}") for i, message in enumerate(messages)]
+    check_limit("messages", len(messages), MAX_MESSAGES, "messages")
+    conversation = [_message(message, f"messages.{i}") for i, message in enumerate(messages)]
+    length = sum(len(message["content"]) for message in conversation)
+    check_limit("messages", length, MAX_TEXT_LENGTH, "characters")
+    return conversation
 
 
 def _message(given: object, place: str) -> Json:

@@ -6,7 +6,7 @@ import umbel
 from umbel.server.bodies import Fields, Json
 from umbel.server.errors import bad_field
 from umbel.server.exchange import Exchange
-from umbel.server.prompts import conversation_of
+from umbel.server.prompts import checked_text, conversation_of
 
 
 class _Text(Fields):
@@ -61,9 +61,10 @@ class Tokenizing:
         return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts}
 
     def _of_text(self, given: _Text) -> list[int]:
+        text = checked_text(given.prompt)
         if not given.add_special_tokens:
-            return self._tokenizer.encode_marked(self._tokenizer.split_special(given.prompt))
-        return self._model.encode(given.prompt) if given.prompt else self._tokenizer.encode("")
+            return self._tokenizer.encode_marked(self._tokenizer.split_special(text))
+        return self._model.encode(text) if text else self._tokenizer.encode("")
 
     def _of_messages(self, given: _Messages) -> list[int]:
         for name in "add_generation_prompt", "add_special_tokens", "continue_final_message":

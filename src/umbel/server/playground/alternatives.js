@@ -73,6 +73,10 @@ function option(token, isTaken) {
   const text = spelling(token);
   bar.style.setProperty("--probability", Math.exp(token.logprob).toFixed(4));
   button.setAttribute("aria-current", isTaken);
-  button.append(element("bdi", "", text.trim() ? text : "␣".repeat(text.length)), bar, element("span", "", percent(token.logprob)));
+  button.append(
+    element("bdi", "", text.trim() ? text : "␣".repeat(text.length)),
+    bar,
+    element("span", "", percent(token.logprob)),
+  );
   return button;
 }

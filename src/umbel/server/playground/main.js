@@ -19,7 +19,9 @@ let planted = null; // the tree's own prompt; the form's may have been edited si
 
 /** The form's numbers and stop string, under the server's names. */
 function options() {
-  const numbers = [...form.querySelectorAll("[type=number]:enabled")].filter((input) => input.value);
+  const numbers = [...form.querySelectorAll("[type=number]:enabled")].filter(
+    (input) => input.value,
+  );
   const given = Object.fromEntries(numbers.map((input) => [input.name, input.valueAsNumber]));
   if (fields.method.value === "beams") given.width = given.n;
   given.stop = form.querySelector("[name=stop]").value.replaceAll("\\n", "\n") || null;
@@ -79,7 +81,10 @@ function stop() {
 function summary({ prompt_tokens, cached_tokens, seed }, tokens, seconds, options) {
   const count = (n) => `${n.toLocaleString("en")} token${n === 1 ? "" : "s"}`;
   const cached = cached_tokens ? `, ${cached_tokens.toLocaleString("en")} cached` : "";
-  const parts = [`${count(tokens)} in ${seconds.toFixed(1)} s`, `prompt: ${count(prompt_tokens)}${cached}`];
+  const parts = [
+    `${count(tokens)} in ${seconds.toFixed(1)} s`,
+    `prompt: ${count(prompt_tokens)}${cached}`,
+  ];
   return [...parts, ...("width" in options ? [] : [`seed ${seed}`])].join(" · ");
 }
 
@@ -99,7 +104,8 @@ function showError(error) {
   $("#error").hidden = !error || (needsKey && !client.key);
   if (needsKey) $("#error").textContent = "That is not this server's key.";
   else if (error instanceof Refusal) $("#error").textContent = error.message;
-  else if (error) $("#error").textContent = `The server did not answer. Is it running? (${error.message})`;
+  else if (error)
+    $("#error").textContent = `The server did not answer. Is it running? (${error.message})`;
 }
 
 function showMethod() {
@@ -147,7 +153,10 @@ $("#more").addEventListener("click", () => showRare($("#rare").hidden));
 $("#stop").addEventListener("click", stop);
 fields.prompt.addEventListener("input", fitPrompt);
 addEventListener("resize", fitPrompt);
-addEventListener("keydown", (event) => event.key === "Escape" && !$("#alternatives").open && stop());
+addEventListener(
+  "keydown",
+  (event) => event.key === "Escape" && !$("#alternatives").open && stop(),
+);
 $("#unlock").addEventListener("submit", (event) => {
   event.preventDefault();
   client.key = $("#unlock input").value;

@@ -1,6 +1,7 @@
 // The lines from each run of tokens to those that fork from it.
 
 const SVG = "http://www.w3.org/2000/svg";
+const FIRST_LINE = 13; // pixels from the top of a run to the middle of its first line
 
 /** A stem has the elements that it joins, the number of `leaves` that it bears, and a `kind`. */
 export function drawStems(svg, stems, isOutline) {
@@ -24,12 +25,12 @@ export function drawStems(svg, stems, isOutline) {
 
 function curve(from, to) {
   const [x1, y1] = [from.right + 2, from.top + from.height / 2];
-  const [x2, y2] = [to.left - 3, to.top + to.height / 2];
+  const [x2, y2] = [to.left - 3, to.top + FIRST_LINE];
   const middle = (x1 + x2) / 2;
   return `M${x1} ${y1}C${middle + 4} ${y1} ${middle - 8} ${y2} ${x2} ${y2}`;
 }
 
 function elbow(from, to) {
-  const [x, y] = [from.left + 8, to.top + 13];
+  const [x, y] = [from.left + 8, to.top + FIRST_LINE];
   return `M${x} ${from.bottom + 1}V${y - 9}q0 9 9 9H${to.left - 3}`;
 }

@@ -69,12 +69,15 @@ export class Growth {
   }
 
   finish(completions) {
-    const ends = completions.map(({ tokens }) => tokens.reduce((node, id) => node.child(id), this.#start));
+    const ends = completions.map(({ tokens }) =>
+      tokens.reduce((node, id) => node.child(id), this.#start),
+    );
     if (this.#isSearch) this.#keepOnly(ends);
     ends.forEach((node, index) => {
       const copies = ends.filter((end) => end === node).length;
       const rank = ends.length > 1 ? `#${index + 1} · ` : "";
-      if (this.#isSearch) node.note = `${rank}score ${completions[index].score.toFixed(2).replace("-", "−")}`;
+      if (this.#isSearch)
+        node.note = `${rank}score ${completions[index].score.toFixed(2).replace("-", "−")}`;
       else if (copies > 1) node.note = `${copies} samples`;
     });
   }
@@ -104,7 +107,10 @@ function unfinishedLength(bytes) {
 /** Text with its line breaks and other control characters made visible. */
 export function visible(text) {
   const sign = (character) => String.fromCharCode(0x2400 + character.charCodeAt(0));
-  return text.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/[\0-\x1f]/g, sign);
+  return text
+    .replaceAll("\n", "↵")
+    .replaceAll("\t", "⇥")
+    .replace(/[\0-\x1f]/g, sign);
 }
 
 /** A token on its own. One that is only part of a character shows its bytes. */

@@ -6,6 +6,7 @@ import { percent, spelling, visible } from "./tree.js";
 
 const PROMPT_SHOWN = 120; // characters, from its end
 const LONGEST_WORD = 5; // tokens
+const LONGEST_TOKEN = 16; // characters; a longer one may wrap
 const SPACE_FOR_COLUMNS = 720; // pixels
 const WIDEST = 1.25; // screens; a wider tree becomes an outline
 
@@ -51,7 +52,8 @@ export class TreeView {
 
   plant(root, prompt) {
     const characters = [...prompt];
-    const end = (characters.length > PROMPT_SHOWN ? "…" : "") + characters.slice(-PROMPT_SHOWN).join("");
+    const end =
+      (characters.length > PROMPT_SHOWN ? "…" : "") + characters.slice(-PROMPT_SHOWN).join("");
     this.#prompt = element("span", "", visible(end) || "(no prompt)");
     this.#root = root;
     this.#current = this.#lit = null;
@@ -129,7 +131,11 @@ export class TreeView {
   /** The run of tokens that starts at `first`, and all that grows from it. */
   #branch(first) {
     if (!this.#branchOf.has(first)) {
-      const parts = { box: element("div", "branch"), run: element("div", "run"), forks: element("div", "forks") };
+      const parts = {
+        box: element("div", "branch"),
+        run: element("div", "run"),
+        forks: element("div", "forks"),
+      };
       parts.box.append(parts.run, parts.forks);
       parts.box.setAttribute("role", "group");
       this.#branchOf.set(first, parts);
@@ -143,33 +149,51 @@ export class TreeView {
     }
     this.#shown.push(...nodes);
     const note = nodes.at(-1)?.note ? [element("span", "note", nodes.at(-1).note)] : [];
-    arrange(run, first.parent ? [...nodes.flatMap((node) => this.#words(node)), ...note] : [this.#prompt]);
+    arrange(
+      run,
+      first.parent ? [...nodes.flatMap((node) => this.#words(node)), ...note] : [this.#prompt],
+    );
 
     const branches = children.map((child) => ({ node: child, ...this.#branch(child) }));
-    arrange(forks, branches.map((branch) => branch.box));
-    for (const { node, run: to, leaves } of branches) this.#stems.push({ node, from: run, to, leaves });
+    arrange(
+      forks,
+      branches.map((branch) => branch.box),
+    );
+    for (const { node, run: to, leaves } of branches)
+      this.#stems.push({ node, from: run, to, leaves });
     box.classList.toggle("root", !first.parent);
     box.classList.toggle("leaf", !children.length);
     box.classList.toggle("dropped", first.dropped);
-    const leaves = branches.reduce((sum, branch) => sum + (branch.node.dropped ? 0 : branch.leaves), 0);
+    const leaves = branches.reduce(
+      (sum, branch) => sum + (branch.node.dropped ? 0 : branch.leaves),
+      0,
+    );
     return { box, run, leaves: leaves || 1 };
   }
 
   /** Its token, after a place to wrap if it starts a word, or the word has grown long. */
   #words(node) {
-    const joined = (each) => /^[\p{L}\p{M}\p{N}\p{P}]/u.test(each.text) && !each.parent.text.endsWith("\n");
+    const joined = (each) =>
+      /^[\p{L}\p{M}\p{N}\p{P}]/u.test(each.text) && !each.parent.text.endsWith("\n");
     let length = 0;
-    for (let each = node; each.parent && joined(each) && length < LONGEST_WORD; each = each.parent) length++;
+    for (let each = node; each.parent && joined(each) && length < LONGEST_WORD; each = each.parent)
+      length++;
     if (length > 0 && length < LONGEST_WORD) return [this.#token(node)];
-    if (!this.#breakOf.has(node)) this.#breakOf.set(node, element("wbr"));
+    if (!this.#breakOf.has(node))
+      this.#breakOf.set(node, element("wbr", node.text.startsWith(" ") ? "space" : ""));
     return [this.#breakOf.get(node), this.#token(node)];
   }
 
   #token(node) {
     if (!this.#tokenOf.has(node)) {
       const { special, logprob } = node.token;
-      const span = element("span", "token", special ? spelling(node.token) : visible(node.text) || "·");
+      const span = element(
+        "span",
+        "token",
+        special ? spelling(node.token) : visible(node.text) || "·",
+      );
       span.classList.toggle("special", Boolean(special));
+      span.classList.toggle("long", node.text.length > LONGEST_TOKEN);
       span.style.setProperty("--surprise", Math.min(-logprob / Math.log(100), 1).toFixed(3));
       span.title = percent(logprob);
       span.tabIndex = -1;
