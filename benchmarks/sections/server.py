@@ -54,7 +54,7 @@ def _endurance(bench: Bench, flags: tuple[str, ...]) -> dict[str, Any]:
             memory.append(server.metric("process_resident_memory_bytes") / 2**20)  # Linux only
             log(f"  {dict(outcomes)}, {memory[-1]:.0f} MiB")
         return {
-            "outcomes": outcomes,
+            "outcomes": dict(outcomes),
             "memory": memory,
             "faults": server.metric(r'umbel_requests_total\{.*status="5\d\d"\}'),
             "held": server.metric(r'umbel_cache_pages\{state="held"\}'),

@@ -34,7 +34,7 @@ def test_an_encoder_decoder(tmp_path):
         assert site.ask(TEXT, fields).json["choices"][0]["text"] == expected.text
         *chunks, _ = site.ask(TEXT, fields | {"stream": True}).events
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected.text
-        assert site.ask(TEXT, fields | {"echo": True}).status == 400
+        assert site.ask(TEXT, fields | {"echo": True}).json["error"]["param"] == "echo"
 
         # The playground's path goes to the decoder, so growing from a greedy start repeats its end.
         tokens = model.generate("Once", max_tokens=8, never_end=True).completions[0].tokens

@@ -23,7 +23,7 @@ def statistics_of(thread: EngineThread) -> Statistics:
         raise UmbelError("The model is closed. Load it again.")
     pages = engine.pool.counts
     return Statistics(
-        running=len(engine.running),
+        running=sum(not request.ended for request in engine.running),
         waiting=engine.waiting,
         page_size=engine.pool.page_size,
         held_pages=pages.held,

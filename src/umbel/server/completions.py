@@ -27,7 +27,14 @@ class Completions:
         self._fingerprint = "-".join(["umbel", *build])
 
     async def text(self, exchange: Exchange) -> None:
-        await self._answer(exchange, await exchange.read(completion_order), TextChoice)
+        order = await exchange.read(completion_order)
+        if order.echo and order.logprobs and self._model.info.encoder_layers:
+            raise bad_field(
+                "echo",
+                "echo with logprobs scores the prompt, which an encoder-decoder model does not "
+                "predict. Leave either out.",
+            )
+        await self._answer(exchange, order, TextChoice)
 
     async def chat(self, exchange: Exchange) -> None:
         order = await exchange.read(chat_order)

@@ -73,11 +73,11 @@ export class Growth {
       tokens.reduce((node, id) => node.child(id), this.#start),
     );
     if (this.#isSearch) this.#keepOnly(ends);
+    if (this.#start.parent) return; // its score would leave out the tokens before its start
     ends.forEach((node, index) => {
       const copies = ends.filter((end) => end === node).length;
-      const rank = ends.length > 1 ? `#${index + 1} · ` : "";
-      if (this.#isSearch)
-        node.note = `${rank}score ${completions[index].score.toFixed(2).replace("-", "−")}`;
+      const score = completions[index].score.toFixed(2).replace("-", "−");
+      if (this.#isSearch) node.note = `#${index + 1} · score ${score}`;
       else if (copies > 1) node.note = `${copies} samples`;
     });
   }
