@@ -14,11 +14,12 @@ from benchmarks.sections import (
     limits,
     overheads,
     quantisation,
+    server,
     speculation,
     table,
 )
 
 SECTIONS: dict[str, ModuleType] = {
     module.__name__.rpartition(".")[2]: module
-    for module in (limits, table, growth, overheads, quantisation, speculation, isa, costs)
+    for module in (limits, table, growth, overheads, quantisation, speculation, isa, costs, server)
 }

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from umbel.api.info import ModelInfo
     from umbel.api.language_model import LanguageModel
     from umbel.api.loading import load
+    from umbel.api.statistics import Statistics
     from umbel.api.stream import Stream
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "LanguageModel",
     "ModelInfo",
     "OptionError",
+    "Statistics",
     "Stream",
     "UmbelError",
     "UmbelWarning",
@@ -40,6 +42,7 @@ _MODULE_OF = {
     "Branch": "branch",
     "LanguageModel": "language_model",
     "ModelInfo": "info",
+    "Statistics": "statistics",
     "Stream": "stream",
     "load": "loading",
 }

@@ -40,6 +40,7 @@ class Generation:
     seed: int  # repeats this generation when given with this prompt alone
     cached_tokens: int
     prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[list[Alternative] | None] | None = None  # with `top_logprobs` too
 
     @property
     def text(self) -> str:
@@ -67,3 +68,7 @@ class Event:
     prompt_index: int = 0  # in a batch
     branch: int = 0
     parent: int | None = None  # the branch that a new one grows from; None is the prompt
+    # As in `Completion`, if this step took an end token.
+    end_token: int | None = None
+    end_logprob: float | None = None
+    end_top_logprobs: list[Alternative] | None = None

@@ -135,3 +135,10 @@ def test_an_ordinary_token_as_the_end_token_cannot_end_the_text_early(shared_mod
 def test_bad_constraints(shared_model, method, options, words):
     with pytest.raises(OptionError, match=words):
         getattr(shared_model, method)("a", **options)
+
+
+@pytest.mark.parametrize("rule", ["r", "R"])
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(lm, rule):
+    chain = [f"{rule}{i}:{'(' * 25}{rule}{i + 1}{')' * 25}" for i in range(2000)]
+    grammar = "\n".join([f"start: {rule}0", *chain, f'{rule}2000: "end"'])
+    assert lm.generate("a", grammar=grammar).text == "end"

@@ -12,6 +12,7 @@ from umbel.api.futures import gather, wait
 from umbel.api.info import ModelInfo
 from umbel.api.preparation import Call, Preparer
 from umbel.api.prompts import AnyPrompts, OnePrompt, Prompts, token_id_lists
+from umbel.api.statistics import Statistics, statistics_of
 from umbel.api.stream import Stream
 from umbel.checkpoints.checkpoint import Checkpoint
 from umbel.decoding.beam_search import beam_search
@@ -47,6 +48,7 @@ class LanguageModel:
         self.eos_token_ids = list(checkpoint.eos_token_ids)
         self.vocab_size = info.vocab_size
         self.context_length = info.context_length
+        self.chat_template = checkpoint.chat_template.source if checkpoint.chat_template else None
         self._preparer = Preparer(checkpoint)
         self._thread = EngineThread(runner)
         weakref.finalize(self, self._thread.stop)
@@ -168,6 +170,10 @@ class LanguageModel:
             if branches[index]._snapshot is not None:  # else another thread released it meanwhile
                 branches[index]._snapshot = snapshot
         return logprobs
+
+    def statistics(self) -> Statistics:
+        """What the engine is doing now, and how full its cache is."""
+        return statistics_of(self._thread)
 
     def close(self) -> None:
         """Stop the engine and free the model. Requests that are still running fail."""

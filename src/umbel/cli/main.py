@@ -14,13 +14,14 @@ from umbel.cli.chat import chat
 from umbel.cli.generate import generate
 from umbel.cli.info import info
 from umbel.cli.score import score
+from umbel.cli.serve import serve
 
 # As shells report a death by SIGINT and by SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 @click.group(
-    commands=[generate, beam, score, chat, info],
+    commands=[generate, beam, score, chat, serve, info],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,

@@ -90,6 +90,9 @@ class Continuation:
             prompt_index=self.task.index,
             branch=branch,
             parent=parent,
+            end_token=self.end_token,
+            end_logprob=self._end_logprob,
+            end_top_logprobs=self._end_alternatives,
         )
         self.task.emit(event)
 

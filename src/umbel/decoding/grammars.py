@@ -1,10 +1,11 @@
 """Schemas, regular expressions and grammars as masks of tokens, through llguidance."""
 
 import json
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from umbel.decoding.constraints import Choices, Constraint
+from umbel.decoding.deep_stack import with_stack
 from umbel.errors import OptionError
 from umbel.options import CONSTRAINTS, Options
 from umbel.text.tokenizer import Tokenizer
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 # Room for any indentation, but a model that likes white space cannot go on for ever.
 _JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
+# llguidance recurses along a chain of rules. The deepest grammars found took under half of this.
+_STACK_PER_CHARACTER = 2048
 
 
 class Matcher:
@@ -78,7 +81,11 @@ class ConstraintCompiler:
         if opens_text:
             grammar = _after_a_space(grammar)
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        build = partial(LLMatcher, self._vocabulary, grammar, log_level=0, limits=limits)
+        try:
+            matcher = with_stack(len(grammar) * _STACK_PER_CHARACTER, build)
+        except RuntimeError:
+            raise _refusal(name, "it is too large for this machine's memory") from None
         return Matcher(name, matcher)
 
     def _grammar(self, options: Options) -> str:

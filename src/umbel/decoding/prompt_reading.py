@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from umbel.decoding.readings import logprob_of
+from umbel.decoding.readings import alternatives, logprob_of
 from umbel.decoding.task import Task
 from umbel.protocols import Answer, Branch, Query, Reading, Steps, Tree
-from umbel.results import Completion, Generation
+from umbel.results import Alternative, Completion, Generation
 
 
 class ReadPrompt(NamedTuple):
@@ -16,10 +16,11 @@ class ReadPrompt(NamedTuple):
     readings: list[Reading]
     cached_tokens: int
     logprobs: list[float | None] | None
+    top_logprobs: list[list[Alternative] | None] | None
 
     def generation(self, completions: list[Completion]) -> Generation:
-        prompt = self.task.prompt.given
-        return Generation(prompt, completions, self.task.seed, self.cached_tokens, self.logprobs)
+        prompt, scores = self.task.prompt.given, (self.logprobs, self.top_logprobs)
+        return Generation(prompt, completions, self.task.seed, self.cached_tokens, *scores)
 
 
 def read_prompt(task: Task, tree: Tree, queries: Sequence[Query]) -> Steps[ReadPrompt]:
@@ -31,19 +32,22 @@ def read_prompt(task: Task, tree: Tree, queries: Sequence[Query]) -> Steps[ReadP
     scored = range(1, len(tokens) if task.options.prompt_logprobs else 1)
     # A prompt longer than the context has tokens that earlier windows must score.
     own = [i for i in scored if task.window.start(i) == start]
-    earlier = ask_targets(task, tree, root, tokens, scored[: len(scored) - len(own)])
-    asked = [*(Query(i - 1 - start, target=tokens[i]) for i in own), *queries]
+    top = task.options.top_logprobs
+    earlier = ask_targets(task, tree, root, tokens, scored[: len(scored) - len(own)], top)
+    asked = [*(Query(i - 1 - start, target=tokens[i], top=top) for i in own), *queries]
     if asked:
         tree.ask(root, asked)
     answers = yield from gather(tree, [*earlier, root] if asked else earlier, keep=root)
     readings = [reading for answer in answers for reading in answer.readings]
     logprobs = [None, *map(logprob_of, readings[: len(scored)])]
+    tops = [None, *(alternatives(r.top, task.tokenizer) for r in readings[: len(scored)])]
     return ReadPrompt(
         task,
         root,
         readings[len(scored) :],
         answers[-1].cached_tokens if asked else 0,
         logprobs if task.options.prompt_logprobs else None,
+        tops if task.options.prompt_logprobs and top else None,
     )
 
 

@@ -25,6 +25,11 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.running or self._waiting)
 
+    @property
+    def waiting(self) -> int:
+        """Any thread may ask: `list` copies the queues in one piece."""
+        return sum(map(len, list(self._waiting.values())))
+
     def add(self, method: Method[Any], future: Future[Any], call: object = None) -> None:
         """`call` is the same for the requests of one batch."""
         request = Request(method, future, call or future, self.pool, self.leases, self._load)

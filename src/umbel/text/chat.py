@@ -17,7 +17,7 @@ class ChatTemplate:
     """Only the template can write a special token. In a message, one stays text."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, variables: Mapping[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._tokenizer = tokenizer
         self._variables = variables  # bos_token and the like
 
@@ -52,7 +52,7 @@ class ChatTemplate:
     def _render(self) -> Callable[..., str]:
         from umbel.text.sandbox import compile_template  # only chats pay for importing Jinja
 
-        return compile_template(self._source)
+        return compile_template(self.source)
 
 
 def _checked(message: Message, number: int) -> dict[str, Any]:

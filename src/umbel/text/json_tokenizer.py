@@ -14,6 +14,7 @@ from umbel.text.byte_alphabet import BYTE_OF
 from umbel.text.tokenizer import Tokenizer, check_text
 
 _SECRET = secrets.token_hex(16)
+_LONG_TEXT = 8192  # characters: some milliseconds of work
 
 
 def _alias(token: int) -> str:
@@ -110,6 +111,8 @@ class JsonTokenizer(Tokenizer):
     def _encode(inner: tokenizers.Tokenizer, text: str, **options: bool) -> tokenizers.Encoding:
         check_text(text)
         try:
+            if len(text) > _LONG_TEXT:  # only this form lets go of the GIL
+                return inner.encode_batch([text], **options)[0]
             return inner.encode(text, **options)
         except Exception as error:  # the library raises nothing narrower
             raise OptionError(f"The tokenizer cannot encode the prompt: {error}.") from error
