@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from umbel.api.branch import Branch
     from umbel.api.info import ModelInfo
     from umbel.api.language_model import LanguageModel
+    from umbel.api.live_loading import from_torch
     from umbel.api.loading import load
     from umbel.api.statistics import Statistics
     from umbel.api.stream import Stream
@@ -33,6 +34,7 @@ __all__ = [
     "Stream",
     "UmbelError",
     "UmbelWarning",
+    "from_torch",
     "load",
 ]
 
@@ -44,6 +46,7 @@ _MODULE_OF = {
     "ModelInfo": "info",
     "Statistics": "statistics",
     "Stream": "stream",
+    "from_torch": "live_loading",
     "load": "loading",
 }
 

@@ -256,16 +256,18 @@ class LoadOptions(_Strict):
     dtype: Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"] = Field(
         "auto", description="The weights' precision; auto is the checkpoint's own."
     )
-    device: Literal["auto", "cpu"] = Field("auto", description="Where to run.")
-    backend: Literal["auto", "native"] = Field("auto", description="What runs the model.")
+    device: str = Field("auto", description="Where to run: cpu, cuda, cuda:N or mps.")
+    backend: Literal["auto", "native", "torch"] = Field(
+        "auto", description="What runs the model: native or torch."
+    )
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads. Unset, one for each usable core."
     )
     cache_memory: int | None = Field(
         None, gt=0, description="The KV cache's limit: bytes, or a size such as 2GB."
     )
-    tensor_parallel: int = Field(1, ge=1, description="Devices to split the model over (only 1).")
-    compile: bool = Field(False, description="Use torch.compile (not supported).")
+    tensor_parallel: int = Field(1, ge=1, le=1024, description="Devices to split the model over.")
+    compile: bool = Field(False, description="Run decode steps through torch.compile.")
 
     @field_validator("cache_memory", mode="before")
     @classmethod
@@ -279,9 +281,10 @@ class LoadOptions(_Strict):
             raise ValueError('should be bytes, or a size such as "2GB" or "512MiB"')
         return int(float(match[1]) * _UNITS[match[2]])
 
-    @field_validator("tensor_parallel", "compile")
+    @field_validator("device", mode="before")
     @classmethod
-    def _native_only(cls, value: int) -> int:
-        if value is True or value > 1:
-            raise ValueError("the native back end does not support it; leave it out")
-        return value
+    def _known_device(cls, value: Any) -> Any:
+        name = str(value)  # a torch.device too
+        if not re.fullmatch(r"auto|(cpu|mps)(:0)?|cuda(:[0-9]{1,3})?", name):
+            raise ValueError('should be "auto", "cpu", "cuda", "cuda:N" or "mps"')
+        return name if name.startswith("cuda") else name.removesuffix(":0")

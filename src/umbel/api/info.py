@@ -25,9 +25,12 @@ class ModelInfo:
     eos_token_ids: tuple[int, ...]
     has_chat_template: bool
     backend: str
-    instruction_set: str
+    instruction_set: str  # of the CPU code that the back end chose
     threads: int
-    cache_bytes: int  # the limit; memory is taken as it is used
+    cache_bytes: int  # the limit; on a CPU, memory is taken as it is used
     cache_tokens: int
     encoder_layers: int = 0
     adapter: str | None = None
+    device: str = "cpu"
+    tensor_parallel: int = 1  # the sizes in bytes are then rank 0's
+    compiled: bool = False

@@ -36,7 +36,7 @@ _DEFAULT_WIDTH = 4
 
 
 class LanguageModel:
-    """Made by `umbel.load`. Threads and asyncio tasks can share one, and are batched together.
+    """Made by `load` or `from_torch`. Threads and tasks can share one, and are batched together.
 
     A prompt is text, token ids, a list of messages or a branch. A batch is a list of prompts, or a
     2-D array with `attention_mask=` or `pad_id=`. docs/options.md lists the options.
@@ -174,6 +174,9 @@ class LanguageModel:
     def statistics(self) -> Statistics:
         """What the engine is doing now, and how full its cache is."""
         return statistics_of(self._thread)
+
+    def refresh(self) -> None:
+        """Read a live module's weights again. Those of a loaded model never change."""
 
     def close(self) -> None:
         """Stop the engine and free the model. Requests that are still running fail."""

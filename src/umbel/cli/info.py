@@ -35,6 +35,7 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
         "" if facts.checkpoint_dtype == facts.dtype else f", stored as {facts.checkpoint_dtype}"
     )
     encoder = f" (and {facts.encoder_layers} in the encoder)" if facts.encoder_layers else ""
+    split = f", rank 0 of {facts.tensor_parallel}" if facts.tensor_parallel > 1 else ""
     return {
         "Model": facts.source,
         "Folder": facts.folder,
@@ -50,7 +51,8 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
         "Start token": "none" if facts.bos_token_id is None else token(facts.bos_token_id),
         "End tokens": ", ".join(map(token, facts.eos_token_ids)) or "none",
         "Chat template": "yes" if facts.has_chat_template else "no",
-        "Back end": facts.backend,
+        "Back end": facts.backend + ", compiled" * facts.compiled,
+        "Device": facts.device + split,
         "Instruction set": facts.instruction_set,
         "Threads": facts.threads,
         "KV cache": f"up to {_size(facts.cache_bytes)}, {facts.cache_tokens:,} tokens",

@@ -1,0 +1,33 @@
+"""`from_torch`: a model that exists as a module in memory."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from umbel.api.language_model import LanguageModel
+from umbel.errors import OptionError
+from umbel.options import LoadOptions
+
+_FOR_FILES = "checkpoint", "adapter", "revision", "tensor_parallel"
+
+
+def from_torch(module: Any, tokenizer: Any, **options: Any) -> LanguageModel:
+    """Generate from a live torch module. Each call sees its weights as they are then.
+
+    The options are `dtype`, `device`, `backend`, `threads`, `cache_memory`, `compile` and
+    `chat_template`: see docs/devices.md.
+    """
+    settings = LoadOptions.parse(options)
+    for name in _FOR_FILES:
+        if getattr(settings, name) != LoadOptions.model_fields[name].default:
+            raise OptionError(f"{name} is for umbel.load, not from_torch. Leave it out.")
+    if not callable(module):
+        raise OptionError(
+            f"module is a {type(module).__name__}, which cannot be called. Give a torch module, "
+            "or open files with umbel.load."
+        )
+    if find_spec("torch") is None:
+        raise OptionError("from_torch needs PyTorch: pip install 'umbel[torch]'")
+    from umbel.api.live_model import LiveModel
+    from umbel.api.live_module import LiveModule
+
+    return LiveModel(LiveModule(module, tokenizer, settings))

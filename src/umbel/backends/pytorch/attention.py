@@ -1,0 +1,53 @@
+"""Attention over the pool's pages, a stack of tiles at a time."""
+
+import torch
+from torch.nn import functional
+
+from umbel.backends.pytorch.layout import Stack
+from umbel.backends.pytorch.tiling import PAGE_SIZE
+
+
+def mask_of(
+    stack: Stack,
+    positions: torch.Tensor,
+    window: int | None,
+    bias: torch.Tensor | None,  # [KV heads, group, distances]
+    group: int,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """What to add to the scores: [tiles, 1 or KV heads, group * rows, keys]."""
+    device = positions.device
+    reader = torch.arange(stack.rows.shape[1], device=device)[:, None]
+    holds = (stack.first_readers[:, None] <= reader) & (reader < stack.reader_ends[:, None])
+    # Keys are [tiles, 1, pages, slots], and queries [tiles, rows, 1, 1].
+    key_at = stack.depths[:, None, :, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=device)
+    query_at = positions[stack.rows][..., None, None]
+    seen = holds[..., None] & (key_at <= stack.reach[..., None, None])
+    if window:
+        seen = seen & (key_at > query_at - window)
+    hidden = ~seen.flatten(2)[:, None, None]
+    if bias is None:
+        scores = torch.zeros(1, 1, group, 1, 1, dtype=dtype, device=device)
+    else:
+        farthest = bias.shape[-1] // 2
+        distances = (key_at - query_at).flatten(2).clamp(-farthest, farthest) + farthest
+        scores = bias[:, :, distances].permute(2, 0, 1, 3, 4)
+    return torch.where(hidden, -torch.inf, scores).flatten(2, 3).contiguous()
+
+
+def attend(
+    q: torch.Tensor,  # [rows, KV heads, group, head size]
+    cache: torch.Tensor,  # [pages, slots, 2, KV heads, head size]
+    stack: Stack,
+    mask: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    """[tiles * rows, heads * head size]"""
+    (tiles, rows), (_, kv_heads, group, size) = stack.rows.shape, q.shape
+    gathered = cache.index_select(0, stack.pages.flatten()).view(tiles, -1, 2, kv_heads, size)
+    k, v = gathered.permute(2, 0, 3, 1, 4).unbind()
+    # The heads that share keys go in as more rows. With enable_gqa and a mask, CUDA would take its
+    # unfused path, which copies the keys for each head.
+    queries = q[stack.rows].permute(0, 2, 3, 1, 4).flatten(2, 3)
+    mixed = functional.scaled_dot_product_attention(queries, k, v, mask, scale=scale)
+    return mixed.unflatten(2, (group, rows)).permute(0, 3, 1, 2, 4).reshape(tiles * rows, -1)

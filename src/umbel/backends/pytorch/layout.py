@@ -1,0 +1,187 @@
+"""A batch as arrays of integers. A forward pass gets one, which goes to the device in one copy."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from umbel.backends.pytorch.tiling import (
+    PAGE_SIZE,
+    TILE_ROWS,
+    Tile,
+    pieces_of,
+    round_up,
+    stacks_of,
+    tiles_of,
+    tiles_that_fit,
+)
+from umbel.protocols import Batch, Span
+
+Numbers: TypeAlias = NDArray[np.int64]
+StackSize: TypeAlias = tuple[int, int, int]  # tiles, and the rows and pages of each
+
+# Two pages stand before the engine's: padding reads the first and writes the second.
+ZEROS, SCRATCH, SPARE_PAGES = 0, 1, 2
+_DECODE_ROWS = 16  # of one sequence in a decode step: a token, and guesses
+
+
+class Shape(NamedTuple):
+    rows: int
+    selected: int
+    own: tuple[StackSize, ...]  # for attention to a row's own sequence
+    source: tuple[StackSize, ...]  # and to the encoder's input
+    bucketed: bool  # padded to one of a few sizes
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    numbers: Numbers  # the fields of `Inputs`, end to end
+
+
+class Step(NamedTuple):
+    moves: Numbers  # [2, count]: pages to copy from and to, all at once
+    encoder: Layout | None
+    decoder: Layout
+
+
+class Stack(NamedTuple):
+    """The fields of `Tile`: two of [tiles, rows], then four of [tiles, pages]."""
+
+    rows: torch.Tensor
+    reach: torch.Tensor
+    pages: torch.Tensor
+    depths: torch.Tensor
+    first_readers: torch.Tensor
+    reader_ends: torch.Tensor
+
+
+class Stacks(NamedTuple):
+    members: list[Stack]
+    places: torch.Tensor  # [rows]: where each row is among the rows of all the stacks
+
+
+class Inputs(NamedTuple):
+    tokens: torch.Tensor  # [rows]
+    positions: torch.Tensor
+    slots: torch.Tensor  # in the pool
+    selected: torch.Tensor
+    own: Stacks
+    source: Stacks
+
+
+def plan(batch: Batch, *, bucket: bool = False) -> Step:
+    """With `bucket`, a decode step is padded to a shape that many others share."""
+    inputs = [Span(source.tokens, 0, source.pages) for source in batch.encode]
+    counts = [len(span.tokens) - span.start for span in batch.spans]
+    decodes = max(counts) <= _DECODE_ROWS and sum(counts) == len(batch.logit_rows)
+    return Step(
+        _moves(batch.copies, [*inputs, *batch.spans]),
+        _layout(inputs, (), causal=False, bucket=False) if inputs else None,
+        _layout(batch.spans, batch.logit_rows, causal=True, bucket=bucket and decodes),
+    )
+
+
+def unpack(numbers: torch.Tensor, shape: Shape) -> Inputs:
+    taken = 0
+
+    def take(count: int) -> torch.Tensor:
+        nonlocal taken
+        taken += count
+        return numbers[taken - count : taken]
+
+    def stacks(sizes: Sequence[StackSize]) -> Stacks:
+        members = [
+            Stack(*[take(tiles * n).view(tiles, n) for n in (rows, rows, *[pages] * 4)])
+            for tiles, rows, pages in sizes
+        ]
+        return Stacks(members, take(shape.rows if sizes else 0))
+
+    tokens, positions, slots = take(shape.rows), take(shape.rows), take(shape.rows)
+    selected = take(shape.selected)
+    return Inputs(tokens, positions, slots, selected, stacks(shape.own), stacks(shape.source))
+
+
+def _moves(copies: Sequence[tuple[int, int]], spans: Sequence[Span]) -> Numbers:
+    origins: dict[int, int] = {}
+    for origin, target in copies:
+        origins[target] = origins.get(origin, origin)
+    # A mask cannot hide a NaN, so a page is wiped as it is begun.
+    for span in spans:
+        begun = span.pages[-(-span.start // PAGE_SIZE) : -(-len(span.tokens) // PAGE_SIZE)]
+        origins |= dict.fromkeys(begun, ZEROS - SPARE_PAGES)
+    return np.array([list(origins.values()), list(origins)], np.int64) + SPARE_PAGES
+
+
+def _layout(
+    spans: Sequence[Span], selected: Sequence[int], *, causal: bool, bucket: bool
+) -> Layout:
+    tokens = [token for span in spans for token in span.tokens[span.start :]]
+    ranges = [range(span.start, len(span.tokens)) for span in spans]
+    slots = [
+        (span.pages[at // PAGE_SIZE] + SPARE_PAGES) * PAGE_SIZE + at % PAGE_SIZE
+        for span, new in zip(spans, ranges, strict=True)
+        for at in new
+    ]
+    own, source = [], []
+    for span, new, row in zip(spans, ranges, accumulate(map(len, ranges), initial=0), strict=False):
+        own += pieces_of(span.pages, row, new if causal else [new[-1]] * len(new))
+        if span.source:
+            source += pieces_of(span.source.pages, row, [len(span.source.tokens) - 1] * len(new))
+    views = tiles_of(own), tiles_of(source)
+
+    rows, wanted = len(tokens), len(selected)
+    stacks = [[tiles] if tiles else [] for tiles in views]
+    sizes = [[_bucket(tiles) for tiles in view] for view in stacks] if bucket else []
+    bucket = bucket and rows <= TILE_ROWS
+    bucket = bucket and all(size[0] <= tiles_that_fit(*size[1:]) for size in chain(*sizes))
+    if bucket:
+        rows = wanted = round_up(rows, 4)
+    else:
+        stacks = [stacks_of(tiles) for tiles in views]
+        sizes = [[_size(tiles) for tiles in view] for view in stacks]
+    parts = [
+        _padded(tokens, rows, 0),
+        _padded(list(chain(*ranges)), rows, 0),
+        _padded(slots, rows, SCRATCH * PAGE_SIZE),
+        _padded(selected, wanted, 0),
+        *_numbers(stacks[0], sizes[0], rows),
+        *_numbers(stacks[1], sizes[1], rows),
+    ]
+    shape = Shape(rows, wanted, tuple(sizes[0]), tuple(sizes[1]), bucket)
+    return Layout(shape, np.concatenate(parts, axis=None))
+
+
+def _size(tiles: Sequence[Tile]) -> StackSize:
+    return len(tiles), max(len(t.rows) for t in tiles), max(len(t.pages) for t in tiles)
+
+
+def _bucket(tiles: Sequence[Tile]) -> StackSize:
+    count, rows, pages = _size(tiles)
+    return round_up(count, 4), round_up(rows, 4), round_up(pages, 2, least=16)
+
+
+def _padded(values: Sequence[int], length: int, filler: int) -> Numbers:
+    return np.array([*values, *[filler] * (length - len(values))], np.int64)
+
+
+def _numbers(stacks: list[list[Tile]], sizes: list[StackSize], total: int) -> Iterator[Numbers]:
+    """The fields of `Stacks`. Padding repeats a real row or tile, so every query sees some key."""
+    places, start = np.zeros(total if stacks else 0, np.int64), 0
+    for tiles, (count, rows, pages) in zip(stacks, sizes, strict=True):
+        by_row = np.empty((2, count, rows), np.int64)
+        by_page = np.zeros((4, count, pages), np.int64)
+        for index, tile in enumerate(tiles):
+            used = len(tile.pages)
+            by_row[:, index] = [[tile.rows[-1]], [tile.reach[-1]]]
+            by_row[:, index, : len(tile.rows)] = tile.rows, tile.reach
+            by_page[:, index, :used] = tile.pages, tile.depths, tile.first_readers, tile.reader_ends
+            by_page[0, index, :used] += SPARE_PAGES
+            places[tile.rows] = np.arange(len(tile.rows)) + start + index * rows
+        by_row[:, len(tiles) :], by_page[:, len(tiles) :] = by_row[:, :1], by_page[:, :1]
+        start += count * rows
+        yield by_row
+        yield by_page
+    yield places

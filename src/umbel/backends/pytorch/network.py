@@ -1,0 +1,132 @@
+"""A model, or one rank's shard of it, on a device: its weights, its pool, and a step on them."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from umbel.backends.native import host
+from umbel.backends.pytorch import devices
+from umbel.backends.pytorch.compiled import CompiledSteps
+from umbel.backends.pytorch.devices import memory_for, upload
+from umbel.backends.pytorch.layout import SPARE_PAGES, ZEROS, Shape, Step, unpack
+from umbel.backends.pytorch.ops import TorchOps
+from umbel.backends.pytorch.tiling import MAX_KEYS, MAX_PAIRS, PAGE_SIZE
+from umbel.backends.pytorch.weights import DeviceWeights
+from umbel.errors import CapacityError, OptionError
+from umbel.model.architecture import Architecture
+from umbel.model.forward import encode, forward
+from umbel.model.weights import Weights
+
+_MOST_TOKENS = 1 << 21  # by default: a small model has no use for all of a large GPU
+
+
+class Network:
+    def __init__(
+        self,
+        model: Architecture,
+        weights: Weights,
+        dtype: str,
+        device: torch.device,
+        *,
+        compile: bool = False,
+        has_head: bool = True,
+        total: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        self.model, self.device = model, device
+        # A GPU needs many rows to be busy. On a CPU, more only delays other streams.
+        self.batch_rows = 512 if device.type == "cpu" else 2048
+        self._dtype, self._has_head = devices.DTYPES[dtype], has_head
+        self._slot = 2, model.kv_heads, model.head_size
+        self._slot_bytes = 2 * model.kv_heads * model.head_size * self._dtype.itemsize
+        self.page_bytes = len(model.layers) * PAGE_SIZE * self._slot_bytes
+        self.compiled = CompiledSteps() if compile else None
+        self._total = total
+        self._caches: list[torch.Tensor] = []  # by layer: [pages, slots, 2, KV heads, head size]
+        self.load(weights)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._weights.bytes
+
+    def load(self, weights: Weights) -> None:
+        """In place of the weights so far, which go first."""
+        vars(self).pop("_weights", None)
+        if self.compiled:
+            self.compiled.forget_addresses()
+        way_out = "Use a narrower dtype or tensor_parallel, or lower another model's cache_memory"
+        with memory_for("the weights", self.device, way_out):
+            self._weights = DeviceWeights(
+                self.model, weights, self._dtype, self.device, has_head=self._has_head
+            )
+
+    def pages_in(self, cache_memory: int | None, *, modest: bool = False) -> int:
+        """By default the pool takes most of a CUDA device that it need not share."""
+        if cache_memory is None:
+            cache_memory = self._default_memory(modest or self.device.type != "cuda")
+            if cache_memory < self.page_bytes:
+                raise CapacityError(
+                    f"The weights leave no room on {self.device} for the KV cache. Use a narrower "
+                    "dtype or tensor_parallel, or try a small cache_memory."
+                )
+        if cache_memory < self.page_bytes:
+            raise OptionError(
+                f"cache_memory={cache_memory} is less than one page of {PAGE_SIZE} tokens. "
+                f"Give this model at least {self.page_bytes} bytes."
+            )
+        return min(cache_memory // self.page_bytes, 1 << 40)
+
+    def allocate(self, pages: int) -> None:
+        """Pages are wiped as they are begun, so on a CPU they take memory only when used."""
+        shape = pages + SPARE_PAGES, PAGE_SIZE, *self._slot
+        what = f"a KV cache of {pages * self.page_bytes} bytes"
+        with memory_for(what, self.device, "Lower cache_memory"):
+            self._caches = [
+                torch.empty(shape, dtype=self._dtype, device=self.device) for _ in self.model.layers
+            ]
+        for cache in self._caches:
+            cache[ZEROS] = 0
+
+    def run(self, step: Step) -> torch.Tensor:
+        """[selected rows and padding, vocabulary], in float32"""
+        with (
+            torch.inference_mode(),
+            devices.current(self.device),
+            memory_for("a step", self.device, "Lower cache_memory, to leave more for the work"),
+        ):
+            if step.moves.size:
+                origins, targets = upload(step.moves, np.int64, self.device)
+                for cache in self._caches:
+                    cache.index_put_((targets,), cache.index_select(0, origins))
+            state = [*self._caches, *self._weights.tensors.values()]
+            if step.encoder:
+                numbers = upload(step.encoder.numbers, np.int64, self.device)
+                encode(self._ops(step.encoder.shape, numbers, state), self.model)
+            numbers, shape = upload(step.decoder.numbers, np.int64, self.device), step.decoder.shape
+            if self.compiled and self.compiled.takes(shape):
+                return self.compiled.run(self._decode, shape, numbers, state)
+            return self._decode(shape, numbers, state)
+
+    def _default_memory(self, modest: bool) -> int:
+        on_host = self.device.type in ("cpu", "meta")
+        free = host.memory_bytes() if on_host else devices.free_bytes(self.device)
+        context = -(-self.model.context_length // PAGE_SIZE) * self.page_bytes
+        if modest:
+            return max(min(2 << 30, free // 4), min(context, free // 2))
+        model = self.model
+        # A step's logits, its activations, and one call of attention, each with its temporaries.
+        work = self.batch_rows * (8 * model.vocab_size + 24 * model.feed_forward_width)
+        work += 2 * MAX_KEYS * self._slot_bytes + 8 * MAX_PAIRS * model.heads
+        enough = max(_MOST_TOKENS // PAGE_SIZE * self.page_bytes, context)
+        return min(max(free * 9 // 10 - work, free // 4), enough)
+
+    def _decode(
+        self, shape: Shape, numbers: torch.Tensor, state: list[torch.Tensor]
+    ) -> torch.Tensor:
+        return forward(self._ops(shape, numbers, state), self.model).float()
+
+    def _ops(self, shape: Shape, numbers: torch.Tensor, state: list[torch.Tensor]) -> TorchOps:
+        """All tensors come as arguments, so that a compiled step holds on to none."""
+        layers = len(self.model.layers)
+        weights, inputs = self._weights.holding(state[layers:]), unpack(numbers, shape)
+        return TorchOps(self.model, weights, state[:layers], inputs, self._total)

@@ -1,0 +1,111 @@
+"""Finds out what a module can do by calling it, and whether two runners compute the same."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from umbel.backends.pytorch.devices import is_out_of_memory
+from umbel.backends.pytorch.dialects import Call, Dialect, Timestep, Transformers, parameters_of
+from umbel.backends.pytorch.module_runner import ModuleRunner, device_of, evaluating
+from umbel.backends.pytorch.network import Network
+from umbel.backends.pytorch.runner import TorchRunner
+from umbel.backends.pytorch.tiling import PAGE_SIZE
+from umbel.errors import CapacityError, OptionError
+from umbel.model.architecture import Architecture
+from umbel.model.weights import Weights
+from umbel.protocols import Batch, Source, Span
+
+_SIGNATURES = (
+    "from_torch takes a transformers model with a language-model head, a module called as "
+    "module(input_ids=, attention_mask=, past_caches=, use_cache=, timestep=), or a callable from "
+    "ids [batch, time] to logits [batch, time, vocabulary]. Wrap any other in such a function"
+)
+# The most that rounding moves the logits, as a share of their spread.
+_ROUNDING = {"bfloat16": 6e-2, "float16": 1e-2}
+_FLOAT32, _TENSOR_FLOAT32 = 2e-4, 5e-3
+_CHECKED_TOKENS = 3 * PAGE_SIZE
+
+
+def first_call(module: Any, hub_model: Any | None) -> tuple[Dialect, int]:
+    """How to call it without a cache, and the size of its vocabulary."""
+    takes = parameters_of(hub_model or module)
+    dialect = Timestep(module) if "past_caches" in takes else Dialect(module)
+    if hub_model is not None:
+        dialect = Transformers(module, takes=takes)
+    name = f"{getattr(module, '__name__', type(module).__name__)}({', '.join(sorted(takes)[:8])})"
+    ids = torch.ones(3, 2, dtype=torch.int64, device=device_of(module))
+    source = ids if hub_model is not None and hub_model.config.is_encoder_decoder else None
+    try:
+        with evaluating(module):
+            logits = torch.as_tensor(dialect(Call(ids, ids, False, source, None, 0, 2))[0])
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
+        raise OptionError(f"Cannot get logits from {name} ({cause}). {_SIGNATURES}.") from error
+    if not logits.is_floating_point() or logits.shape[:-1] not in ((3, 2), (3, 1), (3,)):
+        raise OptionError(
+            f"For ids of shape (3, 2), {name} gave {logits.dtype} of shape {tuple(logits.shape)}. "
+            f"{_SIGNATURES}."
+        )
+    return replace(dialect, last_only=logits.shape[:-1] != (3, 2)), logits.shape[-1]
+
+
+def with_its_cache(plain: Dialect, model: Architecture, dtype: str) -> Dialect:
+    """`plain`, with each ability that leaves its logits as they were."""
+    a, b = (_random_ids(model, 9, seed) for seed in (1, 2))
+    source = Source(a[:5], ()) if model.encoder else None
+
+    def passes(dialect: Dialect, *steps: Sequence[tuple[tuple[int, ...], int]]) -> bool:
+        runner, reference = ModuleRunner(dialect), ModuleRunner(plain)
+        for step in steps:
+            spans = tuple(Span(tokens, start, (), source) for tokens, start in step)
+            batch = Batch(spans, (), tuple(range(sum(len(s.tokens) - s.start for s in spans))))
+            try:
+                if not _agree(runner.run(batch).rows, reference.run(batch).rows, dtype):
+                    return False
+            except Exception as error:  # a module that lacks an ability can fail in any way
+                if isinstance(error, CapacityError) or is_out_of_memory(error):
+                    raise
+                return False
+        return True
+
+    if type(plain) is Dialect:
+        return plain
+    guesses = [replace(plain, caches=True)]
+    if isinstance(plain, Timestep):
+        guesses.append(replace(plain, caches=True, masks_past=False))
+    start, forked = [(a[:4], 0), (b[:4], 0)], [(b[:5], 4), (a[:5], 4), (b[:4] + a[:1], 4)]
+    dialect = next((d for d in guesses if passes(d, start, forked, [(a[:6], 5)])), plain)
+    if isinstance(dialect, Transformers) and dialect.caches:
+        if passes(more := replace(dialect, chunks=True), start, [(a[:8], 4), (b[:7], 4)]):
+            dialect = more
+        ragged = [(a[:2], 0), (b[:8], 0)], [(a[:3], 2), (b[:9], 8)]
+        if not source and passes(more := replace(dialect, pads=True), *ragged):
+            dialect = more
+    return dialect
+
+
+def computes_the_same(plain: Dialect, model: Architecture, weights: Weights, dtype: str) -> bool:
+    """Whether Umbel's forward pass on `weights` gives the module's own logits."""
+    tokens = _random_ids(model, min(_CHECKED_TOKENS, model.context_length), 0)
+    source = Source(tokens[::-1], (3, 4, 5)) if model.encoder else None
+    rows = tuple(range(len(tokens) - 1, -1, -PAGE_SIZE))
+    batch = Batch((Span(tokens, 0, (0, 1, 2), source),), (), rows, (source,) if source else ())
+    network = Network(model, weights, dtype, device_of(plain.module))
+    ours = TorchRunner(network, 6, torch.get_num_threads()).run(batch).rows
+    return _agree(ours, ModuleRunner(plain).run(batch).rows, dtype)
+
+
+def _random_ids(model: Architecture, count: int, seed: int) -> tuple[int, ...]:
+    return tuple(np.random.default_rng(seed).integers(0, model.vocab_size, count).tolist())
+
+
+def _agree(ours: torch.Tensor, theirs: torch.Tensor, dtype: str) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    exact = theirs.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest"
+    tolerance = _ROUNDING.get(dtype, _FLOAT32 if exact else _TENSOR_FLOAT32)
+    error = (ours.to(theirs.device) - theirs).std(1)
+    return bool((error <= tolerance * theirs.std(1)).all())

@@ -1,0 +1,166 @@
+"""Guesses which known model a live module is. Only its logits can confirm the guess."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from umbel.checkpoints import families
+from umbel.checkpoints.families import FAMILIES, parse_config
+from umbel.checkpoints.families.base import Family, TokenIds
+from umbel.checkpoints.live.weights import live_weights, without_peft
+from umbel.checkpoints.naming import bare_name, bare_tensors
+from umbel.checkpoints.saved import Conventions, SavedModel
+from umbel.checkpoints.tokenizer_files import TokenizerFiles
+from umbel.checkpoints.training.lightgpt import open_lightgpt
+from umbel.checkpoints.training.llama2c import open_llama2c
+from umbel.checkpoints.training.nanogpt import open_nanogpt
+from umbel.checkpoints.training.run_directory import RunModel
+from umbel.checkpoints.training.run_names import by_role
+from umbel.checkpoints.weight_files import Contents
+from umbel.errors import CheckpointError
+from umbel.model.architecture import Architecture, Attention
+from umbel.model.weights import Tensor
+
+_HEADS = "num_heads", "n_heads", "n_head", "num_attention_heads"
+_CONTEXT = "max_position_embeddings", "n_positions", "context_length", "block_size", "max_seq_len"
+_USUAL_CONTEXT = 1024  # for a module that does not say
+
+
+class Opaque(TokenIds):
+    """All that is known of a module that runs its own forward pass."""
+
+    name: str
+    vocab_size: int
+    context_length: int
+    has_encoder: bool
+
+    def architecture(self) -> Architecture:
+        sizes = self.vocab_size, self.context_length, 0, 0, 0, 0, 0
+        encoder = (Attention(1.0, sees="all"),) * self.has_encoder
+        return Architecture(self.name, *sizes, (), None, "relu", False, False, encoder=encoder)
+
+
+def is_hub_model(module: object) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(without_peft(module)).__mro__)
+
+
+def recognise(module: torch.nn.Module, text: TokenizerFiles) -> SavedModel:
+    """Raises CheckpointError if it is none that Umbel knows."""
+    model: Any = without_peft(module)
+    origin, tensors = Path(type(model).__name__), live_weights(model)
+    if not is_hub_model(model):
+        return replace(_trained(model, tensors, origin), find_tokenizer=lambda: text)
+    if (kind := model.config.model_type) not in FAMILIES:
+        raise CheckpointError(f"Umbel has no family {kind!r}.")
+    file, _, name = FAMILIES[kind].partition(".")
+    family: type[Family] = getattr(import_module(f"{families.__name__}.{file}"), name)
+    config = parse_config(family, model.config.to_dict(), origin)
+    return SavedModel(
+        origin,
+        config,
+        bare_tensors(config, tensors, origin),
+        lambda: text,
+        token_ids=_token_ids(getattr(model, "generation_config", None)),
+        conventions=Conventions(any_length=bool(config.architecture().encoder)),
+    )
+
+
+def outline(module: Any, text: TokenizerFiles, vocab_size: int) -> SavedModel:
+    model, is_hub = without_peft(module), is_hub_model(module)
+    context = _setting(model, *_CONTEXT)
+    config = Opaque(
+        name=model.config.model_type if is_hub else name_of(model),
+        vocab_size=vocab_size,
+        context_length=context or _USUAL_CONTEXT,
+        has_encoder=is_hub and bool(model.config.is_encoder_decoder),
+        **_token_ids(model.config if is_hub else None).model_dump(),
+    )
+    return SavedModel(
+        Path(name_of(model)),
+        config,  # type: ignore[arg-type]
+        {},
+        lambda: text,
+        token_ids=_token_ids(getattr(model, "generation_config", None)),
+        conventions=Conventions(slides=not is_hub, any_length=not context),
+    )
+
+
+def name_of(module: object) -> str:
+    return getattr(module, "__name__", type(module).__name__)
+
+
+def _token_ids(config: object) -> TokenIds:
+    return TokenIds(**{name: getattr(config, name, None) for name in TokenIds.model_fields})
+
+
+def _trained(model: torch.nn.Module, tensors: dict[str, Tensor], origin: Path) -> SavedModel:
+    """The arguments that a script would have saved, from the tensors' shapes and the attributes."""
+    shapes = {bare_name(name): tensor.shape for name, tensor in tensors.items()}
+    heads, context = _setting(model, *_HEADS), _setting(model, *_CONTEXT)
+
+    def saved(**arguments: object) -> Contents:
+        return Contents(tensors, {"model_args": arguments})
+
+    def layers(ending: str) -> int:
+        return sum(name.endswith(ending) for name in shapes)
+
+    if "transformer.wte.weight" in shapes and "transformer.wpe.weight" in shapes:
+        (vocab, width), (block, _) = (shapes[f"transformer.{n}.weight"] for n in ("wte", "wpe"))
+        sizes = {"vocab_size": vocab, "n_embd": width, "block_size": block, "n_head": heads}
+        bias = "transformer.ln_f.bias" in shapes
+        return open_nanogpt(origin, saved(**sizes, n_layer=layers("ln_1.weight"), bias=bias))
+    if "tok_embeddings.weight" in shapes:
+        vocab, width = shapes["tok_embeddings.weight"]
+        sizes = {"vocab_size": vocab, "dim": width, "max_seq_len": context, "n_heads": heads}
+        sizes |= {"n_kv_heads": _setting(model, "n_kv_heads"), "n_layers": layers("wq.weight")}
+        return open_llama2c(origin, saved(**sizes, norm_eps=_setting(model, "eps") or 1e-5))
+    if "body.0.mlp.layers.0.weight" in shapes and "token_embeddings.weight" in shapes:
+        vocab, width = shapes["token_embeddings.weight"]
+        sizes = {"vocabulary_size": vocab, "embedding_dimensions": width, "num_heads": heads}
+        sizes["feed_forward_ratio"] = shapes["body.0.mlp.layers.0.weight"][0] // width
+        end = _setting(model, "eos_index")
+        return open_lightgpt(
+            origin, saved(**sizes, num_layers=layers("norm1.weight"), eos_index=end)
+        )
+    roles = by_role(tensors, origin)
+    if not {"embedding.weight", "0.up.weight"} <= roles.keys():
+        raise CheckpointError(f"{origin} has no layers that Umbel knows.")
+    vocab, width = roles["embedding.weight"].shape
+    values = {
+        "vocab_size": vocab,
+        "context_length": context or _USUAL_CONTEXT,
+        "d_model": width,
+        "num_layers": sum(role.endswith(".up.weight") for role in roles),
+        "num_heads": heads,
+        "d_ff": roles["0.up.weight"].shape[0],
+        "rope_theta": _setting(model, "rope_theta", "theta") or 10000,
+        "eps": _setting(model, "eps") or 1e-5,
+        "remove_rmsnorm": "0.attention_norm.weight" not in roles,
+        "ffn_type": "swiglu" if "0.gate.weight" in roles else "silu",
+    }
+    config = parse_config(RunModel, values, origin)
+    return SavedModel(origin, config, roles, _no_tokenizer, conventions=Conventions(slides=True))
+
+
+def _no_tokenizer() -> TokenizerFiles:
+    raise CheckpointError("A module has no tokenizer of its own. Give one.")
+
+
+def _setting(model: object, *names: str) -> Any:
+    """The outermost number with one of these names, on a module or in its config."""
+    values = (
+        holder.get(name) if isinstance(holder, dict) else getattr(holder, name, None)
+        for holder in _holders(model)
+        for name in names
+    )
+    return next((value for value in values if type(value) in (int, float) and value >= 0), None)
+
+
+def _holders(model: object) -> Iterator[object]:
+    for module in model.modules() if isinstance(model, torch.nn.Module) else [model]:
+        yield from (getattr(module, name, None) for name in ("config", "cfg", "params", "args"))
+        yield module
