@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -59,7 +60,7 @@ class LiveModel(LanguageModel):
         return done
 
     def _follow(self, *, always: bool = False) -> None:
-        if threading.current_thread().name == "umbel-engine":
+        if threading.current_thread() is self._thread._thread:
             return  # a processor may call `encode`, while another thread waits for the engine
         with self._following:
             now = self._live.fingerprint()
@@ -79,8 +80,8 @@ class LiveModel(LanguageModel):
         checkpoint = known or live.opaque()
         if known is None:
             started = live.start_itself(checkpoint)
-        elif known.architecture.vocab_size != self.vocab_size:
-            raise CheckpointError(f"{live.name}'s vocabulary has changed. Call from_torch again.")
+        elif replace(known.architecture, tied=self._architecture.tied) != self._architecture:
+            raise CheckpointError(f"{live.name}'s shape has changed. Call from_torch again.")
         elif isinstance(runner, TorchRunner) and known.architecture == self._architecture:
             return partial(live.reload, runner, known)  # which keeps its pool and what it compiled
         else:

@@ -34,8 +34,9 @@ class LiveModule:
         self._dialect: Dialect | None = None
 
     def fingerprint(self) -> list[object]:
+        """Nothing shows what a function's weights are, so they always count as changed."""
         is_module = isinstance(self._module, torch.nn.Module)
-        return fingerprint(self._module) if is_module else []
+        return fingerprint(self._module) if is_module else [object()]
 
     def recognised(self) -> Checkpoint | None:
         """Its weights as they are now, if Umbel can run them.
@@ -43,13 +44,15 @@ class LiveModule:
         Asked again after each change: at the start of training, unlike models can agree.
         """
         if self._dialect or not isinstance(self._module, torch.nn.Module):
-            return self._must_run_itself("it is not a model that Umbel knows")
+            self._must_run_itself("it is not a model that Umbel knows")
+            return None
         with self._as_the_engine_would(), evaluating(self._module):
             try:
                 saved = recognition.recognise(self._module, self._text)
                 model, weights = match_weights(saved.config, saved.tensors, saved.origin)
             except (CheckpointError, ValueError) as error:
-                return self._must_run_itself(str(error).partition(". ")[0].rstrip("."))
+                self._must_run_itself(str(error).partition(". ")[0].rstrip("."))
+                return None
             checkpoint = assemble(saved.origin.parent, saved, None, self.settings, model, weights)
             dtype = checkpoint.dtype if checkpoint.dtype in devices.DTYPES else "float32"
             if probing.computes_the_same(self._plain, model, weights, dtype):

@@ -1,10 +1,19 @@
 """Attention over the pool's pages, a stack of tiles at a time."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from umbel.backends.pytorch.layout import Stack
 from umbel.backends.pytorch.tiling import PAGE_SIZE
+
+
+def kernels_for(device: torch.device) -> AbstractContextManager[object]:
+    """Without cuDNN's, which builds a plan for each new shape, and here shapes keep changing."""
+    choice = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(choice) if device.type == "cuda" else nullcontext()
 
 
 def mask_of(
@@ -50,4 +59,5 @@ def attend(
     # unfused path, which copies the keys for each head.
     queries = q[stack.rows].permute(0, 2, 3, 1, 4).flatten(2, 3)
     mixed = functional.scaled_dot_product_attention(queries, k, v, mask, scale=scale)
-    return mixed.unflatten(2, (group, rows)).permute(0, 3, 1, 2, 4).reshape(tiles * rows, -1)
+    by_head = torch.unflatten(mixed, 2, (group, rows))
+    return by_head.permute(0, 3, 1, 2, 4).reshape(tiles * rows, -1)

@@ -34,11 +34,21 @@ def find_device(name: str) -> torch.device:
 
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "mps":
-        return torch.backends.mps.is_macos_or_newer(14, 0)
+        return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     if device.type != "cuda":
         return True
     with torch.cuda.device(device):
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+
+
+def multiplies_slowly(dtype: torch.dtype, device: torch.device) -> bool:
+    """On a CPU with no instructions for 16 bits, PyTorch multiplies them a row at a time."""
+    if device.type != "cpu" or dtype == torch.float32:
+        return False
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return True
+    kind = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return not getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported")()
 
 
 def describe(device: torch.device) -> str:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+_CACHE_NAMES = "cache", "cache_params", "past_key_values"  # transformers' own, newest first
+
 
 class Call(NamedTuple):
     ids: torch.Tensor  # [sequences, new tokens]
@@ -62,7 +64,7 @@ class Transformers(Dialect):
 
     def __call__(self, call: Call) -> tuple[Any, Any]:
         past, encoded = call.cache or (None, None)
-        slot = "cache_params" if "cache_params" in self.takes else "past_key_values"
+        slot = next((name for name in _CACHE_NAMES if name in self.takes), _CACHE_NAMES[-1])
         arguments: dict[str, Any] = {"use_cache": self.caches, "return_dict": True}
         if past is not None:
             arguments[slot] = past

@@ -12,10 +12,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch import distributed
 
 from umbel.backends.pytorch.devices import find_device
-from umbel.backends.pytorch.ranks import Ranks
+from umbel.backends.pytorch.ranks import Ranks, distributed
 from umbel.errors import OptionError, UmbelError
 
 _loads = count()
@@ -51,7 +50,7 @@ def join_torchrun(size: int, device: torch.device) -> Ranks:
             f"tensor_parallel={size}, but torchrun started {os.environ['WORLD_SIZE']} processes. "
             "Give the two the same number."
         )
-    store, rank, _ = next(distributed.rendezvous("env://"))  # type: ignore[no-untyped-call]
+    store, rank, _ = next(distributed.rendezvous("env://"))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
     own = distributed.PrefixStore(f"umbel/{attempt}/{next(_loads)}", store)
     return Ranks(own, rank, size, device, loopback=False)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from umbel.backends.pytorch.tiling import (
     PAGE_SIZE,
     TILE_ROWS,
+    Piece,
     Tile,
     pieces_of,
     round_up,
@@ -125,7 +126,8 @@ def _layout(
         for span, new in zip(spans, ranges, strict=True)
         for at in new
     ]
-    own, source = [], []
+    own: list[Piece] = []
+    source: list[Piece] = []
     for span, new, row in zip(spans, ranges, accumulate(map(len, ranges), initial=0), strict=False):
         own += pieces_of(span.pages, row, new if causal else [new[-1]] * len(new))
         if span.source:

@@ -7,6 +7,7 @@ import torch
 
 from umbel.backends.native import host
 from umbel.backends.pytorch import devices
+from umbel.backends.pytorch.attention import kernels_for
 from umbel.backends.pytorch.compiled import CompiledSteps
 from umbel.backends.pytorch.devices import memory_for, upload
 from umbel.backends.pytorch.layout import SPARE_PAGES, ZEROS, Shape, Step, unpack
@@ -92,6 +93,7 @@ class Network:
         with (
             torch.inference_mode(),
             devices.current(self.device),
+            kernels_for(self.device),
             memory_for("a step", self.device, "Lower cache_memory, to leave more for the work"),
         ):
             if step.moves.size:

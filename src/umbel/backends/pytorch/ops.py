@@ -18,6 +18,8 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
+_WIDEN_FROM = 4  # rows
+_WIDEN_ELEMENTS = 1 << 21
 
 
 class TorchOps:
@@ -45,7 +47,7 @@ class TorchOps:
 
     def norm(self, x: torch.Tensor, name: str, norm: Norm) -> torch.Tensor:
         gain, bias = self._weights.tensors[name], self._weights.tensors.get(f"{name}.bias")
-        parts = x.float().unflatten(1, (-1, len(gain)))
+        parts = torch.unflatten(x.float(), 1, (-1, len(gain)))
         if norm.kind == "layer":
             return functional.layer_norm(parts, gain.shape, gain, bias, norm.epsilon).flatten(1)
         y = functional.rms_norm(parts, list(gain.shape), gain, norm.epsilon)
@@ -55,7 +57,10 @@ class TorchOps:
         if name in ("embedding", "head") and not self._weights.has_head:
             return x
         matrix, bias = self._weights.tensors[name], self._weights.tensors.get(f"{name}.bias")
-        y = functional.linear(x.to(matrix.dtype), matrix, bias)
+        if self._weights.widens and len(x) >= _WIDEN_FROM:
+            y = _widened(x, matrix, bias)
+        else:
+            y = functional.linear(x.to(matrix.dtype), matrix, bias)
         if self._total and is_summed(name):
             y = self._total(y.float())
         return y if plus is None else plus + y
@@ -74,7 +79,7 @@ class TorchOps:
             cos, sin = angles.cos() * rotary.amplitude, angles.sin() * rotary.amplitude
             self._turns[kind] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         cos, sin = self._turns[kind]
-        heads = x.unflatten(1, (-1, self._model.head_size))
+        heads = torch.unflatten(x, 1, (-1, self._model.head_size))
         part = heads[..., : 2 * half].float()
         turned = torch.addcmul(part * cos, part.roll(half, -1), sin)
         if 2 * half < self._model.head_size:
@@ -89,7 +94,8 @@ class TorchOps:
     def attention(self, q: torch.Tensor, layer: int, attention: Attention) -> torch.Tensor:
         model, cache = self._model, self._caches[layer]
         stacks = self._inputs.source if attention.sees == "source" else self._inputs.own
-        group, table = model.heads // model.kv_heads, attention.bias and attention.bias.table
+        group = model.heads // model.kv_heads
+        table = attention.bias.table if attention.bias else None
         kind = attention.sees, attention.window, table
         if kind not in self._masks:
             bias = self._weights.tensors[table] if table else None
@@ -97,7 +103,7 @@ class TorchOps:
                 mask_of(stack, self._inputs.positions, attention.window, bias, group, cache.dtype)
                 for stack in stacks.members
             ]
-        q = q.to(cache.dtype).unflatten(1, (model.kv_heads, group, model.head_size))
+        q = torch.unflatten(q.to(cache.dtype), 1, (model.kv_heads, group, model.head_size))
         parts = [
             attend(q, cache, stack, mask, attention.scale)
             for stack, mask in zip(stacks.members, self._masks[kind], strict=True)
@@ -120,3 +126,13 @@ class TorchOps:
 
     def select_rows(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self._inputs.selected)
+
+
+def _widened(x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """The product in float32, from blocks of the matrix that fit in a CPU's cache."""
+    x, rows = x.float(), max(_WIDEN_ELEMENTS // matrix.shape[1], 1)
+    parts = [
+        functional.linear(x, matrix[at : at + rows].float()) for at in range(0, len(matrix), rows)
+    ]
+    y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+    return y if bias is None else y + bias

@@ -162,7 +162,8 @@ def _packed(step: Step) -> Numbers:
     encoder, decoder = step.encoder, step.decoder
     shapes = json.dumps([encoder and encoder.shape, decoder.shape]).encode()
     nothing = np.empty(0, np.int64)
-    parts = [list(shapes), step.moves.ravel(), encoder.numbers if encoder else nothing]
+    text = np.frombuffer(shapes, np.uint8).astype(np.int64)
+    parts = [text, step.moves.ravel(), encoder.numbers if encoder else nothing]
     return np.concatenate([[len(part) for part in parts], *parts, decoder.numbers], dtype=np.int64)
 
 

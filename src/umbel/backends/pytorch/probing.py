@@ -23,9 +23,10 @@ _SIGNATURES = (
     "module(input_ids=, attention_mask=, past_caches=, use_cache=, timestep=), or a callable from "
     "ids [batch, time] to logits [batch, time, vocabulary]. Wrap any other in such a function"
 )
-# The most that rounding moves the logits, as a share of their spread.
-_ROUNDING = {"bfloat16": 6e-2, "float16": 1e-2}
-_FLOAT32, _TENSOR_FLOAT32 = 2e-4, 5e-3
+# How far rounding may move the logits, as a share of their spread. In 16 bits, that is about three
+# times what it does to GPT-Neo 125M.
+_ROUNDING = {"bfloat16": 0.15, "float16": 0.02}
+_FLOAT32, _TENSOR_FLOAT32 = 2e-4, 5e-3  # training on a GPU often turns the second on
 _CHECKED_TOKENS = 3 * PAGE_SIZE
 
 
@@ -105,7 +106,6 @@ def _random_ids(model: Architecture, count: int, seed: int) -> tuple[int, ...]:
 def _agree(ours: torch.Tensor, theirs: torch.Tensor, dtype: str) -> bool:
     if ours.shape != theirs.shape:
         return False
-    exact = theirs.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest"
-    tolerance = _ROUNDING.get(dtype, _FLOAT32 if exact else _TENSOR_FLOAT32)
+    tolerance = _ROUNDING.get(dtype, _FLOAT32 if theirs.is_cpu else _TENSOR_FLOAT32)
     error = (ours.to(theirs.device) - theirs).std(1)
     return bool((error <= tolerance * theirs.std(1)).all())

@@ -14,7 +14,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch import distributed
 
 from umbel.backends.pytorch.layout import Numbers
 
@@ -23,6 +22,7 @@ _FOR_EVER = timedelta(days=3650)  # an idle model is no fault
 _ORDERS, _LIFELINE = 1, 2  # tags
 _LAST_WORDS = 1024  # bytes
 
+distributed: Any = torch.distributed  # what it has depends on the build
 _by_number: WeakValueDictionary[int, "Ranks"] = WeakValueDictionary()
 
 
@@ -89,7 +89,7 @@ class Ranks:
 
 
 def _gloo(store: Any, rank: int, size: int, loopback: bool) -> Any:
-    kind: Any = distributed.ProcessGroupGloo
+    kind = distributed.ProcessGroupGloo
     if not loopback:
         return kind(store, rank, size, _PATIENCE)
     options = kind._Options()

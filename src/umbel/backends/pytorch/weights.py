@@ -7,7 +7,7 @@ from copy import copy
 import numpy as np
 import torch
 
-from umbel.backends.pytorch.devices import upload
+from umbel.backends.pytorch.devices import multiplies_slowly, upload
 from umbel.checkpoints.live.tensors import LiveTensor
 from umbel.model.architecture import Architecture
 from umbel.model.weights import Tensor, Weights
@@ -31,6 +31,7 @@ class DeviceWeights:
         self.widths: dict[str, list[int]] = {}  # of the parts of a stack, named "a+b"
         # T5 was trained in bfloat16, and its feed-forward's output passes float16's range.
         self.down_dtype = torch.float32 if model.encoder and dtype == torch.float16 else dtype
+        self.widens = multiplies_slowly(dtype, device)
         self._dtype, self._device = dtype, device
 
         rest = dict(weights)
@@ -41,7 +42,9 @@ class DeviceWeights:
         layers = *model.encoder, *model.layers
         for bias in {layer.bias for layer in layers if layer.bias}:
             by_head = self.tensors[bias.table][upload(bias.buckets, np.int64, device)].T
-            self.tensors[bias.table] = by_head.unflatten(0, (model.kv_heads, -1)).contiguous()
+            self.tensors[bias.table] = torch.unflatten(
+                by_head, 0, (model.kv_heads, -1)
+            ).contiguous()
         self.rotaries = list(dict.fromkeys(layer.rotary for layer in layers if layer.rotary))
         for kind, rotary in enumerate(self.rotaries):
             self.tensors[f"frequencies.{kind}"] = upload(rotary.frequencies, np.float32, device)

@@ -157,7 +157,8 @@ def _setting(model: object, *names: str) -> Any:
         for holder in _holders(model)
         for name in names
     )
-    return next((value for value in values if type(value) in (int, float) and value >= 0), None)
+    numbers: Iterator[Any] = (value for value in values if type(value) in (int, float))
+    return next((number for number in numbers if number >= 0), None)
 
 
 def _holders(model: object) -> Iterator[object]:

@@ -36,6 +36,8 @@ def without_peft(module: Any) -> Any:
 
 def live_weights(module: torch.nn.Module) -> dict[str, Tensor]:
     """By the names of a saved state dict, with adapters and parametrisations applied."""
+    if len({parameter.device for parameter in module.parameters()}) > 1:
+        raise CheckpointError("its weights are on several devices.")
     plain: dict[int, Tensor] = {}  # a tied matrix is one object, so it need not be compared
     return {
         name: value
