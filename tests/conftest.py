@@ -2,6 +2,15 @@ import pytest
 
 import umbel
 from tests.support import tiny
+from umbel.api import backend_choice
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_gpu_unless_asked():
+    """Most tests are of the native back end's promises, on a machine with a GPU too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend_choice, "_GPU_FILES", ())
+        yield
 
 
 @pytest.fixture(scope="session")
