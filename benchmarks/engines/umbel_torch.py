@@ -1,0 +1,12 @@
+"""Umbel's PyTorch back end. A contender's variant is its device, and then "compiled" if it is."""
+
+import umbel
+from benchmarks.engines import Contender
+from benchmarks.engines.umbel import Engine as Native
+
+
+class Engine(Native):
+    def __init__(self, source: str, contender: Contender, threads: int) -> None:
+        device, _, compiled = contender.variant.partition(" ")
+        options = {"device": device, "compile": bool(compiled), "threads": threads}
+        self.lm = umbel.load(source, backend="torch", dtype=contender.dtype, **options)
