@@ -48,6 +48,11 @@ def test_few_shapes_serve_many_steps_and_none_is_compiled_twice(one_layer, compi
     assert compilations.frame_count == len(shapes) == 4  # 1 or 4 rows, and 256 or 512 keys
 
 
+def test_guesses_are_compiled_too(one_layer, compilations):
+    assert_agree(umbel.load(one_layer, compile=True), umbel.load(one_layer), [IDS], ["speculation"])
+    assert 1 <= compilations.frame_count <= 3
+
+
 def test_past_the_limit_steps_run_eagerly(tmp_path, compilations, monkeypatch):
     monkeypatch.setattr(compiled, "MAX_SHAPES", 1)
     save(CONFIGS["t5"], tmp_path)

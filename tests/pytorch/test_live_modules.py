@@ -182,7 +182,7 @@ def test_another_family_runs_through_its_own_cache(live, name):
     reference._preparer._eos_token_ids = lm.eos_token_ids
     assert (lm.info.backend, reference.info.backend) == (CACHED, UNCACHED)
     assert_same(lm, module)
-    assert_agree(lm, reference, RAGGED[:4], ["samples", "beams", "speculation"], max_tokens=5)
+    assert_agree(lm, reference, RAGGED[:4], ["samples", "beams", "speculation"], max_tokens=8)
     scores = (m.score(IDS, [[5], [6, 7, 8], IDS[:9]]).completions for m in (lm, reference))
     assert_allclose(*([c.score for c in each] for each in scores), atol=1e-3)
 

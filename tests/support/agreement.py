@@ -12,7 +12,8 @@ REQUESTS = {
     "unfiltered": {"n": 2, "temperature": 1.0},
     "beams": {"width": 4, "n": 3},
     "stochastic beams": {"width": 3, "n": 3, "temperature": 1.0},
-    "speculation": {"speculate": 4},
+    # With two tokens to choose from, guesses are often right and often wrong.
+    "speculation": {"speculate": 4, "logit_bias": {70: 60, 71: 60}, "temperature": 3.0},
 }
 RAGGED = [tiny.random_ids(length, length) for length in (1, 17, 17, 40, 70)]
 RAGGED[2] = [*RAGGED[1][:16], 9]
