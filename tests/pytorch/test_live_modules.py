@@ -341,3 +341,14 @@ def test_a_module_whose_shape_changes(live):
     module.resize_token_embeddings(tiny.VOCAB + 9, mean_resizing=False)
     with pytest.raises(umbel.CheckpointError, match="Call from_torch again"):
         lm.generate(IDS)
+
+
+def test_training_that_diverges_and_is_rolled_back(live):
+    module = hub_model(CONFIGS["llama"])
+    lm, saved = live(module), copy.deepcopy(module.state_dict())
+    module.model.norm.weight.data.fill_(torch.nan)
+    with pytest.raises(umbel.CheckpointError, match="not finite"):
+        lm.generate(IDS)
+    module.load_state_dict(saved)
+    assert_same(lm, module)
+    assert lm.info.backend == "native"

@@ -100,7 +100,9 @@ def listening(pid):
 def test_ranks_listen_on_loopback_and_one_that_dies_ends_the_others(tmp_path):
     save(CONFIGS["t5"], tmp_path)
     with umbel.load(tmp_path, **SPLIT | {"tensor_parallel": 3}) as lm:
-        assert_agree(lm, umbel.load(tmp_path), [IDS, IDS[:5]], ["beams", "speculation"], max_tokens=8)
+        assert_agree(
+            lm, umbel.load(tmp_path), [IDS, IDS[:5]], ["beams", "speculation"], max_tokens=8
+        )
         survivor, victim = followers(lm)
         if sys.platform == "linux":
             for pid in os.getpid(), survivor.pid, victim.pid:

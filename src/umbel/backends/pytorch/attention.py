@@ -45,19 +45,20 @@ def mask_of(
 
 
 def attend(
-    q: torch.Tensor,  # [rows, KV heads, group, head size]
+    q: torch.Tensor,  # [rows, heads * head size]
     cache: torch.Tensor,  # [pages, slots, 2, KV heads, head size]
     stack: Stack,
     mask: torch.Tensor,
     scale: float,
 ) -> torch.Tensor:
     """[tiles * rows, heads * head size]"""
-    (tiles, rows), (_, kv_heads, group, size) = stack.rows.shape, q.shape
+    (tiles, rows), (kv_heads, size) = stack.rows.shape, cache.shape[3:]
     gathered = cache.index_select(0, stack.pages.flatten()).view(tiles, -1, 2, kv_heads, size)
     k, v = gathered.permute(2, 0, 3, 1, 4).unbind()
     # The heads that share keys go in as more rows. With enable_gqa and a mask, CUDA would take its
     # unfused path, which copies the keys for each head.
-    queries = q[stack.rows].permute(0, 2, 3, 1, 4).flatten(2, 3)
+    queries = q.index_select(0, stack.rows.flatten()).view(tiles, rows, kv_heads, -1, size)
+    queries = queries.permute(0, 2, 3, 1, 4).flatten(2, 3)
     mixed = functional.scaled_dot_product_attention(queries, k, v, mask, scale=scale)
-    by_head = torch.unflatten(mixed, 2, (group, rows))
+    by_head = torch.unflatten(mixed, 2, (-1, rows))
     return by_head.permute(0, 3, 1, 2, 4).reshape(tiles * rows, -1)

@@ -47,11 +47,12 @@ class TorchOps:
 
     def norm(self, x: torch.Tensor, name: str, norm: Norm) -> torch.Tensor:
         gain, bias = self._weights.tensors[name], self._weights.tensors.get(f"{name}.bias")
-        parts = torch.unflatten(x.float(), 1, (-1, len(gain)))
+        if (size := gain.shape[0]) < x.shape[1]:
+            return self.norm(x.reshape(-1, size), name, norm).view(x.shape)
         if norm.kind == "layer":
-            return functional.layer_norm(parts, gain.shape, gain, bias, norm.epsilon).flatten(1)
-        y = functional.rms_norm(parts, list(gain.shape), gain, norm.epsilon)
-        return (y if bias is None else y + bias).flatten(1)
+            return functional.layer_norm(x.float(), [size], gain, bias, norm.epsilon)
+        y = functional.rms_norm(x.float(), [size], gain, norm.epsilon)
+        return y if bias is None else y + bias
 
     def linear(self, x: torch.Tensor, name: str, plus: torch.Tensor | None = None) -> torch.Tensor:
         if name in ("embedding", "head") and not self._weights.has_head:
@@ -80,9 +81,10 @@ class TorchOps:
             self._turns[kind] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         cos, sin = self._turns[kind]
         heads = torch.unflatten(x, 1, (-1, self._model.head_size))
-        part = heads[..., : 2 * half].float()
+        is_whole = 2 * half == self._model.head_size
+        part = heads if is_whole else heads[..., : 2 * half]
         turned = torch.addcmul(part * cos, part.roll(half, -1), sin)
-        if 2 * half < self._model.head_size:
+        if not is_whole:
             turned = torch.cat([turned, heads[..., 2 * half :].float()], -1)
         return turned.flatten(1)
 
@@ -103,7 +105,7 @@ class TorchOps:
                 mask_of(stack, self._inputs.positions, attention.window, bias, group, cache.dtype)
                 for stack in stacks.members
             ]
-        q = torch.unflatten(q.to(cache.dtype), 1, (model.kv_heads, group, model.head_size))
+        q = q.to(cache.dtype)
         parts = [
             attend(q, cache, stack, mask, attention.scale)
             for stack, mask in zip(stacks.members, self._masks[kind], strict=True)

@@ -96,7 +96,9 @@ def computes_the_same(plain: Dialect, model: Architecture, weights: Weights, dty
     batch = Batch((Span(tokens, 0, (0, 1, 2), source),), (), rows, (source,) if source else ())
     network = Network(model, weights, dtype, device_of(plain.module))
     ours = TorchRunner(network, 6, torch.get_num_threads()).run(batch).rows
-    return _agree(ours, ModuleRunner(plain).run(batch).rows, dtype)
+    theirs = ModuleRunner(plain).run(batch).rows
+    diverged = ours.isnan().any() and theirs.isnan().any()  # which a request then reports
+    return bool(diverged) or _agree(ours, theirs, dtype)
 
 
 def _random_ids(model: Architecture, count: int, seed: int) -> tuple[int, ...]:
