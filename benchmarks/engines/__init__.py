@@ -16,6 +16,7 @@ TITLES = {
 # Those whose versions are recorded.
 PACKAGES = {
     "umbel": ["umbel"],
+    "umbel_torch": ["umbel", "torch"],
     "llama.cpp": ["llama-cpp-python"],
     "openvino": ["openvino-genai"],
     "ctranslate2": ["ctranslate2"],
@@ -30,7 +31,7 @@ class Contender(NamedTuple):
 
     engine: str
     dtype: str  # in the engine's own spelling
-    variant: str = ""  # OpenVINO's pipeline, or Umbel's instruction set
+    variant: str = ""  # OpenVINO's pipeline, Umbel's instruction set, or PyTorch's device
 
     def __str__(self) -> str:
         return " ".join(filter(None, self))

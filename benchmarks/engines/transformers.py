@@ -15,6 +15,7 @@ class Engine:
         self._has_encoder = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
         kind = "AutoModelForSeq2SeqLM" if self._has_encoder else "AutoModelForCausalLM"
         self._model = getattr(transformers, kind).from_pretrained(source, dtype=contender.dtype)
+        self._model.to(contender.variant or "cpu")
         self._model.generation_config.eos_token_id = None
 
     def prepare(self, workload: Workload) -> Run:
@@ -22,7 +23,8 @@ class Engine:
         given = 1 if self._has_encoder else longest  # a decoder's start token, or the prompt
 
         def padded(rows: list[list[int]]) -> torch.Tensor:
-            return torch.tensor([[0] * (longest - len(row)) + row for row in rows])
+            lists = [[0] * (longest - len(row)) + row for row in rows]
+            return torch.tensor(lists, device=self._model.device)
 
         @torch.inference_mode()
         def run(prompts: Prompts) -> list[int]:
@@ -36,6 +38,6 @@ class Engine:
                 pad_token_id=0,
                 **workload.sampling,
             )
-            return [len(row) - given for row in output]
+            return [len(row) - given for row in output.cpu()]
 
         return run

@@ -13,6 +13,7 @@ from benchmarks.sections import (
     isa,
     limits,
     overheads,
+    pytorch,
     quantisation,
     server,
     speculation,
@@ -21,5 +22,16 @@ from benchmarks.sections import (
 
 SECTIONS: dict[str, ModuleType] = {
     module.__name__.rpartition(".")[2]: module
-    for module in (limits, table, growth, overheads, quantisation, speculation, isa, costs, server)
+    for module in (
+        limits,
+        table,
+        growth,
+        overheads,
+        quantisation,
+        speculation,
+        isa,
+        costs,
+        pytorch,
+        server,
+    )
 }

@@ -141,7 +141,7 @@ def test_each_beam_ends_at_its_own_stop_string(shared_model, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_logprobs_are_raw_and_events_draw_the_tree(shared_model, method):
+def test_logprobs_are_raw_and_events_draw_the_tree(shared_model, method, same):
     options = {
         "width": 4,
         "n": 3,
@@ -163,7 +163,7 @@ def test_logprobs_are_raw_and_events_draw_the_tree(shared_model, method):
     scored = shared_model.score(PROMPT, [c.tokens for c in completions], top_logprobs=2)
     for beam, given in zip(completions, scored.completions, strict=True):
         assert list(paths.values()).count(beam.tokens) >= 2  # as it grew, and whole at the end
-        assert (beam.logprobs, beam.top_logprobs) == (given.logprobs, given.top_logprobs)
+        assert (beam.logprobs, beam.top_logprobs) == same((given.logprobs, given.top_logprobs))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -176,5 +176,6 @@ def test_a_wide_beam_shares_the_prompts_pages_and_computes_each_token_once(lm):
     spy = Spy(lm)
     lm.beam_search(tiny.random_ids(256), width=256, max_tokens=8, ignore_eos=True)
     assert spy.rows == [256] * 8
-    assert len({page for span in spy.batches[-1].spans for page in span.pages}) == 8 + 256
+    pages = {page for span in spy.batches[-1].spans for page in span.pages}
+    assert len(pages) == 256 // spy.limits.page_size + 256
     assert spy.settled_pages().held == 0

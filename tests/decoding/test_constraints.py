@@ -42,7 +42,7 @@ METHODS = {
 
 
 @pytest.fixture(scope="module", params=[tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer])
-def model(request, tmp_path_factory):
+def model(request, tmp_path_factory, backend):
     return umbel.load(tiny.write_llama(tmp_path_factory.mktemp("model"), request.param))
 
 

@@ -46,16 +46,18 @@ def pieces(folder, tmp_path):
 
 
 @pytest.mark.parametrize("options", METHODS, ids=str)
-def test_the_same_bits_alone_beside_a_long_input_uncached_and_in_a_small_cache(folder, lm, options):
+def test_the_same_bits_alone_beside_a_long_input_uncached_and_in_a_small_cache(
+    folder, lm, options, same
+):
     options = options | {"max_tokens": 36, "seed": 5}
     beside = lm.generate([IDS, tiny.random_ids(700), IDS[:3]], **options)[0]
     assert (beside.prompt_tokens, beside.cached_tokens) == (IDS, 0)
     again = lm.generate(IDS, **options)
-    assert (again.completions, again.cached_tokens) == (beside.completions, len(IDS))
-    assert lm.generate(IDS, use_cache=False, **options).completions == beside.completions
+    assert (again.completions, again.cached_tokens) == same((beside.completions, len(IDS)))
+    assert lm.generate(IDS, use_cache=False, **options).completions == same(beside.completions)
     page = lm.info.cache_bytes * 32 // lm.info.cache_tokens
     small = umbel.load(folder, cache_memory=5 * page, threads=1)
-    assert small.generate([IDS, IDS[1:]], **options)[0].completions == beside.completions
+    assert small.generate([IDS, IDS[1:]], **options)[0].completions == same(beside.completions)
 
 
 def test_the_encoder_runs_once_for_all_branches(lm, monkeypatch):
@@ -74,7 +76,7 @@ def test_beams_and_penalties_are_those_of_transformers(folder, lm):
     assert oracle.all_tokens(ours.completions[0]) == expected
 
 
-def test_scores_and_branches_of_an_input_over_512_tokens(folder, lm):
+def test_scores_and_branches_of_an_input_over_512_tokens(folder, lm, same):
     source, targets = tiny.random_ids(900), [9, 8, 7, 1]
     expected = oracle.logprobs(oracle.load(folder), [0, *targets[:-1]], source=source)
     expected = expected[np.arange(4), targets]
@@ -82,7 +84,7 @@ def test_scores_and_branches_of_an_input_over_512_tokens(folder, lm):
     assert_allclose([*scored.logprobs, scored.end_logprob], expected, rtol=0, atol=1e-4)
     branch = lm.prefill(source)
     assert_allclose(lm.advance([branch], [targets[:2]])[0], expected[:2], rtol=0, atol=1e-4)
-    assert lm.score(branch, [[7]]).completions[0].logprobs == scored.logprobs[2:]
+    assert lm.score(branch, [[7]]).completions[0].logprobs == same(scored.logprobs[2:])
 
 
 def test_what_needs_a_predicted_prompt_is_refused(lm):

@@ -142,7 +142,7 @@ def test_processors_run_in_order_on_edited_logits_and_cannot_lift_a_ban(lm):
 
 
 @pytest.mark.parametrize("method", ["generate", "beam_search"])
-def test_a_faulty_processor_reaches_its_caller_and_no_one_else(lm, method):
+def test_a_faulty_processor_reaches_its_caller_and_no_one_else(lm, method, same):
     expected = lm.generate("Once", seed=0)
     neighbour = lm.stream("Once", seed=0)
     for processor, error, words in [
@@ -156,4 +156,4 @@ def test_a_faulty_processor_reaches_its_caller_and_no_one_else(lm, method):
     ]:
         with pytest.raises(error, match=words):
             getattr(lm, method)("Once", processors=[processor])
-    assert neighbour.result() == lm.generate("Once", seed=0) == expected
+    assert [neighbour.result(), lm.generate("Once", seed=0)] == same([expected] * 2)

@@ -48,23 +48,28 @@ def test_many_continuations_cost_one_prefill(lm, theirs):
         assert completion.score == pytest.approx(sum(logprobs))
 
 
-def test_prompts_and_continuations_of_every_form(lm):
+def test_prompts_and_continuations_of_every_form(lm, same):
     def scores(generation):
         return [completion.score for completion in generation.completions]
 
     a, b = lm.score("Once", [" upon", " a"]), lm.score("an", [" upon", " a"])
-    assert list(map(scores, lm.score(["Once", "an"], [" upon", " a"]))) == [scores(a), scores(b)]
-    assert list(map(scores, lm.score(["Once", "an"], [[" upon"], [" a"]]))) == [
-        scores(a)[:1],
-        scores(b)[1:],
-    ]
-    assert scores(lm.score("Once ", ["upon", "a"])) == scores(a)
-    assert scores(lm.score(lm.prefill("Once"), [" upon", a.completions[1].tokens])) == scores(a)
-    assert scores(lm.score("Once", " upon")) == scores(a)[:1]
+    assert list(map(scores, lm.score(["Once", "an"], [" upon", " a"]))) == same(
+        [scores(a), scores(b)]
+    )
+    assert list(map(scores, lm.score(["Once", "an"], [[" upon"], [" a"]]))) == same(
+        [scores(a)[:1], scores(b)[1:]]
+    )
+    assert scores(lm.score("Once ", ["upon", "a"])) == same(scores(a))
+    assert scores(lm.score(lm.prefill("Once"), [" upon", a.completions[1].tokens])) == same(
+        scores(a)
+    )
+    assert scores(lm.score("Once", " upon")) == same(scores(a)[:1])
     assert lm.score("", ["Once"]).prompt_tokens == [tiny.BOS]
     assert lm.score([9], ["a</s>"]).completions[0].tokens == lm.encode("a</s>")
     chat = [{"role": "user", "content": "Hi"}]
-    assert scores(lm.score(chat, ["a"])) == scores(lm.score(lm.encode(chat), [lm.encode("a")]))
+    assert scores(lm.score(chat, ["a"])) == same(
+        scores(lm.score(lm.encode(chat), [lm.encode("a")]))
+    )
 
 
 def test_sentencepiece_adds_no_space_or_bos_at_the_joint(tmp_path):
@@ -127,7 +132,7 @@ WINDOWS = [(1, 1), (40, 1), (40, 7), (40, 40), (60, 5)]
         {"width": 2, "temperature": 1},
     ],
 )
-def test_every_method_slides(shared_model, theirs, length, stride, method):
+def test_every_method_slides(shared_model, theirs, length, stride, method, same):
     options = {"context_length": length, "context_stride": stride, "prompt_logprobs": True}
     result = shared_model.generate(PROMPT, max_tokens=25, ignore_eos=True, **options, **method)
     completion = result.completions[-1]
@@ -137,9 +142,8 @@ def test_every_method_slides(shared_model, theirs, length, stride, method):
         theirs, whole, length, stride
     )
     scored = shared_model.score(PROMPT, [completion.tokens], **options)
-    assert (scored.prompt_logprobs, scored.completions[0].logprobs) == (
-        result.prompt_logprobs,
-        completion.logprobs,
+    assert (scored.prompt_logprobs, scored.completions[0].logprobs) == same(
+        (result.prompt_logprobs, completion.logprobs)
     )
 
 

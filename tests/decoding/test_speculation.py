@@ -39,13 +39,13 @@ def in_a_cycle(**options):
     ],
 )
 @pytest.mark.parametrize("speculate", ["auto", 1, 5, 64])
-def test_the_output_and_the_events_are_the_same(lm, options, speculate):
+def test_the_output_and_the_events_are_the_same(lm, options, speculate, same):
     def run(speculate):
         stream = lm.stream(PROMPT, **FEW | options, speculate=speculate)
         return sorted(stream, key=lambda event: event.index), stream.result().completions
 
     expected, spy = run(0), Spy(lm)
-    assert run(speculate) == expected
+    assert run(speculate) == same(expected)
     if speculate != "auto":
         assert any(len(b.logit_rows) > len(b.spans) for b in spy.batches)
     assert spy.settled_pages().held == 0
@@ -103,7 +103,7 @@ def test_auto_guesses_only_while_rows_are_spare(llama_folder):
 def test_auto_backs_off_when_guesses_miss(llama_folder):
     # Each pair has been seen before, with another token after it.
     tokens = [token for other in range(100, 140) for token in (7, 8, other)]
-    spy = Spy(lm := umbel.load(llama_folder))
+    spy = Spy(lm := umbel.load(llama_folder, backend="native", device="cpu"))
     lm.generate([9], processors=[forcing(tokens, 1)], max_tokens=120)
     assert len(spy.rows) < sum(spy.rows) <= len(spy.rows) + 2
 

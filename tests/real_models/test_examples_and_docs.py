@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
         ("self_consistency", r"Answer: \d+, with \d+ of 8 votes"),
         ("best_of_n", r"Best: \S"),
         ("tree_search", r"Found: .*\bmoon\b"),
+        ("sample_while_training", r"Step  0(?!.*carrot).*\n(.*\n)+Step 12.*wild carrot"),
     ],
 )
 def test_example(example, pattern, monkeypatch, capsys):

@@ -51,6 +51,18 @@ def open_checkpoint(source: str, options: LoadOptions) -> Checkpoint:
     """The weights themselves are not read yet."""
     folder, saved, adapter = open_saved_model(source, options)
     architecture, weights = match_weights(saved.config, saved.tensors, saved.origin)
+    return assemble(folder, saved, adapter, options, architecture, weights)
+
+
+def assemble(
+    folder: Path,
+    saved: SavedModel,
+    adapter: Path | None,
+    options: LoadOptions,
+    architecture: Architecture,
+    weights: Weights,
+) -> Checkpoint:
+    """Add the tokenizer, the chat template and the special ids."""
     text = _tokenizer(saved, options.tokenizer, architecture.vocab_size)
 
     def first_known(*choices: int | list[int] | None) -> list[int]:

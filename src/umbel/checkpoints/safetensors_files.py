@@ -51,15 +51,27 @@ class _File:
     def _tensor(self, entry: dict[str, Any], data_start: int) -> Tensor:
         shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
 
-        def read(start: int, stop: int) -> NDArray[Any]:
-            rows = np.empty((stop - start, *shape[1:]), HELD_AS[dtype])
-            offset = data_start + entry["data_offsets"][0] + start * prod(shape[1:]) * rows.itemsize
-            unread = rows.reshape(-1).view(np.uint8).data
+        def fill(values: NDArray[Any], element: int) -> NDArray[Any]:
+            offset = data_start + entry["data_offsets"][0] + element * values.itemsize
+            unread = values.reshape(-1).view(np.uint8).data
             while unread:
                 count = os.preadv(self._descriptor, [unread], offset)
                 if count == 0:
                     raise CheckpointError(f"{self._path} shrank as it was read. Load it again.")
                 unread, offset = unread[count:], offset + count
-            return rows
+            return values
 
-        return Tensor(shape, dtype, read)
+        def read(start: int, stop: int) -> NDArray[Any]:
+            rows = np.empty((stop - start, *shape[1:]), HELD_AS[dtype])
+            return fill(rows, start * prod(shape[1:]))
+
+        def narrow(first: int, count: int) -> Tensor:
+            def read_part(start: int, stop: int) -> NDArray[Any]:
+                rows = np.empty((stop - start, count), HELD_AS[dtype])
+                for index, row in enumerate(rows, start):
+                    fill(row, index * shape[1] + first)
+                return rows
+
+            return Tensor((shape[0], count), dtype, read_part)
+
+        return Tensor(shape, dtype, read, narrow=narrow)

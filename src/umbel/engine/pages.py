@@ -75,6 +75,12 @@ class PagePool:
         else:
             self._freed.append(page)
 
+    def clear_index(self) -> None:
+        self._freed += self._cached
+        self._cached.clear()
+        self._page_of.clear()
+        self._digest_of.clear()
+
     def find(self, digest: bytes) -> int | None:
         """The page that ends the prefix with this digest."""
         return self._page_of.get(digest)

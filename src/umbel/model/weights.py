@@ -20,17 +20,34 @@ class Tensor:
     dtype: str  # as stored: a key of `precision.HELD_AS`, if Umbel can read it
     read: Callable[[int, int], NDArray[Any]]  # rows [start, stop); in float32 if they were edited
     sliceable: bool = True  # False if a slice costs as much to read as the whole
+    narrow: Callable[[int, int], "Tensor"] | None = None  # `columns`, without reading the others
 
     def whole(self) -> NDArray[Any]:
         return self.read(0, self.shape[0])
 
     def transposed(self) -> "Tensor":
-        return Tensor(self.shape[::-1], self.dtype, lambda a, b: self.whole().T[a:b], False)
+        return Tensor(
+            self.shape[::-1],
+            self.dtype,
+            lambda a, b: self.whole().T[a:b],
+            False,
+            lambda first, count: self.rows(first, count).transposed(),
+        )
 
     def rows(self, first: int, count: int) -> "Tensor":
         return replace(
-            self, shape=(count, *self.shape[1:]), read=lambda a, b: self.read(first + a, first + b)
+            self,
+            shape=(count, *self.shape[1:]),
+            read=lambda a, b: self.read(first + a, first + b),
+            narrow=lambda *which: self.columns(*which).rows(first, count),
         )
+
+    def columns(self, first: int, count: int) -> "Tensor":
+        """Of a matrix."""
+        if self.narrow:
+            return self.narrow(first, count)
+        shape, which = (self.shape[0], count), slice(first, first + count)
+        return replace(self, shape=shape, read=lambda a, b: self.read(a, b)[:, which])
 
     def take(self, rows: NDArray[np.intp]) -> "Tensor":
         shape = (len(rows), *self.shape[1:])
@@ -39,7 +56,9 @@ class Tensor:
     def edited(self, edit: Callable[[NDArray[np.float32], slice], NDArray[Any]]) -> "Tensor":
         """`edit` gets some rows in float32, and which they are."""
         return replace(
-            self, read=lambda a, b: edit(convert(self.read(a, b), "float32"), slice(a, b))
+            self,
+            read=lambda a, b: edit(convert(self.read(a, b), "float32"), slice(a, b)),
+            narrow=None,
         )
 
     def slices(self) -> Iterator[tuple[int, NDArray[Any]]]:
