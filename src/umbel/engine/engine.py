@@ -1,6 +1,7 @@
 """The step loop: schedule, run, hand back. For one thread only; see `EngineThread`."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import chain
 from typing import Any
@@ -13,10 +14,11 @@ from umbel.protocols import Answer, Batch, Method, Query, Runner, Span
 
 
 class Engine:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, wake: Callable[[], None] = lambda: None) -> None:
+        """Any thread calls `wake` when an idle engine has pages to take back in a `step`."""
         self.runner = runner
         self.pool = PagePool(runner.limits.page_size, runner.limits.page_count)
-        self.leases = Leases()
+        self.leases = Leases(wake)
         self.running: list[Request] = []  # oldest first
         self._load = Load(runner.limits.free_rows)
         self._waiting: dict[object, deque[Request]] = {}  # by call

@@ -1,7 +1,7 @@
 """Branches that have outlived their request, and stay for as long as someone holds their lease."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 
 from umbel.engine.branch import PagedBranch
@@ -9,7 +9,9 @@ from umbel.protocols import Lease
 
 
 class Leases:
-    def __init__(self) -> None:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        """`wake` asks for a call of `collect`, and must be safe in a finaliser."""
+        self._wake = wake
         self._branches: dict[PagedBranch, None] = {}  # oldest first
         # A finaliser can run on any thread at any moment, so it only leaves a note.
         self._expired: SimpleQueue[PagedBranch] = SimpleQueue()
@@ -20,7 +22,7 @@ class Leases:
     def grant(self, branch: PagedBranch) -> Lease:
         self._branches[branch] = None
         lease = Lease(branch)
-        weakref.finalize(lease, self._expired.put, branch)
+        weakref.finalize(lease, self._expire, branch)
         return lease
 
     def collect(self) -> None:
@@ -29,3 +31,7 @@ class Leases:
             branch = self._expired.get()
             del self._branches[branch]
             branch.drop_pages()
+
+    def _expire(self, branch: PagedBranch) -> None:
+        self._expired.put(branch)
+        self._wake()

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeAlias
 
@@ -22,7 +23,8 @@ class EngineThread:
         self._gate = threading.Lock()  # no request slips in after the last look at the inbox
         self._ended: str | None = None
         self._process = os.getpid()
-        self.engine: Engine | None = Engine(runner)  # let go at the end, and the model with it
+        # Let go at the end, and the model with it.
+        self.engine: Engine | None = Engine(runner, wake=partial(self._inbox.put, []))
         self._thread = threading.Thread(target=self._serve, name="umbel-engine", daemon=True)
         self._thread.start()
         # The interpreter must not shut down under a step that has let go of the GIL.
