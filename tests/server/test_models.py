@@ -3,7 +3,7 @@
 import pytest
 
 import umbel
-from tests.server.serving import CHAT, HI, TEXT, in_process, in_thread
+from tests.server.serving import CHAT, HI, TEXT, in_process, in_thread, until
 from tests.support import tiny
 from tests.support.hub_models import save, t5
 from tests.support.trained import Plain, write_run
@@ -41,6 +41,7 @@ def test_an_encoder_decoder(tmp_path):
         fields = {"prompt": "Once", "path": tokens[:3], "max_tokens": 5, "temperature": 0}
         summary = site.ask("/playground/grow", fields | {"never_end": True}).events[-2]
         assert summary["completions"][0]["tokens"] == tokens[3:]
+        until(lambda: site.metric("umbel_cache_pages", state="held") == 0)  # with the engine idle
 
 
 def test_a_tokenizer_that_adds_bos_and_a_space(tmp_path):
@@ -67,3 +68,24 @@ def test_a_real_chat_model():
         assert "Paris" in choice.message.content
         assert (choice.finish_reason, choice.logprobs.content[-1].token) == ("stop", "<|im_end|>")
     assert site.log == ""  # the library would warn of \x04, and so quote the prompt
+
+
+def test_a_lost_rank_shows_in_the_health_check(llama_folder):
+    split = {"tensor_parallel": 2, "device": "cpu", "threads": 1}
+    with umbel.load(llama_folder, **split) as model, in_thread(model) as site:
+        assert site.ask(TEXT, {"prompt": "Once"}).status == site.ask("/health").status == 200
+        model._thread.engine.runner._team._processes[0].kill()
+        until(lambda: site.ask("/health").status == 503)
+        assert "Rank 1" in site.ask(TEXT, {"prompt": "Once"}).json["error"]["message"]
+
+
+def test_a_device_that_runs_out_of_memory_does_not_blame_the_prompt(llama_folder, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    with umbel.load(llama_folder, backend="torch") as model, in_thread(model) as site:
+        with monkeypatch.context() as patch:
+            patch.setattr(model._thread.engine.runner.network, "_decode", fail)
+            reply = site.ask(TEXT, {"prompt": "Once"})
+        assert (reply.status, reply.json["error"]["code"]) == (503, "out_of_memory")
+        assert site.ask(TEXT, {"prompt": "Once"}).status == 200

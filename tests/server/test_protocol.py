@@ -271,3 +271,17 @@ def test_tokenizing(site, shared_model):
     info = site.ask("/tokenizer_info").json
     assert (info["bos_token"], info["eos_token"]) == ("<s>", "</s>")
     assert info["chat_template"] == tiny.CHAT_TEMPLATE
+
+
+@pytest.mark.parametrize("echo", [False, True])
+def test_a_stream_with_logprobs_does_not_count_its_own_prompt_as_cached(client, echo):
+    *_, last = client.completions.create(
+        model="any",
+        prompt=[40 + echo, 77] * 40,
+        max_tokens=1,
+        logprobs=1,
+        echo=echo,
+        stream=True,
+        stream_options={"include_usage": True},
+    )
+    assert last.usage.prompt_tokens_details.cached_tokens == 0

@@ -21,6 +21,9 @@ class Statistics:
 def statistics_of(thread: EngineThread) -> Statistics:
     if (engine := thread.engine) is None:
         raise UmbelError("The model is closed. Load it again.")
+    runner = getattr(engine, "runner", None)  # which an engine that is ending lets go of
+    if failure := getattr(runner, "failure", None):  # one that is split over ranks can lose one
+        raise UmbelError(failure)
     pages = engine.pool.counts
     return Statistics(
         running=sum(not request.ended for request in engine.running),

@@ -48,6 +48,8 @@ def as_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error
     message = str(error)
+    if isinstance(error, umbel.CapacityError) and "ran out of memory" in message:
+        return HttpError(503, message, code="out_of_memory")  # the whole step's, so worth a retry
     if isinstance(error, umbel.CapacityError) or "but the context holds" in message:
         return HttpError(400, message, code="context_length_exceeded")  # clients trim on this code
     if isinstance(error, umbel.OptionError):

@@ -31,7 +31,7 @@ class Team:
     def __init__(self, ranks: Ranks, processes: Sequence[subprocess.Popen[bytes]] = ()) -> None:
         self.ranks, self.peers = ranks, range(1, ranks.size)
         self._processes, self._process = processes, os.getpid()
-        self._failure: str | None = None
+        self.failure: str | None = None
         self._ending = threading.Lock()  # taken once, and for good
         self._watchers = [ranks.watch(peer, self._fail) for peer in self.peers]
 
@@ -64,12 +64,12 @@ class Team:
                 watcher.join(_PATIENCE)
 
     def _check(self) -> None:
-        if self._failure:
-            raise UmbelError(self._failure) from None
+        if self.failure:
+            raise UmbelError(self.failure) from None
 
     def _fail(self, cause: str) -> None:
         if self._ending.acquire(blocking=False):
-            self._failure = cause
+            self.failure = cause
             for process in self._processes:
                 process.kill()
             for peer in self.peers:
@@ -92,6 +92,11 @@ class ParallelRunner(TorchRunner):
             super().__init__(network, pages, threads)
             for peer in team.peers:
                 team.ranks.receive(peer)
+
+    @property
+    def failure(self) -> str | None:
+        """Why no step can run again."""
+        return self._team.failure
 
     def run(self, batch: Batch) -> Any:
         devices.use_threads(self.threads)
@@ -139,6 +144,8 @@ def follow(
 
 def _load(ranks: Ranks, load: Callable[[], Network]) -> Network:
     network = load()
+    if network.compiled:
+        ranks.drop_graphs = network.compiled.forget_addresses
     # NCCL connects, and takes its memory, at the first sum. So that comes before the pool.
     with devices.current(network.device):
         ranks.total()(torch.zeros(1, device=network.device)).item()

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,6 +25,7 @@ _LAST_WORDS = 1024  # bytes
 
 distributed: Any = torch.distributed  # what it has depends on the build
 _by_number: WeakValueDictionary[int, "Ranks"] = WeakValueDictionary()
+_numbers = count()  # a number is compiled into the steps, so it must be the same at the next run
 
 
 class Ranks:
@@ -31,9 +33,10 @@ class Ranks:
         self, store: Any, rank: int, size: int, device: torch.device, *, loopback: bool
     ) -> None:
         self.rank, self.size = rank, size
-        self._number = id(self)
+        self._number = next(_numbers)
         _by_number[self._number] = self
         self._control = _gloo(distributed.PrefixStore("control", store), rank, size, loopback)
+        self.drop_graphs: Callable[[], None] = lambda: None
         self._nccl: Any = None
         if device.type == "cuda":
             self._nccl = _nccl(distributed.PrefixStore("sums", store), rank, size, loopback)
@@ -85,6 +88,7 @@ class Ranks:
     def abort(self) -> None:
         """Free a thread that waits for a sum on a GPU."""
         if self._nccl is not None:
+            self.drop_graphs()  # NCCL would wait for ever for a CUDA graph that holds a sum
             self._nccl.abort()
 
 
