@@ -1,6 +1,7 @@
 """from_torch, on each kind of module."""
 
 import copy
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -306,6 +307,37 @@ def test_wrappers_parametrisations_and_autocast(live):
     layer.parametrizations.weight.original0.data *= 3
     assert_same(lm, module)
     assert lm.info.backend == "native"
+
+
+def test_a_hook_that_is_added_later_is_seen(live):
+    module = hub_model(CONFIGS["llama"])
+    lm = live(module)
+    watching = module.model.norm.register_forward_hook(lambda *_: None)
+    assert_same(lm, module)
+    assert lm.info.backend == "native"
+    watching.remove()
+    steering = module.model.norm.register_forward_hook(lambda _, __, output: output + 1)
+    with pytest.warns(umbel.UmbelWarning, match="logits differ"):
+        assert_same(lm, module)
+    steering.remove()
+    assert_same(lm, module)
+
+
+def test_a_stream_that_is_left_early_gives_the_module_back_in_train_mode(live):
+    module, entered, left = WithTimestep(), threading.Event(), threading.Event()
+
+    def linger(*_):
+        if module.calls[-1][0] == 1:
+            entered.set()
+            left.wait(0.5)
+
+    lm = live(module)
+    module.out.register_forward_hook(linger)
+    with lm.stream(IDS[:3], max_tokens=9, ignore_eos=True, speculate=0):
+        assert entered.wait(60)
+    modes = {part.training for part in module.modules()}
+    left.set()
+    assert modes == {True}
 
 
 class NeedsMore(nn.Module):

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,9 +14,12 @@ from umbel.api.language_model import LanguageModel
 from umbel.api.live_module import LiveModule
 from umbel.api.loading import describe
 from umbel.api.preparation import Call
+from umbel.api.prompts import AnyPrompts
+from umbel.api.stream import Start, Stream
 from umbel.backends.pytorch.runner import TorchRunner
 from umbel.decoding.task import Prompt
 from umbel.engine.engine import Engine
+from umbel.engine.thread import EngineThread
 from umbel.errors import CheckpointError, UmbelError
 from umbel.protocols import Lease, Runner, Steps, Tree
 
@@ -35,6 +39,9 @@ class LiveModel(LanguageModel):
     def refresh(self) -> None:
         """Read the module's weights again, and forget all that was computed from them."""
         self._follow(always=True)
+
+    def stream(self, prompt: AnyPrompts = "", **options: Any) -> Stream:
+        return _LiveStream(partial(self._start, prompt, options), self._thread)
 
     def advance(
         self, branches: Sequence[Branch], tokens: Sequence[Sequence[int]]
@@ -89,6 +96,23 @@ class LiveModel(LanguageModel):
         self._architecture = checkpoint.architecture
         self.info = describe(live.name, checkpoint, live.settings, started)
         return lambda: started.runner
+
+
+class _LiveStream(Stream):
+    """Closing it waits for the step under way, which may have the module in eval mode."""
+
+    def __init__(self, start: Start, thread: EngineThread) -> None:
+        super().__init__(start)
+        self._thread = thread
+
+    def close(self) -> None:
+        super().close()
+        with suppress(UmbelError):  # the model is closed, or this is the engine's own thread
+            wait(gather(self._thread.submit([_nothing])))
+
+
+def _nothing(_: Tree) -> Steps[None]:
+    yield from ()
 
 
 def _swap(engine: Engine, renew: Callable[[], Runner], _: Tree) -> Steps[None]:

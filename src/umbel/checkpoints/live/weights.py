@@ -59,6 +59,8 @@ def fingerprint(module: torch.nn.Module) -> list[object]:
         flat = tensor.detach().reshape(-1).contiguous()
         fits = flat.nbytes % 8 == flat.storage_offset() * flat.itemsize % 8 == 0
         sums[flat.device].append(flat.view(_INTEGERS[8 if fits else flat.itemsize]).sum())
+    # A hook may steer the model. Each has a number of its own.
+    marks += [(*part._forward_pre_hooks, *part._forward_hooks) for part in module.modules()]
     for layer in filter(_is_peft_layer, module.modules()):
         switches = "active_adapters", "disable_adapters", "merged_adapters", "scaling"
         marks.append([repr(getattr(layer, name, None)) for name in switches])
