@@ -1,10 +1,22 @@
 """The errors that Umbel raises. Each message names the cause and the way out."""
 
+import re
 import warnings
+
+# Line breaks, a terminal's control codes, and what UTF-8 cannot carry.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def _one_line(message: str) -> str:
+    """Messages quote names and values from files, which may hold anything."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], message)
 
 
 class UmbelError(Exception):
-    """The base of every error below."""
+    """The base of every error below. Its message is one line."""
+
+    def __str__(self) -> str:
+        return _one_line(super().__str__())
 
 
 class OptionError(UmbelError, ValueError):
@@ -24,4 +36,4 @@ class UmbelWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, UmbelWarning, stacklevel=2)
+    warnings.warn(_one_line(message), UmbelWarning, stacklevel=2)

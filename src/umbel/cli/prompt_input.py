@@ -1,6 +1,5 @@
 """Prompts from files, pipes and the keyboard."""
 
-import codecs
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +8,8 @@ from typing import BinaryIO
 
 import click
 
+from umbel.jobs.reading.encodings import decoded
+
 
 def read_prompt(file: BinaryIO) -> str:
     """The whole file, less the last line break: a model would take that for the prompt's end."""
@@ -16,17 +17,7 @@ def read_prompt(file: BinaryIO) -> str:
 
 
 def read_text(file: BinaryIO) -> str:
-    data = file.read()
-    encoding = "utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise click.UsageError(
-            f"{file.name} is not UTF-8 text (see byte {error.start}). Save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise click.UsageError(f"{file.name} holds NUL bytes, so is not text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decoded(file.read(), file.name)
 
 
 def typed_prompts() -> Iterator[str]:

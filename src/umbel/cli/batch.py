@@ -1,0 +1,97 @@
+"""`umbel batch`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from umbel.cli.flags import given, model_and_options, model_flags, option_flags
+from umbel.cli.prompt_flags import chat_flags, wrap
+from umbel.errors import UmbelError
+from umbel.options import Options
+
+_FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
+_RAY_SETTINGS = ("workers", "cpus_per_worker", "gpus_per_worker", "retries")
+
+
+def _number(flag: str, text: str, least: int = 1, most: int | None = None) -> click.Option:
+    return click.Option([flag], type=click.IntRange(least, most), metavar="N", help=text)
+
+
+@click.command(
+    params=[
+        click.Argument(["input_path"], type=Path, metavar="INPUT"),
+        click.Argument(["output_path"], type=Path, metavar="OUTPUT"),
+        click.Option(["--column"], metavar="NAME", help="The field that holds the prompt."),
+        click.Option(["--template"], help='Make the prompt from fields: "Summarise: {text}".'),
+        *chat_flags(),
+        click.Option(
+            ["labels", "--score"],
+            multiple=True,
+            metavar="LABEL",
+            help="Classify: score this continuation, and generate nothing. Repeatable.",
+        ),
+        click.Option(
+            ["--format"], type=click.Choice(_FORMATS), help="The input's, if its name misleads."
+        ),
+        click.Option(["--encoding"], metavar="NAME", help="The input's, such as shift_jis."),
+        click.Option(["--overwrite"], is_flag=True, help="Replace an output that cannot resume."),
+        _number("--concurrency", "Rows in an engine at once.  [default: 128]", most=4096),
+        click.Option(["--ray"], is_flag=True, help="Run on Ray: a local one, without an address."),
+        click.Option(["--ray-address"], metavar="auto|HOST:PORT", help="The cluster to run on."),
+        _number("--workers", "Ray actors, each with an engine. Unset, as many as fit."),
+        _number("--cpus-per-worker", "Unset, up to 4, or an equal share of this machine."),
+        click.Option(
+            ["--gpus-per-worker"],
+            type=click.FloatRange(0, 1024),
+            metavar="N",
+            help="GPUs for each actor, or a fraction of one.",
+        ),
+        _number("--retries", "Restarts of an actor, and retries of its rows.  [default: 3]", 0),
+        *option_flags("generate", "beam_search", "score"),
+        *model_flags(),
+    ]
+)
+def batch(input_path: Path, output_path: Path, **flags: Any) -> None:
+    """Answer each row of INPUT, and write OUTPUT as JSON Lines or Parquet.
+
+    INPUT is text with a prompt a line, JSON Lines, a JSON array, CSV, TSV, Parquet or OpenAI's
+    batch requests. After an interruption, the same command finishes the job.
+    """
+    from umbel.cli.batch_progress import BatchProgress  # other commands pay for none of these
+    from umbel.jobs.job import Work, run_job
+    from umbel.jobs.output import Output
+    from umbel.jobs.reading.source import Source
+    from umbel.jobs.recipe import Recipe
+
+    options = given(flags)
+    seed = options.pop("seed", None)
+    Options.parse({"seed": seed})
+    wrap("", flags["chat"], flags["system"])  # refuses --system without --chat
+    asked = {name: flags[name] for name in ("column", "template", "chat", "system", "labels")}
+    work = Work(*model_and_options(flags), Recipe(options, **asked))
+    work = work._replace(concurrency=flags["concurrency"] or work.concurrency)
+    hire = _hiring(flags)
+    with Output(output_path, input_path, overwrite=flags["overwrite"]) as output:
+        source = Source(input_path, work.recipe.wanted, flags["format"], flags["encoding"])
+        with BatchProgress(source.count) as progress:
+            tally = run_job(source, output, work, seed, hire, progress.show)
+    click.echo(progress.summary(output_path), err=True)
+    if tally.errors:
+        raise UmbelError(
+            f"{tally.errors:,} of {tally.rows:,} rows failed, first row {tally.first_error}. "
+            f'Their "error" in {output_path} says why.'
+        )
+
+
+def _hiring(flags: dict[str, Any]) -> Any:
+    from umbel.jobs.job import this_process
+    from umbel.jobs.ray_pool import RayOptions, ray_pool
+
+    settings = {name: flags[name] for name in _RAY_SETTINGS if flags[name] is not None}
+    if flags["ray"] or flags["ray_address"] is not None:
+        return partial(ray_pool, RayOptions(flags["ray_address"], **settings))
+    for name in settings:
+        raise click.UsageError(f"--{name.replace('_', '-')} needs --ray.")
+    return this_process

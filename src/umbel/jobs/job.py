@@ -1,0 +1,76 @@
+"""A job from start to finish, whoever does its rows."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import umbel
+from umbel.decoding.randomness import fresh_seed
+from umbel.errors import UmbelError
+from umbel.jobs.answers import CONCURRENCY, answers, rehearse
+from umbel.jobs.fingerprint import fingerprint
+from umbel.jobs.lines import Tally, to_line
+from umbel.jobs.manifest import Manifest
+from umbel.jobs.output import Output
+from umbel.jobs.reading.source import Source
+from umbel.jobs.recipe import Recipe
+
+
+class Work(NamedTuple):
+    model: str
+    load: dict[str, Any]  # the options of `umbel.load`
+    recipe: Recipe
+    concurrency: int = CONCURRENCY
+
+
+class Workers(Protocol):
+    fingerprint: dict[str, str]  # of their model
+
+    def lines(self, source: Source, start: int, seed: int) -> Iterator[bytes]:
+        """The output from row `start` on, in order."""
+
+
+class ThisProcess:
+    def __init__(self, model: "umbel.LanguageModel", work: Work) -> None:
+        rehearse(model, work.recipe)
+        self.model, self._work = model, work
+        self.fingerprint = fingerprint(model.info, work.load)
+
+    def lines(self, source: Source, start: int, seed: int) -> Iterator[bytes]:
+        recipe, concurrency = self._work.recipe, self._work.concurrency
+        return map(to_line, answers(self.model, recipe, seed, source.rows(start), concurrency))
+
+
+@contextmanager
+def this_process(work: Work) -> Iterator[ThisProcess]:
+    with umbel.load(work.model, **work.load) as model:
+        yield ThisProcess(model, work)
+
+
+def run_job(
+    source: Source,
+    output: Output,
+    work: Work,
+    seed: int | None = None,
+    hire: Callable[[Work], AbstractContextManager[Workers]] = this_process,
+    report: Callable[[Tally], None] = lambda _: None,
+) -> Tally:
+    """`report` is called once at the start, with what an earlier run did, and after each row."""
+    settings = source.identity | {"options": work.recipe.identity}
+    output.earlier_job(seed, settings, source.count)  # refuses what it can before the model loads
+    with hire(work) as workers:
+        settings |= workers.fingerprint
+        if seed is None and work.recipe.labels:
+            seed = 0  # scoring draws nothing, so two runs need not differ
+        new = Manifest(fresh_seed() if seed is None else seed, settings)
+        manifest, kept = output.earlier_job(seed, settings, source.count) or (new, None)
+        output.begin(manifest, kept)
+        report(output.tally)
+        if output.tally.rows < source.count:
+            for line in workers.lines(source, output.tally.rows, manifest.seed):
+                output.append(line)
+                report(output.tally)
+    if output.tally.rows != source.count:
+        raise UmbelError(f"The output has {output.tally.rows} rows for {source.count}. Run again.")
+    output.finish()
+    return output.tally

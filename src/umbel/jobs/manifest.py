@@ -1,0 +1,64 @@
+"""The file beside an output that says which job it belongs to."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from umbel.errors import OptionError
+from umbel.jobs.durable import replacing
+
+_VERSION = 1
+_HASHED = {"input": "input", "model": "model", "tokenizer": "tokenizer or chat template"}
+
+
+class Manifest(NamedTuple):
+    seed: int
+    settings: dict[str, Any]  # all else that the output depends on
+
+    def difference(self, seed: int | None, settings: dict[str, Any]) -> str | None:
+        """Why a job is not this one. It may give only some settings, and no seed."""
+        theirs: dict[str, Any] = self.settings | {"seed": self.seed}
+        for name, value in (settings | ({} if seed is None else {"seed": seed})).items():
+            pairs = [(name, theirs.get(name), value)]
+            if name == "options":
+                old, new = theirs[name], settings[name]
+                pairs = [(option, old.get(option), new.get(option)) for option in old | new]
+            for what, was, now in pairs:
+                if json.dumps(was) == json.dumps(now):  # the order of a schema's keys counts
+                    continue
+                if what in _HASHED:
+                    return f"a different {_HASHED[what]}"
+                return f"a different {what} ({_shown(was)}, not {_shown(now)})"
+        return None
+
+    def dump(self) -> str:
+        return json.dumps({"umbel_batch": _VERSION, **self._asdict()}, indent=1) + "\n"
+
+    def write(self, path: Path) -> None:
+        with replacing(path) as file:
+            file.write(self.dump().encode())
+
+
+def read_manifest(path: Path) -> Manifest | None:
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (ValueError, RecursionError):
+        document = None
+    match document:
+        case {"umbel_batch": int(version)} if version != _VERSION:
+            raise OptionError(
+                f"{path} is from another version of Umbel. Finish the job with that, or start "
+                "again with --overwrite."
+            )
+        case {"umbel_batch": int(), "seed": int(seed), "settings": {"options": dict()} as settings}:
+            return Manifest(seed, dict(settings))
+    raise OptionError(
+        f"{path} is damaged or is not a job's record. Choose another output, or give --overwrite."
+    )
+
+
+def _shown(value: Any) -> str:
+    text = "the default" if value is None else json.dumps(value, ensure_ascii=False)
+    return text[:60] + "..." * (len(text) > 60)

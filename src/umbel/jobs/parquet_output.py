@@ -1,0 +1,128 @@
+"""Results as Arrow columns, and a job's finished lines as a Parquet file."""
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from umbel.jobs.lines import Tally
+from umbel.jobs.manifest import Manifest
+
+_GROUP_BYTES = 1 << 22  # of lines
+_MOST_FIELDS = 1000
+_MISFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
+
+_TOKENS, _LOGPROBS = pa.list_(pa.int32()), pa.list_(pa.float64())
+_ALTERNATIVES = pa.list_(
+    pa.struct({"id": pa.int32(), "text": pa.string(), "logprob": pa.float64()})
+)
+_COMPLETION = {
+    "text": pa.string(),
+    "tokens": _TOKENS,
+    "logprobs": _LOGPROBS,
+    "top_logprobs": pa.list_(_ALTERNATIVES),
+    "finish_reason": pa.string(),
+    "end_token": pa.int32(),
+    "end_logprob": pa.float64(),
+    "stop_string": pa.string(),
+    "score": pa.float64(),
+    "end_top_logprobs": _ALTERNATIVES,
+}
+
+
+def results_table(records: list[dict[str, Any]], inputs: pa.Array, *, scored: bool) -> pa.Table:
+    completion = _COMPLETION | ({"probability": pa.float64()} if scored else {})
+    types = {
+        "row": pa.int64(),
+        **({"label": pa.string()} if scored else {}),
+        "text": pa.string(),
+        "prompt_tokens": _TOKENS,
+        "completions": pa.list_(pa.struct(completion)),
+        "seed": pa.int64(),
+        "prompt_logprobs": _LOGPROBS,
+        "error": pa.string(),
+    }
+    # Seeds count modulo 2**64.
+    signed = [r | {"seed": r["seed"] - 2**64} if r.get("seed", 0) >= 2**63 else r for r in records]
+    return pa.Table.from_pylist(signed, pa.schema(types)).append_column("input", inputs)
+
+
+def convert(lines: Path, file: BinaryIO, manifest: Manifest, tally: Tally) -> None:
+    types = _input_types(lines)
+    scored = bool(manifest.settings["options"]["score"])
+    schema = results_table([], _inputs([], types), scored=scored).schema
+    schema = schema.with_metadata({"umbel_job": manifest.dump(), "umbel_tally": json.dumps(tally)})
+    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        for records in _groups(lines):
+            writer.write_table(results_table(records, _inputs(records, types), scored=scored))
+
+
+def tally_of(path: Path, manifest: Manifest) -> Tally | None:
+    """None unless the file is that job's output."""
+    with suppress(*_MISFIT, KeyError, OSError):
+        notes = pq.read_metadata(path).metadata
+        if notes[b"umbel_job"].decode() == manifest.dump():
+            return Tally(*json.loads(notes[b"umbel_tally"]))
+    return None
+
+
+def _groups(lines: Path) -> Iterator[list[dict[str, Any]]]:
+    with lines.open("rb") as file:
+        while group := file.readlines(_GROUP_BYTES):
+            yield list(map(json.loads, group))
+
+
+def _input_types(lines: Path) -> dict[str, pa.DataType | None]:
+    """For each field of the input, the type that all its values fit. None if there is none."""
+    types: dict[str, pa.DataType | None] = {}
+    for records in _groups(lines):
+        for name in dict.fromkeys(name for r in records for name in r["input"] or ()):
+            types[name] = _widened(types.get(name, pa.null()), _values(records, name))
+        if len(types) > _MOST_FIELDS:
+            return {}
+    for records in _groups(lines):  # an early integer may be too large for a later float's column
+        for name, kind in types.items():
+            if kind is not None and not _fits(kind, _values(records, name)):
+                types[name] = None
+    return types
+
+
+def _widened(kind: pa.DataType | None, values: list[Any]) -> pa.DataType | None:
+    with suppress(*_MISFIT):
+        if kind is not None:
+            both = [pa.schema({"value": each}) for each in (kind, pa.array(values).type)]
+            return pa.unify_schemas(both, promote_options="permissive")[0].type
+    return None
+
+
+def _fits(kind: pa.DataType, values: list[Any]) -> bool:
+    with suppress(*_MISFIT):
+        column = pa.array(values, kind)
+        pq.write_table(pa.table({"value": column[:0]}), io.BytesIO())  # it has no empty struct
+        return True
+    return False
+
+
+def _values(records: list[dict[str, Any]], name: str) -> list[Any]:
+    return [(record["input"] or {}).get(name) for record in records]
+
+
+def _inputs(records: list[dict[str, Any]], types: dict[str, pa.DataType | None]) -> pa.Array:
+    if not types:
+        return _as_json([record["input"] for record in records])
+    columns = [
+        _as_json(_values(records, name)) if kind is None else pa.array(_values(records, name), kind)
+        for name, kind in types.items()
+    ]
+    missing = pa.array([record["input"] is None for record in records], pa.bool_())
+    return pa.StructArray.from_arrays(columns, list(types), mask=missing)
+
+
+def _as_json(values: list[Any]) -> pa.Array:
+    texts = [None if v is None else json.dumps(v, ensure_ascii=False) for v in values]
+    return pa.array(texts, pa.string())

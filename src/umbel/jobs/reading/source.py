@@ -1,0 +1,159 @@
+"""An input file: its format, and its rows as a stream."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from umbel.errors import OptionError, UmbelError, warn
+from umbel.jobs.extras import require
+from umbel.jobs.reading import tables
+from umbel.jobs.reading.encodings import as_text, checked_encoding, detect
+from umbel.jobs.reading.json_rows import json_lines, json_values, parse
+from umbel.jobs.reading.rows import Fields, Row, Unreadable, Wanted, checked, plain_lines
+
+_BY_SUFFIX = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
+    **dict.fromkeys([".csv", ".tsv", ".tab"], "csv"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+}
+_PEEK = 1 << 20  # characters; an array may be one endless line
+_SPANS_LINES = re.compile(r'\s*(\[\s*([{"\]]|$)|\{[ \t]*\n\s*"|\{[^\n]*[,\[{][ \t]*\n[ \t]+["{])')
+
+
+class Source:
+    """Opening it reads the file through, so that whatever would end the job does so at once."""
+
+    def __init__(
+        self, path: Path, wanted: Wanted, format: str | None = None, encoding: str | None = None
+    ) -> None:
+        self._name, self._wanted = str(path), wanted
+        self.path = path.absolute()
+        with self._explained():
+            self._stamp = self._look()
+            if not path.is_file():
+                raise OptionError(
+                    f"{path} is not a plain file, and a job reads its input more than once. Save "
+                    "the rows in one file."
+                )
+            with path.open("rb") as file:
+                is_parquet = file.read(4) == b"PAR1"
+                self._format = format or ("parquet" if is_parquet else self._named_format())
+                file.seek(0)
+                self._digest = hashlib.file_digest(file, "sha256").hexdigest()
+                file.seek(0)
+                if self._format != "parquet":
+                    self._encoding = checked_encoding(encoding or detect(file, self._name))
+            if self._format == "parquet":
+                require("parquet", f"Reading {path}")
+                if encoding:
+                    raise OptionError(f"{path} is Parquet, which has no use for --encoding.")
+                self._encoding = ""
+            else:
+                self._settle_format(told=format is not None)
+        self.count = self._survey()
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """Equal for sources with equal rows."""
+        return {"input": self._digest, "format": self._format, "encoding": self._encoding}
+
+    def rows(self, start: int = 0) -> Iterator[Row]:
+        with self._explained():
+            for row in islice(enumerate(self._read()), start, None):
+                self._check_unchanged()
+                yield row
+            self._check_unchanged()
+
+    def _named_format(self) -> str:
+        return _BY_SUFFIX.get(self.path.suffix.lower(), "text")
+
+    def _settle_format(self, *, told: bool) -> None:
+        with self._open() as file:
+            start = file.read(_PEEK).lstrip("\ufeff")
+        head = list(plain_lines(re.findall(".*\n|.+", start)[: tables.HEAD_LINES]))
+        first = next((line for line in head if line.strip()), None)
+        if not start.strip():
+            self._format = "text"
+        elif self._format in ("csv", "tsv"):
+            self._format, self._header = "csv", tables.find_header(head, self._wanted, self._name)
+        elif self._format == "json" and not told and not _SPANS_LINES.match(start):
+            self._format = "jsonl"
+        elif self._format == "text" and not told and first:
+            self._refuse_disguise(first, start)
+
+    def _refuse_disguise(self, first: str, start: str) -> None:
+        """Each line of JSON, or of a table, would make a prompt too."""
+        other = None
+        if tables.headers_in([first], self._wanted):
+            other = "csv"
+        elif re.match(r'\s*(\[\s*\{\s*"|\[\s*\n|\{\s*\n\s*")', start):
+            other = "json"
+        with suppress(OptionError):
+            other = "jsonl" if isinstance(parse(first, ""), dict) else other
+        if other:
+            raise OptionError(
+                f"{self._name} is named as text, but starts as {other.upper()} does. Give "
+                f"--format {other}, or --format text for a prompt a line."
+            )
+
+    def _open(self) -> TextIO:
+        return as_text(self.path.open("rb"), self._encoding)
+
+    def _read(self) -> Iterator[Fields]:
+        if self._format == "parquet":
+            from umbel.jobs.reading.parquet_rows import parquet_rows
+
+            yield from parquet_rows(self.path)
+            return
+        with self._open() as file:
+            if self._format == "json":
+                yield from json_values(file, self._wanted, self._name)
+            elif self._format == "jsonl":
+                yield from json_lines(plain_lines(file), self._wanted)
+            elif self._format == "csv":
+                yield from tables.table_rows(plain_lines(file), self._header)
+            else:
+                yield from _text_rows(plain_lines(file), self._wanted.lone_name)
+
+    def _survey(self) -> int:
+        count, usable, first = 0, False, None
+        for number, fields in self.rows():
+            count, first = number + 1, fields if first is None else first
+            usable = usable or (isinstance(fields, dict) and self._wanted.met_by(fields))
+        if first is None:
+            warn(f"{self._name} has no rows.")
+        elif isinstance(first, Unreadable) and not usable:
+            raise OptionError(f"{self._name} has no row that can be used. {first.reason}")
+        elif not usable:
+            raise OptionError(
+                f"No row of {self._name} has {self._wanted}: the first has {list(first)[:20]}. "
+                "Name the prompt's field with --column or --template."
+            )
+        return count
+
+    def _look(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def _check_unchanged(self) -> None:
+        if self._look() != self._stamp:
+            raise UmbelError(f"{self._name} changed as it was read. Restore it, and run again.")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OptionError(f"Cannot read {self._name}: {error.strerror}.") from None
+        except UnicodeError as error:  # of the whole stream, such as a missing byte-order mark
+            raise OptionError(f"Cannot decode {self._name}: {error}. Check --encoding.") from None
+
+
+def _text_rows(lines: Iterable[str], name: str) -> Iterator[Fields]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield checked({name: line.removesuffix("\n")}, f"Line {number}")

@@ -1,0 +1,121 @@
+"""What a job asks of the model for each row."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from umbel.compatibility import check_options
+from umbel.errors import OptionError
+from umbel.jobs import openai_requests
+from umbel.jobs.reading.json_rows import parse
+from umbel.jobs.reading.rows import Cells, Wanted, field, fold
+from umbel.jobs.template import Template
+from umbel.options import Options
+
+
+class Question(NamedTuple):
+    prompt: str | list[Any]
+    options: dict[str, Any]
+
+
+class Recipe:
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        *,
+        column: str | None = None,
+        template: str | None = None,
+        chat: bool = False,
+        system: str | None = None,
+        labels: Sequence[str] = (),
+    ) -> None:
+        """`options` are for the rows that lack their own. With `labels`, the job scores those."""
+        if column is not None and template is not None:
+            raise OptionError("column and template both make the prompt. Give one.")
+        if column is not None and not fold(column):
+            raise OptionError(f"column={column!r}: should be the name of a field.")
+        if system is not None and not chat:
+            raise OptionError("system needs chat.")
+        if isinstance(labels, str) or not all(labels) or len(set(labels)) < len(labels):
+            raise OptionError(f"The labels to score should be different texts, not {labels!r}.")
+        self.options, self.labels = dict(options), list(labels)
+        self._column, self._chat, self._system = column, chat, system
+        self._template = None if template is None else Template(template)
+
+        parsed = Options.parse(options)
+        check_options("score" if labels else "beam_search" if parsed.width else "generate", parsed)
+        # The same for the same results, however they were asked for.
+        self.identity = parsed.model_dump(
+            exclude_defaults=True, exclude={"speculate", "processors"}
+        )
+        self.identity |= {"parse_special": options.get("parse_special"), "score": self.labels}
+        self.identity |= {"column": column, "template": template, "chat": chat, "system": system}
+
+    @property
+    def wanted(self) -> Wanted:
+        if self._template:
+            return Wanted((self._template.names,))
+        if self._column:
+            return Wanted(((self._column,),))
+        return Wanted((("prompt",), ("messages",), ("custom_id", "body")))
+
+    def question(self, fields: dict[str, Any]) -> Question:
+        if not self._template and not self._column and openai_requests.is_request(fields):
+            fields = openai_requests.unpack(fields)
+        own = _unpacked(_value(fields, "options"), "options")
+        if not isinstance(own, dict | None):
+            raise OptionError(
+                f'options should be an object such as {{"n": 2}}, not {reprlib.repr(own)}. If the '
+                "field is data, rename it."
+            )
+        # Tables give every row every option, with null for those that it does not set.
+        given = {name: value for name, value in (own or {}).items() if value is not None}
+        if given:
+            Options.parse(given)  # the other arguments of `generate` are not for rows
+        return Question(self.framed(self._prompt(fields)), self.options | given)
+
+    def framed(self, prompt: str | list[Any]) -> str | list[Any]:
+        if self._chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if self._chat and not _is_conversation(prompt):
+            raise OptionError("chat needs text or messages, and the row has token ids.")
+        if self._system is not None and prompt[0].get("role") != "system":  # type: ignore[union-attr]
+            prompt = [{"role": "system", "content": self._system}, *prompt]
+        return prompt
+
+    def _prompt(self, fields: dict[str, Any]) -> str | list[Any]:
+        if self._template:
+            return self._template.fill(fields)
+        name = self._column or "prompt"
+        prompt = _value(fields, name)
+        if not self._column and (messages := _value(fields, "messages")) is not None:
+            if prompt is not None:
+                raise OptionError("The row has both prompt and messages. Choose with --column.")
+            name, prompt = "messages", messages
+        if prompt is None:
+            raise OptionError(f"The row has no {self.wanted}.")
+        if fold(name) == "messages" and not _is_conversation(prompt := _unpacked(prompt, name)):
+            raise OptionError(
+                f'{name} should be a list such as [{{"role": "user", "content": "Hi"}}], not '
+                f"{reprlib.repr(prompt)}."
+            )
+        if not isinstance(prompt, str | list):
+            raise OptionError(
+                f"{name} should be text, messages or token ids, not {reprlib.repr(prompt)}."
+            )
+        return prompt
+
+
+def _value(fields: dict[str, Any], name: str) -> Any:
+    value = field(fields, name)
+    is_blank = isinstance(fields, Cells) and isinstance(value, str) and not value.strip()
+    return None if is_blank or value != value else value  # pandas writes a gap as NaN
+
+
+def _unpacked(value: Any, name: str) -> Any:
+    """A cell holds a structure as JSON."""
+    return parse(value, f"The {name} field") if isinstance(value, str) else value
+
+
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and all(isinstance(m, dict) for m in prompt)

@@ -1,0 +1,205 @@
+"""Files, as people save them, give the clean file's rows or a message that names the cause."""
+
+import datetime
+import decimal
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import umbel
+from umbel.cli.prompt_input import read_prompt
+from umbel.jobs.reading import json_rows
+from umbel.jobs.reading.rows import Unreadable, field
+from umbel.jobs.reading.source import Source
+from umbel.jobs.recipe import Recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore::umbel.UmbelWarning")
+
+ROWS = [
+    {"id": "007", "prompt": "Café, “au lait”; 5 €"},
+    {"id": "1e3", "prompt": 'Two\n\nlines, "quoted"'},
+    {"id": "NA", "prompt": "null"},
+]
+CSV = 'id,prompt\n007,"Café, “au lait”; 5 €"\n1e3,"Two\n\nlines, ""quoted"""\nNA,null\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def delimited(mark):
+    text = CSV
+    for first in "id", "007", "1e3", "NA":
+        text = text.replace(f"{first},", first + mark)
+    return text
+
+
+FILES = {
+    "clean.csv": CSV,
+    "no last break.csv": CSV[:-1],
+    "semicolons.csv": delimited(";"),
+    "pipes.csv": delimited("|"),
+    "tabs.tsv": delimited("\t"),
+    "tabs.csv": delimited("\t"),
+    "spaces.csv": delimited(", "),
+    "sep.CSV": "sep=;\n" + delimited(";"),
+    "title.csv": 'Prompts, for "March\n,,\n# a note\n' + CSV,
+    "title and semicolons.csv": "Prompts, all of them;\n\n" + delimited(";"),
+    "empty rows.csv": "\n" + CSV.replace("NA", "\n,\n  \nNA") + ",\n\n",
+    "spare columns.csv": CSV.replace("prompt", "prompt,,").replace("null", "null,,"),
+    "joined.csv": CSV.replace("NA", "\ufeffid,prompt\nNA"),
+    "clean.jsonl": JSONL,
+    "empty rows.ndjson": "\n" + JSONL.replace("}\n", "}\n \n"),
+    "lines.json": JSONL,
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "last comma.json": json.dumps(ROWS)[:-1] + ",]",
+    "array.jsonl": json.dumps(ROWS),
+    "jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+}
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def rows(name, data, format=None, encoding=None, **recipe):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        source = Source(tmp_path / name, Recipe({}, **recipe).wanted, format, encoding)
+        numbered = list(source.rows())
+        assert [number for number, _ in numbered] == list(range(source.count))
+        return [fields for _, fields in numbered]
+
+    return rows
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_way_to_save_a_file(read, name):
+    for encoding in ENCODINGS[: -1 if "joined" in name else None]:
+        for newline in "\n", "\r\n", "\r":
+            assert read(name, FILES[name].replace("\n", newline).encode(encoding)) == ROWS
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_text_and_a_prompt_file_share_their_decoding(read, encoding):
+    data = " Café “x”\r\n\r\n007, b\r\n".encode(encoding)
+    assert read("a.txt", data) == [{"prompt": " Café “x”"}, {"prompt": "007, b"}]
+    file = io.BytesIO(data)
+    file.name = "a.txt"
+    assert read_prompt(file) == " Café “x”\n\n007, b"
+
+
+def test_names_are_found_in_any_case_and_kept_as_they_are(read):
+    (row,) = read("a.csv", " ID ,Review Text\n1,Good\n", template="{id}: {review_text}")
+    assert row == {"ID": "1", "Review Text": "Good"}
+    assert Recipe({}, template="{id}: {review_text}").question(row).prompt == "1: Good"
+    assert field({"Prompt": 1, "prompt": 2}, "prompt") == 2
+    with pytest.raises(umbel.OptionError, match="'Prompt' and 'PROMPT' could both be"):
+        field({"Prompt": 1, "PROMPT": 2}, "prompt")
+
+
+def test_plain_rows(read):
+    assert read("a.txt", "a\u2028b\x0cc\n", template="Sum: {text}") == [{"text": "a\u2028b\x0cc"}]
+    assert read("a.json", '["a", "b"]') == [{"prompt": "a"}, {"prompt": "b"}]
+    assert read("a.csv", 'Prompt\na, b; c\n"d\ne"\n') == [{"Prompt": "a, b; c"}, {"Prompt": "d\ne"}]
+    assert read("a.tsv", 'id\tprompt\n1\t"Hi" she said\n')[0]["prompt"] == '"Hi" she said'
+    assert read("a.csv", ",prompt,n\n0,a\n") == [{"column 1": "0", "prompt": "a", "n": ""}]
+    assert read("a.csv", f"prompt\n{'a' * 300_000}\n") == [{"prompt": "a" * 300_000}]
+    assert read("a.txt", '{"a": 1}\n', format="text") == [{"prompt": '{"a": 1}'}]
+    assert read("a.txt", "猫です\n".encode("shift_jis"), encoding="sjis") == [{"prompt": "猫です"}]
+    assert read("a.csv", "") == read("a.json", "[]") == read("a.csv", "prompt\n") == []
+
+
+def test_a_guess_is_told(read):
+    with pytest.warns(umbel.UmbelWarning, match="Line 300001 .* Windows-1252"):
+        assert read("a.txt", b"    \n" * 300_000 + b"caf\xe9\n") == [{"prompt": "café"}]
+    with pytest.warns(umbel.UmbelWarning, match="line 2.*'March'"):
+        read("a.csv", "March\nprompt\na\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "words"),
+    [
+        ("a.csv", b'2,"unclosed', "does not end with its quote"),
+        ("a.csv", b"2,a, b", "more cells"),
+        ("a.csv", b"2,\xff", "not valid text"),
+        ("a.jsonl", b'{"prompt": "cut', "not valid JSON"),
+        ("a.jsonl", b'{"prompt": "\\ud800"}', "not valid text"),
+        ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "'prompt' twice"),
+        ("a.jsonl", b"[1]", "should be an object"),
+        ("a.jsonl", b'{"a": ' + b"[" * 99 + b"]" * 99 + b"}", "nested"),
+        ("a.jsonl", b"[" * 99_999, "nested"),
+        ("a.jsonl", b"9" * 9999, "too long"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_row_spoils_no_other(read, name, bad, words):
+    good = ('1,"é"\n' if name == "a.csv" else '{"id": "1", "prompt": "é"}\n').encode()
+    top = b"id,prompt\n" if name == "a.csv" else b"\n"
+    first, middle, *rest = read(name, top + good + bad + b"\n" + good * 2)
+    assert [first, *rest] == [{"id": "1", "prompt": "é"}] * 3
+    assert isinstance(middle, Unreadable)
+    assert middle.reason.startswith("Line 3 ")
+    assert words in middle.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("a.csv", "id,text\n1,a\n", "no header with 'prompt'.*'id,text'.*--column"),
+        ("a.csv", "prompt,prompt\na,b\n", "2 columns named 'prompt'"),
+        ("a.csv", "Prompt\nid,prompt\n1,a\n", "Line 1 or line 2"),
+        ("a.jsonl", '{"text": "a"}\n', r"has \['text'\].*--column"),
+        ("a.json", '{"data": [{"prompt": "a"}]}', r"has \['data'\]"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": b}]', "at line 2"),
+        ("a.json", '[{"prompt": "a"}', "cut off"),
+        ("a.txt", JSONL, "--format jsonl"),
+        ("a.txt", json.dumps(ROWS, indent=1), "--format json,"),
+        ("a.txt", delimited("\t").encode("utf-16"), "--format csv"),
+        ("a.txt", "ok\nПривет, мир\n".encode("cp1251"), "Line 2 .*--encoding"),  # noqa: RUF001
+        ("a.txt", "é\n".encode() + "à é\n".encode("cp1252"), "Line 2 .*a mix"),
+        ("a.xlsx", b"PK\x03\x04", "workbook"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08", "compressed"),
+        ("a.txt", bytes(99), "NUL"),
+        ("a.parquet", b"PAR1 and no more", "cut off"),
+    ],
+    ids=lambda value: str(value[:20]),
+)
+def test_a_refusal_names_its_cause(read, name, data, words):
+    with pytest.raises(umbel.OptionError, match=words):
+        read(name, data)
+
+
+def test_an_array_is_read_in_pieces(read, monkeypatch):
+    rows = [*ROWS, {"prompt": "a", "x": [-1.5e-7, True, {}]}]
+    for size in range(1, 40):
+        monkeypatch.setattr(json_rows, "_CHUNK", size)
+        *ours, number = read("a.json", json.dumps([*rows, -12.5e-9], indent=size % 3 or None))
+        assert ours == rows
+        assert "-1.25e-08" in number.reason
+
+
+def test_parquet_values_become_those_of_json(read):
+    columns = {
+        "prompt": [b"a", b"b"],
+        "day": [datetime.date(2024, 2, 1), None],
+        "price": [decimal.Decimal("1.50"), None],
+        "blob": [b"\xff", None],
+        "map": pa.array([[(5, 1.0)], None], pa.map_(pa.int8(), pa.float32())),
+        "time": pa.array([0, 2**60], pa.timestamp("ms")),
+    }
+    pq.write_table(pa.table(columns), file := io.BytesIO())
+    good, bad = read("told by its contents", file.getvalue())
+    assert list(good.values()) == [
+        *("a", "2024-02-01", "1.50", "/w=="),
+        *({"5": 1.0}, "1970-01-01T00:00:00"),
+    ]
+    assert isinstance(bad, Unreadable)
+
+
+def test_an_input_that_changes_ends_the_job(tmp_path):
+    (path := tmp_path / "a.txt").write_text("a\nb\n")
+    rows = Source(path, Recipe({}).wanted).rows()
+    next(rows)
+    path.write_text("a\nb\nc\n")
+    with pytest.raises(umbel.UmbelError, match="changed"):
+        next(rows)
