@@ -48,6 +48,9 @@ FILES = {
     "empty rows.csv": "\n" + CSV.replace("NA", "\n,\n  \nNA") + ",\n\n",
     "spare columns.csv": CSV.replace("prompt", "prompt,,").replace("null", "null,,"),
     "joined.csv": CSV.replace("NA", "\ufeffid,prompt\nNA"),
+    "fenced.csv": f"```csv\n{CSV}```\n",
+    "fenced.jsonl": f"```jsonl\n{JSONL}```\n",
+    "fenced.json": f"```json\n{json.dumps(ROWS, indent=1)}\n```",
     "clean.jsonl": JSONL,
     "empty rows.ndjson": "\n" + JSONL.replace("}\n", "}\n \n"),
     "lines.json": JSONL,
@@ -107,6 +110,11 @@ def test_plain_rows(read):
     assert read("a.txt", '{"a": 1}\n', format="text") == [{"prompt": '{"a": 1}'}]
     assert read("a.txt", "猫です\n".encode("shift_jis"), encoding="sjis") == [{"prompt": "猫です"}]
     assert read("a.csv", "") == read("a.json", "[]") == read("a.csv", "prompt\n") == []
+
+
+def test_a_first_line_that_is_a_list_is_a_bad_row_and_no_array(read):
+    bad, good = read("a.jsonl", '["a", "b"]\n{"prompt": "c"}\n')
+    assert (type(bad), good) == (Unreadable, {"prompt": "c"})
 
 
 def test_a_guess_is_told(read):

@@ -49,7 +49,7 @@ def test_a_rows_options_come_before_the_jobs(answered, shared_model):
         {"width": 3},
         {"max_tokens": None, "logit_bias": {"5": -math.inf}},
     ]
-    rows = [{"prompt": "a", "options": o} for o in (*cases, json.dumps(cases[0]))]
+    rows = [{"prompt": "a", "options": o} for o in (*cases, json.dumps(cases[0] | {"n": 2.0}))]
     for record, options in zip(answered(rows, *SHORT), [*cases, cases[0]], strict=True):
         options = {"seed": record["seed"], **options, "max_tokens": 5}
         assert own(record) == plain(shared_model.generate("a", **options))
@@ -127,7 +127,9 @@ def test_bad_rows_become_error_lines(answered, batch):
         assert record["input"] == row
         assert words in record["error"]
     assert all(r["input"] == {"prompt": "a", "nan": None} and r["text"] for r in records[1::2])
-    assert "14 of 28 rows failed, first row 0" in batch("in.jsonl", "out.jsonl", *SHORT, status=1)
+    again = batch("in.jsonl", "out.jsonl", *SHORT, status=1)
+    assert "14 of 28 rows failed" in again
+    assert "Row 0: The row has no 'prompt'" in again
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ def read_bytes(path: Path, count: int = -1) -> bytes:
         raise CheckpointError(f"{path} is missing. Copy or download it again.") from None
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:  # an index can name anything
+        raise CheckpointError(f"{path} cannot be a file's name. Repair what names it.") from None
     if data.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer. Run git lfs pull.")
     return data

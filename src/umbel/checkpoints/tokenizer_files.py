@@ -48,7 +48,10 @@ class _Settings(Fields):
     @field_validator(*_NAMED, mode="before")
     @classmethod
     def _content(cls, value: Any) -> Any:
-        return value.get("content") if isinstance(value, dict) else value
+        content = value.get("content") if isinstance(value, dict) else value
+        if isinstance(content, str):
+            content.encode()  # raises a ValueError for half of a surrogate pair
+        return content
 
     @field_validator("chat_template", mode="before")
     @classmethod
@@ -139,7 +142,9 @@ def _tokenizer_json(path: Path) -> Tokenizer | None:
     text = read_text(path)
     try:
         inner = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library raises nothing narrower, and panics too
         data = parse_json(text, path)
         if not isinstance(data, dict) or not isinstance(data.get("model"), dict):
             return None

@@ -80,8 +80,8 @@ def batch(input_path: Path, output_path: Path, **flags: Any) -> None:
     click.echo(progress.summary(output_path), err=True)
     if tally.errors:
         raise UmbelError(
-            f"{tally.errors:,} of {tally.rows:,} rows failed, first row {tally.first_error}. "
-            f'Their "error" in {output_path} says why.'
+            f"{tally.errors:,} of {tally.rows:,} rows failed, and have an error in {output_path}. "
+            f"{tally.first_error}"
         )
 
 

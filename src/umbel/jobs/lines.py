@@ -14,12 +14,14 @@ _BREAKS = {character: f"\\u{ord(character):04x}" for character in "\x85\u2028\u2
 class Tally(NamedTuple):
     rows: int = 0
     errors: int = 0
-    first_error: int | None = None  # its row
+    first_error: str | None = None
     size: int = 0  # in bytes
 
     def plus(self, line: bytes) -> "Tally":
         failed = line.startswith(b'{"row": %d, "error"' % self.rows)
-        first_error = self.rows if failed and not self.errors else self.first_error
+        first_error = self.first_error
+        if failed and not self.errors:
+            first_error = f"Row {self.rows}: {_error_in(line)}"
         return Tally(self.rows + 1, self.errors + failed, first_error, self.size + len(line))
 
     def is_next(self, line: bytes) -> bool:
@@ -52,6 +54,13 @@ def whole_lines(file: BinaryIO, path: Path) -> Tally:
             break
         tally = tally.plus(line)
     return tally
+
+
+def _error_in(line: bytes) -> str:
+    try:
+        return str(json.loads(line)["error"])
+    except ValueError:
+        return "Its line was edited."
 
 
 def _finite(value: Any) -> Any:

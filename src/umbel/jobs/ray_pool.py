@@ -167,7 +167,7 @@ def _explained() -> Iterator[None]:
             cause = inner
         if isinstance(cause, UmbelError):
             raise cause from None
-        last = str(cause).strip().rpartition("\n")[2].rstrip(".")
+        last = str(cause).strip().rpartition("\n")[2].partition(". ")[0].rstrip(".")
         raise UmbelError(
             f"Ray gave up ({type(cause).__name__}: {last}). The same command carries on; see "
             "--retries, and Ray's logs."

@@ -8,7 +8,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,16 +17,13 @@ from umbel.errors import OptionError, UmbelError
 from umbel.jobs.extras import require
 
 _CONNECT_SECONDS = 10
-_QUIET: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
 
 
 @contextmanager
 def ray_session(address: str | None, local_cpus: int) -> Iterator[None]:
     require("ray", "--ray")
-    # Ray Data's own actors set off a false alarm on stderr. Unlike os.environ, putenv does not
-    # reach the processes that Ray starts, so their logs stay whole.
-    os.putenv("RAY_BACKEND_LOG_LEVEL", os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal"))
     with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))  # Ray's notices of lost workers
         stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0"))
         if address is None:
             _start(stack, local_cpus)
@@ -53,19 +50,18 @@ def _start(stack: ExitStack, cpus: int) -> None:
             PYTHONUSERBASE=site.getuserbase(),  # it would move with HOME
         )
     )
-    import ray
+    import ray  # noqa: F401 - while HOME is still the user's
 
-    stack.callback(ray.shutdown)
     for_workers = {"HOME": str(Path.home())}  # the hub's cache is there
     with _environment(HOME=home):
-        ray.init(
+        _init(
+            stack,
             "local",  # and not the one in RAY_ADDRESS
             num_cpus=cpus,
             resources={"TPU": 0},  # Ray asks Google's metadata service about a TPU that it finds
             include_dashboard=False,
             runtime_env={"env_vars": for_workers},
             _node_ip_address="127.0.0.1",
-            **_QUIET,
         )
 
 
@@ -77,16 +73,31 @@ def _join(stack: ExitStack, address: str) -> None:
             raise ValueError
     except ValueError:
         raise OptionError(f"--ray-address {address} cannot be used. {way_out}") from None
-    import ray
+    from ray.exceptions import RayError
 
-    stack.callback(ray.shutdown)
     try:
         if address != "auto":  # Ray itself would retry for many minutes
             socket.create_connection((url.hostname, url.port), _CONNECT_SECONDS).close()
-        ray.init(address, **_QUIET)
-    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        _init(stack, address)
+    except (OSError, RuntimeError, ValueError, RayError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise UmbelError(f"Cannot join the Ray at {address} ({cause}). {way_out}") from None
+
+
+def _init(stack: ExitStack, address: str, **settings: Any) -> None:
+    import ray
+
+    stack.callback(ray.shutdown)
+    # Ray Data's own actors set off a false alarm at the level of errors. Unlike os.environ, putenv
+    # does not reach the processes that Ray starts, so their logs stay whole.
+    os.putenv("RAY_BACKEND_LOG_LEVEL", os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal"))
+    with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as stderr:
+        if not os.environ.get("UMBEL_DEBUG"):
+            os.dup2(nowhere.fileno(), 2)  # Ray's C++ announces itself there
+        try:
+            ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **settings)
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 @contextmanager

@@ -69,19 +69,21 @@ class Recipe:
                 "field is data, rename it."
             )
         # Tables give every row every option, with null for those that it does not set.
-        given = {name: value for name, value in (own or {}).items() if value is not None}
+        given = {name: _whole(value) for name, value in (own or {}).items() if value is not None}
         if given:
             Options.parse(given)  # the other arguments of `generate` are not for rows
         return Question(self.framed(self._prompt(fields)), self.options | given)
 
     def framed(self, prompt: str | list[Any]) -> str | list[Any]:
-        if self._chat and isinstance(prompt, str):
+        if not self._chat:
+            return prompt
+        if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-        if self._chat and not _is_conversation(prompt):
-            raise OptionError("chat needs text or messages, and the row has token ids.")
-        if self._system is not None and prompt[0].get("role") != "system":  # type: ignore[union-attr]
-            prompt = [{"role": "system", "content": self._system}, *prompt]
-        return prompt
+        if not _is_conversation(prompt):
+            raise OptionError("chat needs text or messages, and the row has another list.")
+        if self._system is None or prompt[0].get("role") == "system":
+            return prompt
+        return [{"role": "system", "content": self._system}, *prompt]
 
     def _prompt(self, fields: dict[str, Any]) -> str | list[Any]:
         if self._template:
@@ -110,6 +112,12 @@ def _value(fields: dict[str, Any], name: str) -> Any:
     value = field(fields, name)
     is_blank = isinstance(fields, Cells) and isinstance(value, str) and not value.strip()
     return None if is_blank or value != value else value  # pandas writes a gap as NaN
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes 2.0 for 2 in a column that has gaps. Above 2**53, digits would be lost."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else value
 
 
 def _unpacked(value: Any, name: str) -> Any:

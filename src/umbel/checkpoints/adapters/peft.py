@@ -35,6 +35,11 @@ _HARMLESS = {
 }
 
 
+def _ending(pattern: str) -> re.Pattern[str]:
+    """Matches the names of the modules that end in it."""
+    return re.compile(rf"(.*\.)?({pattern})$")
+
+
 class _Config(Fields):
     model_config = ConfigDict(extra="allow")
 
@@ -44,8 +49,8 @@ class _Config(Fields):
     revision: str | None = None
     r: Size = 8
     lora_alpha: float = 8
-    rank_pattern: dict[re.Pattern[str], Size] | None = None
-    alpha_pattern: dict[re.Pattern[str], float] | None = None
+    rank_pattern: dict[str, Size] | None = None
+    alpha_pattern: dict[str, float] | None = None
     use_rslora: bool = False
     use_dora: bool = False
     init_lora_weights: Any = True
@@ -57,6 +62,16 @@ class _Config(Fields):
             raise ValueError("that changes the base model too; have PEFT convert it to plain LoRA")
         return value
 
+    @field_validator("rank_pattern", "alpha_pattern")
+    @classmethod
+    def _compiles(cls, by_pattern: dict[str, Any] | None) -> dict[str, Any] | None:
+        for pattern in by_pattern or ():
+            try:
+                _ending(pattern)
+            except (re.error, OverflowError, RecursionError) as error:
+                raise ValueError(f"a key is not a valid regular expression ({error})") from None
+        return by_pattern
+
     @model_validator(mode="after")
     def _nothing_unknown_is_on(self) -> Self:
         for name, value in (self.model_extra or {}).items():
@@ -65,11 +80,9 @@ class _Config(Fields):
         return self
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
-        def setting(by_pattern: dict[re.Pattern[str], Any] | None, default: float) -> Any:
+        def setting(by_pattern: dict[str, Any] | None, default: float) -> Any:
             items = (by_pattern or {}).items()
-            return next(
-                (v for p, v in items if re.match(rf"(.*\.)?({p.pattern})$", module)), default
-            )
+            return next((v for p, v in items if _ending(p).match(module)), default)
 
         rank, alpha = (
             setting(self.rank_pattern, self.r),

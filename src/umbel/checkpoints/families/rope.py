@@ -13,6 +13,7 @@ from umbel.model.architecture import Rotary
 
 Share = Annotated[float, Field(ge=0, le=1)]
 _Frequencies = NDArray[np.float32]
+_LARGEST_HEAD = 65536  # a damaged config must not cost gigabytes before it is refused
 
 
 class Rope(Fields):
@@ -97,6 +98,8 @@ class Rope(Fields):
 def plain_rotary(theta: float, size: int) -> Rotary:
     if size % 2 or size == 0:
         raise ValueError(f"rotary positions need an even head size, not {size}")
+    if size > _LARGEST_HEAD:
+        raise ValueError(f"the head size, {size}, is above {_LARGEST_HEAD}")
     # Rounded to float32 at each step, as in training: a late position magnifies the last bit.
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)

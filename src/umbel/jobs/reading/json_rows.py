@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from umbel.errors import OptionError
-from umbel.jobs.reading.rows import Fields, Unreadable, Wanted, checked
+from umbel.jobs.reading.rows import FENCE, Fields, Unreadable, Wanted, checked
 
 _CHUNK = 1 << 16
 _LONGEST_VALUE = 1 << 26  # and so the most that a syntax error makes us hold
@@ -42,7 +42,7 @@ def parse(text: str, place: str) -> Any:
 
 def json_lines(lines: Iterable[str], wanted: Wanted) -> Iterator[Fields]:
     for number, line in enumerate(lines, 1):
-        if line.strip():
+        if line.strip() and not FENCE.fullmatch(line):
             try:
                 yield _row(parse(line, f"Line {number}"), wanted, f"Line {number}")
             except OptionError as error:
@@ -53,6 +53,8 @@ def json_values(file: TextIO, wanted: Wanted, name: str) -> Iterator[Fields]:
     """The items of an array, or values one after another, as jq prints them."""
     text = _Scanner(file, name)
     while text.peek():
+        if text.skip_fence():
+            continue
         if not text.skip("["):
             place = f"The value on line {text.line}"
             yield _row(text.value(), wanted, place)
@@ -97,6 +99,14 @@ class _Scanner:
         found = self.peek() == mark
         self._at += found
         return found
+
+    def skip_fence(self) -> bool:
+        if self.peek() != "`":
+            return False
+        self._read_more()
+        match = FENCE.match(self._text, self._at)
+        self._move(match.end() if match else self._at)
+        return bool(match)
 
     def value(self) -> Any:
         while True:

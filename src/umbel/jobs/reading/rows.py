@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from umbel.errors import OptionError
 
 _DEEPEST = 64  # far below Python's recursion limit, so that no later step meets that
+FENCE = re.compile(r"\s*```\w*\s*")  # around data that was copied from a chat or a page
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 

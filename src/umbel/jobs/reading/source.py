@@ -13,7 +13,7 @@ from umbel.jobs.extras import require
 from umbel.jobs.reading import tables
 from umbel.jobs.reading.encodings import as_text, checked_encoding, detect
 from umbel.jobs.reading.json_rows import json_lines, json_values, parse
-from umbel.jobs.reading.rows import Fields, Row, Unreadable, Wanted, checked, plain_lines
+from umbel.jobs.reading.rows import FENCE, Fields, Row, Unreadable, Wanted, checked, plain_lines
 
 _BY_SUFFIX = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
@@ -80,7 +80,7 @@ class Source:
             self._format = "text"
         elif self._format in ("csv", "tsv"):
             self._format, self._header = "csv", tables.find_header(head, self._wanted, self._name)
-        elif self._format == "json" and not told and not _SPANS_LINES.match(start):
+        elif self._format == "json" and not told and not _spans_lines(head):
             self._format = "jsonl"
         elif self._format == "text" and not told and first:
             self._refuse_disguise(first, start)
@@ -151,6 +151,16 @@ class Source:
             raise OptionError(f"Cannot read {self._name}: {error.strerror}.") from None
         except UnicodeError as error:  # of the whole stream, such as a missing byte-order mark
             raise OptionError(f"Cannot decode {self._name}: {error}. Check --encoding.") from None
+
+
+def _spans_lines(head: list[str]) -> bool:
+    """Whether JSON that starts with these lines is other than a row a line."""
+    lines = [line for line in head if line.strip() and not FENCE.fullmatch(line)]
+    with suppress(OptionError):
+        if len(lines) > 1:
+            parse(lines[0], "")
+            return False
+    return bool(_SPANS_LINES.match("".join(lines)))
 
 
 def _text_rows(lines: Iterable[str], name: str) -> Iterator[Fields]:

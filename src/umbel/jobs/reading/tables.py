@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from umbel.errors import OptionError, warn
-from umbel.jobs.reading.rows import Cells, Fields, Unreadable, Wanted, checked
+from umbel.jobs.reading.rows import FENCE, Cells, Fields, Unreadable, Wanted, checked
 
 HEAD_LINES = 50  # the header is among the first
 _DELIMITERS = ",;\t|"
@@ -82,7 +82,7 @@ def table_rows(lines: Iterator[str], header: Header) -> Iterator[Fields]:
             continue
         stripped = [cell.strip() for cell in cells]
         is_header_again = stripped == header.names and header.width > 1  # in joined files
-        if is_header_again or not any(stripped):
+        if is_header_again or not any(stripped) or FENCE.fullmatch(",".join(cells)):
             continue
         if any(stripped[edge:]):
             yield Unreadable(
