@@ -76,7 +76,7 @@ def _peak_mib(rows: int) -> float:
         model, source = write_llama(Path(folder, "model")), Path(folder, "in.txt")
         source.write_text("".join(f"Once upon a time, {row}\n" for row in range(rows)))
         command = [sys.executable, "-c", _WITH_PEAK, "batch", source, Path(folder, "out.jsonl")]
-        command += ["-m", model, "--max-tokens", "4", "--threads", "1"]
+        command += ["-m", model, "--max-tokens", "1", "--threads", "1"]
         done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if done.returncode:
         raise EngineError(f"umbel batch ended with status {done.returncode}")

@@ -14,6 +14,8 @@ with ray_session(None, 3):
     from umbel.jobs import Predictor
 
     address = ray.get_runtime_context().gcs_address
+    client = subprocess.run([*command, "--ray-address", f"ray://{address}"], capture_output=True)
+    assert (client.returncode, b"a node of the cluster" in client.stderr) == (2, True)
     subprocess.run([*command, "--ray-address", address, "--cpus-per-worker", "2"], check=True)
 
     rows = [

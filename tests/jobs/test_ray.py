@@ -54,18 +54,18 @@ def running(command):
 
 
 def kill_a_worker(process):
-    """One of this job's, once some rows are out. Returns how many workers there were."""
+    """One of this job's, once some rows are out."""
     import psutil
 
-    workers = []
-    while not (workers and Path("out").stat().st_size):
+    while not (Path("out").exists() and Path("out").stat().st_size):
         assert process.poll() is None, Path("stderr").read_text()
         time.sleep(0.02)
+    workers = []
+    for child in psutil.Process(process.pid).children(recursive=True):
         with suppress(psutil.Error):
-            family = psutil.Process(process.pid).children(recursive=True)
-            workers = [p for p in family if "ray::MapWorker" in "".join(p.cmdline()[:1])]
-    workers[0].kill()
-    return len(workers)
+            workers += [child] * ("ray::MapWorker" in "".join(child.cmdline()[:1]))
+    # The other may be starting still, and its loss would cost no row.
+    max(workers, key=lambda worker: worker.cpu_times().user).kill()
 
 
 def test_two_workers_of_which_one_is_killed(isolated, command, batch):
@@ -73,7 +73,7 @@ def test_two_workers_of_which_one_is_killed(isolated, command, batch):
     watched = ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind,connect,sendto", "-o", "calls"]
     watched = watched if shutil.which("strace") else []
     with running([*isolated, *watched, *command, "--ray", "--workers", "2"]) as process:
-        assert kill_a_worker(process) == 2
+        kill_a_worker(process)
         assert Path("out").stat().st_size < len(expected)
         sockets = "".join(Path(f"/proc/{process.pid}/net/tcp{v}").read_text() for v in ("", 6))
         assert process.wait() == 0, Path("stderr").read_text()

@@ -116,7 +116,7 @@ def test_bad_rows_become_error_lines(answered, batch):
         ({"prompt": "a", "options": {"pad_id": 0}}, "pad_id"),
         ({"prompt": "a", "options": {"prompt": "b"}}, "prompt is not an option"),
         ({"prompt": "a", "options": dict.fromkeys("zyxwvuts", 1)}, "s is not an option"),
-        ({"prompt": "a", "options": {"regex": "("}}, "regex"),
+        ({"prompt": "a", "options": {"json_schema": "[" * 5000}}, "nested too deep"),
         (None, "Line 27"),
     ]
     good = {"prompt": "a", "nan": math.nan}
@@ -144,7 +144,6 @@ def test_bad_rows_become_error_lines(answered, batch):
         (["--template", "{a}", "--column", "a"], "Give one"),
         (["--system", "S"], "--chat"),
         (["--workers", "2"], "--ray"),
-        (["--ray-address", "ray://head"], "a node of the cluster"),
         (["--encoding", "hex"], "not an encoding"),
     ],
 )
@@ -156,6 +155,7 @@ def test_what_would_fail_every_row_is_refused_and_leaves_no_file(batch, flags, w
 
 def test_a_missing_extra_gives_its_install_command(batch, monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "ray", None)  # come what may, no Ray starts here
     Path("in.txt").write_text("a\n")
     assert "pip install 'umbel[parquet]'" in batch("in.txt", "out.parquet", status=1)
     assert "pip install 'umbel[ray]'" in batch("in.txt", "out.jsonl", "--ray", status=1)
