@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -54,6 +55,8 @@ def start(llama_folder, batch):
 def test_kills_at_random_moments(start, batch, output, lines, flags):
     write_input(1200)
     draw = random.Random(0)
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    start = partial(start, preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL))
     for way in signal.SIGKILL, signal.SIGKILL, signal.SIGINT, signal.SIGKILL:
         goal = size(lines) + draw.randrange(1, 60_000)
         with start(output, *flags, "--concurrency", str(draw.randrange(1, 30))) as process:
