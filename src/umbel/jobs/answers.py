@@ -1,9 +1,10 @@
 """Rows to their results, in order, with the engine kept full."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -51,27 +52,26 @@ def answers(
     freed: SimpleQueue[int] = SimpleQueue()
     room = 2 * concurrency
 
-    def run(number: int, fields: Fields, question: Question | str, share: int) -> Record:
+    def run(result: Future[Record], row: Row, question: Question | str, share: int) -> None:
         try:
-            return _record(model, recipe, prompt_seed(seed, number), number, fields, question)
-        finally:
-            freed.put(share)
+            result.set_result(_record(model, recipe, prompt_seed(seed, row[0]), *row, question))
+        except BaseException as error:
+            result.set_exception(error)
+        freed.put(share)
 
-    pool = ThreadPoolExecutor(concurrency, "umbel-row")
-    try:
-        for number, fields in rows:
-            question = _question(recipe, fields)
-            share = weight({} if isinstance(question, str) else question.options, concurrency)
-            while room < share:
-                room += freed.get()
-            room -= share
-            waiting.append(pool.submit(run, number, fields, question, share))
-            while waiting and (waiting[0].done() or len(waiting) > _LOOKAHEAD * concurrency):
-                yield waiting.popleft().result()
-        while waiting:
+    for row in rows:
+        question = _question(recipe, row[1])
+        share = weight({} if isinstance(question, str) else question.options, concurrency)
+        while room < share:
+            room += freed.get()
+        room -= share
+        waiting.append(Future())
+        # Not a pool: the tokenizers library keeps a growing cache for as long as a thread lives.
+        threading.Thread(target=run, args=(waiting[-1], row, question, share)).start()
+        while waiting and (waiting[0].done() or len(waiting) > _LOOKAHEAD * concurrency):
             yield waiting.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    while waiting:
+        yield waiting.popleft().result()
 
 
 def _question(recipe: Recipe, fields: Fields) -> Question | str:
