@@ -74,7 +74,8 @@ class Source:
     def _settle_format(self, *, told: bool) -> None:
         with self._open() as file:
             start = file.read(_PEEK).lstrip("\ufeff")
-        head = list(plain_lines(re.findall(".*\n|.+", start)[: tables.HEAD_LINES]))
+        lines = (match[0] for match in re.finditer(".*\n|.+", start))
+        head = list(islice(plain_lines(lines), tables.HEAD_LINES))
         first = next((line for line in head if line.strip()), None)
         if not start.strip():
             self._format = "text"
