@@ -40,7 +40,7 @@ bench: .venv/.built .venv/.test
 
 .venv/.built: .venv/.made pyproject.toml CMakeLists.txt $(CPP)
 	@echo "Installing Umbel and compiling its kernels takes about a minute."
-	$(INSTALL) --editable '.[serve]'
+	$(INSTALL) --editable .
 	@touch $@
 
 .venv/.test .venv/.lint: .venv/.%: .venv/.made pyproject.toml constraints.txt

@@ -11,6 +11,7 @@ from benchmarks.sections import (
     costs,
     growth,
     isa,
+    jobs,
     limits,
     overheads,
     pytorch,
@@ -33,5 +34,6 @@ SECTIONS: dict[str, ModuleType] = {
         costs,
         pytorch,
         server,
+        jobs,
     )
 }

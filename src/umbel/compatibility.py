@@ -22,7 +22,7 @@ TAKES = {
 
 def check_options(method: str, options: Options) -> None:
     """What can be told without the model."""
-    for name in options.model_fields_set - TAKES[method]:
+    for name in sorted(options.model_fields_set - TAKES[method]):
         if name in options.in_use:
             takers = " or ".join(other for other, names in TAKES.items() if name in names)
             raise OptionError(f"{method} has no use for {name}, which is for {takers}.")

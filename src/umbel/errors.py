@@ -28,7 +28,11 @@ class CheckpointError(UmbelError):
 
 
 class CapacityError(UmbelError):
-    """One sequence alone does not fit in the KV cache."""
+    """One sequence alone does not fit in the KV cache, or a device has run out of memory."""
+
+
+class DeviceMemoryError(CapacityError):
+    """It is no one request's fault, so trying again may help."""
 
 
 class UmbelWarning(UserWarning):

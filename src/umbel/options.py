@@ -49,7 +49,7 @@ class _Strict(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate `values`. None means the default, unless the option gives it a meaning."""
-        for name in values.keys() - cls.model_fields.keys():
+        for name in sorted(values.keys() - cls.model_fields.keys()):
             close = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.7)
             options = ", ".join(cls.model_fields)
             hint = f"Did you mean {close[0]}?" if close else f"The options are {options}."
@@ -169,7 +169,10 @@ class Options(_Strict):
                 return value.model_json_schema()
             except PydanticUserError as error:
                 raise ValueError(error.message.partition("\n")[0]) from None
-        return json.loads(value) if isinstance(value, str) else value
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except RecursionError:
+            raise ValueError("is nested too deep") from None
 
     @field_validator("early_stopping", mode="before")
     @classmethod

@@ -118,6 +118,12 @@ def checked(method: str, options: Mapping[str, Any]) -> Options:
 
 
 def load_model(flags: Mapping[str, Any]) -> "umbel.LanguageModel":
+    source, options = model_and_options(flags)
+    return umbel.load(source, **options)
+
+
+def model_and_options(flags: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The arguments of `umbel.load`."""
     options, source = given(flags, LoadOptions), flags["model"]
     if flags["run_dir"] is not None:
         if source is not None:
@@ -125,4 +131,4 @@ def load_model(flags: Mapping[str, Any]) -> "umbel.LanguageModel":
         source = Path(flags["run_dir"]).absolute()  # so that a missing one is not sought on the hub
     if source is None:
         source = options.pop("checkpoint", DEFAULT_MODEL)
-    return umbel.load(source, **options)
+    return str(source), options

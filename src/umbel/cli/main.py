@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 import umbel
+from umbel.cli.batch import batch
 from umbel.cli.beam import beam
 from umbel.cli.chat import chat
 from umbel.cli.generate import generate
@@ -21,7 +22,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 @click.group(
-    commands=[generate, beam, score, chat, serve, info],
+    commands=[generate, beam, score, chat, batch, serve, info],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,

@@ -9,6 +9,7 @@ from typing import Any, Self
 from fastapi.responses import JSONResponse
 
 import umbel
+from umbel.errors import DeviceMemoryError
 from umbel.options import Options
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -48,8 +49,8 @@ def as_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error
     message = str(error)
-    if isinstance(error, umbel.CapacityError) and "ran out of memory" in message:
-        return HttpError(503, message, code="out_of_memory")  # the whole step's, so worth a retry
+    if isinstance(error, DeviceMemoryError):
+        return HttpError(503, message, code="out_of_memory")
     if isinstance(error, umbel.CapacityError) or "but the context holds" in message:
         return HttpError(400, message, code="context_length_exceeded")  # clients trim on this code
     if isinstance(error, umbel.OptionError):

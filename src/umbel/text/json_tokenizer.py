@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from umbel.errors import OptionError
+from umbel.errors import CheckpointError, OptionError
 from umbel.text.byte_alphabet import BYTE_OF
 from umbel.text.tokenizer import Tokenizer, check_text
 
@@ -38,6 +38,11 @@ class JsonTokenizer(Tokenizer):
         self.special_tokens = {i: t.content for i, t in sorted(self._added.items()) if t.special}
         ids = set(inner.get_vocab().values())
         self.size = max(ids, default=-1) + 1
+        if self.size > 2 * len(ids) + 2**18:  # listing the gaps could take all memory
+            raise CheckpointError(
+                f"The tokenizer has {len(ids)} tokens, but gives one the id {self.size - 1}. "
+                "Repair its file, or get it again."
+            )
         self._missing = set(range(self.size)) - ids if len(ids) < self.size else set()
         state = inner.decoder.__getstate__() if inner.decoder else '{"type": null}'
         kinds = set(_decoder_kinds(json.loads(state)))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
 
-from umbel.errors import CapacityError, OptionError
+from umbel.errors import DeviceMemoryError, OptionError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -97,4 +97,4 @@ def memory_for(what: str, device: torch.device, way_out: str) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         error.__traceback__ = None  # whose frames hold the tensors that filled the device
-        raise CapacityError(f"{device} ran out of memory for {what}. {way_out}.") from None
+        raise DeviceMemoryError(f"{device} ran out of memory for {what}. {way_out}.") from None
