@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from umbel.decoding.randomness import prompt_seed
-from umbel.errors import CapacityError, CheckpointError, OptionError
+from umbel.errors import CapacityError, CheckpointError, DeviceMemoryError, OptionError
 from umbel.jobs.reading.rows import Fields, Row, Unreadable
 from umbel.jobs.recipe import Question, Recipe
 
@@ -100,6 +100,8 @@ def _record(
             # In a batch of one, so that a prompt that is a list of texts is refused as such.
             (made,) = model.generate([question.prompt], **{"seed": seed} | question.options)
             result = made.to_dict()
+    except DeviceMemoryError:  # a CapacityError, but not this row's
+        raise
     except _ROW_ERRORS as error:
         result = {"error": str(error)}
     result.pop("cached_tokens", None)  # it depends on what ran before

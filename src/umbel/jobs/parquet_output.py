@@ -45,6 +45,7 @@ def results_table(records: list[dict[str, Any]], inputs: pa.Array, *, scored: bo
         "completions": pa.list_(pa.struct(completion)),
         "seed": pa.int64(),
         "prompt_logprobs": _LOGPROBS,
+        "prompt_top_logprobs": pa.list_(_ALTERNATIVES),
         "error": pa.string(),
     }
     # Seeds count modulo 2**64.
