@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import fields as fields_of
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,7 +16,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import umbel
-from umbel.jobs import extras, parquet_output
+from umbel import extras
+from umbel.errors import DeviceMemoryError
+from umbel.jobs import parquet_output
 from umbel.jobs.answers import answers
 from umbel.jobs.recipe import Recipe
 
@@ -76,17 +79,36 @@ def test_openais_requests(answered, shared_model):
         ({"messages": HI, "logprobs": True, "top_logprobs": 2}, {"top_logprobs": 2}),
         ({"messages": HI, "response_format": response_format}, {"json_schema": schema}),
         ({"prompt": "a", "logprobs": 1, "n": 2, "stop": None}, {"top_logprobs": 1, "n": 2}),
+        ({"messages": HI, "tools": [], "tool_choice": "none", "parallel_tool_calls": True}, {}),
     ]
     rows = [
         {"custom_id": "x", "method": "POST", "url": "/v1/chat/completions", "body": body}
-        for body in (*({"model": "m", **body} for body, _ in cases), {"prompt": "a", "tools": []})
+        for body in (*({"model": "m", **body} for body, _ in cases), {"prompt": "a", "tools": [{}]})
     ]
     *good, tools, embedding = answered([*rows, rows[0] | {"url": "/v1/embeddings"}], status=1)
     for record, row, (body, options) in zip(good, rows, cases, strict=False):
         expected = shared_model.generate(body.get("prompt", HI), seed=record["seed"], **options)
         assert (own(record), record["input"]) == (plain(expected), row)
-    assert "tools is not an option" in tools["error"]
+    assert "tools is not supported" in tools["error"]
     assert "/v1/embeddings" in embedding["error"]
+
+
+def test_openais_developer_is_the_system(answered, shared_model):
+    body = {"messages": [{"role": "developer", "content": "S"}, *HI]}
+    (record,) = answered([{"custom_id": "x", "body": body}], *SHORT, "--chat", "--system", "T")
+    assert record["prompt_tokens"] == shared_model.encode([{"role": "system", "content": "S"}, *HI])
+    assert record["input"]["body"] == body
+
+
+def test_openais_fields_that_disagree_fail_the_row(answered):
+    clashes = [
+        {"logprobs": 1, "top_logprobs": 2},
+        {"max_tokens": 1, "max_completion_tokens": 2},
+        {"json_schema": {"enum": [1]}, "response_format": {"type": "json_object"}},
+    ]
+    rows = [{"custom_id": "x", "body": {"prompt": "a", **clash}} for clash in clashes]
+    for record, clash in zip(answered(rows, status=1), clashes, strict=True):
+        assert all(name in record["error"] for name in clash)
 
 
 def test_classifying(answered, shared_model):
@@ -161,13 +183,22 @@ def test_a_missing_extra_gives_its_install_command(batch, monkeypatch):
     assert "pip install 'umbel[ray]'" in batch("in.txt", "out.jsonl", "--ray", status=1)
 
 
+@pytest.mark.parametrize("flag", ["--device=cpu", "--backend=native", "--dtype=int8"])
+def test_gpus_that_would_stand_idle_are_refused(batch, monkeypatch, flag):
+    monkeypatch.setitem(sys.modules, "ray", None)  # come what may, no Ray starts here
+    Path("in.txt").write_text("a\n")
+    assert "no use for" in batch("in.txt", "out", "--ray", "--gpus-per-worker=1", flag, status=2)
+
+
 def without_nulls(value):
     if isinstance(value, dict):
         return {k: without_nulls(v) for k, v in value.items() if v is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
-@pytest.mark.parametrize("flags", [[*SHORT, "--top-logprobs=2"], ["--score=a", "--score=b"]])
+@pytest.mark.parametrize(
+    "flags", [[*SHORT, "--top-logprobs=2", "--prompt-logprobs"], ["--score=a", "--score=b"]]
+)
 def test_parquet_holds_what_the_lines_do(batch, flags):
     rows = [{"id": "007", "prompt": "a"}, {"messages": HI, "options": {"top_logprobs": 1}}, {}]
     names = "id", "prompt", "messages", "options"
@@ -180,6 +211,13 @@ def test_parquet_holds_what_the_lines_do(batch, flags):
     assert without_nulls(pq.read_table("out.parquet").to_pylist()) == without_nulls(lines)
     assert [without_nulls(line["input"]) for line in lines] == rows
     assert not Path("out.parquet.partial").exists()
+
+
+def test_parquet_has_a_column_for_each_field_of_a_result():
+    schema = parquet_output.results_table([], pa.array([]), scored=False).schema
+    assert {f.name for f in fields_of(umbel.Generation)} - set(schema.names) == {"cached_tokens"}
+    completion = schema.field("completions").type.value_type
+    assert {f.name for f in fields_of(umbel.Completion)} == {f.name for f in completion}
 
 
 @pytest.mark.parametrize("group_bytes", [1, 10**6])
@@ -224,6 +262,15 @@ def test_an_engine_that_fails_is_no_rows_error(lm):
     lm.close()
     with pytest.raises(umbel.UmbelError, match="closed"):
         list(answers(lm, Recipe({}), 0, [(0, {"prompt": "a"})]))
+
+
+def test_a_full_device_is_no_rows_error():
+    class Full:
+        def generate(self, prompts, **options):
+            raise DeviceMemoryError("cuda ran out of memory")
+
+    with pytest.raises(DeviceMemoryError):
+        list(answers(Full(), Recipe({}), 0, [(0, {"prompt": "a"})]))
 
 
 def test_a_terminal_gets_a_bar(llama_folder, tmp_path):

@@ -259,4 +259,6 @@ def test_the_commands_own_failures(site):
     for flag in "--api-key=", "--allow-origin=app.test", "--client-timeout=nan":
         assert flag.partition("=")[0] in run(serve, flag, status=2)[1]
     without = "import sys; sys.modules['fastapi'] = None; from umbel.cli.main import main; main()"
-    assert 'pip install ".[serve]"' in run([sys.executable, "-c", without], "serve", status=1)[1]
+    assert (
+        "pip install 'umbel[serve]'" in run([sys.executable, "-c", without], "serve", status=1)[1]
+    )

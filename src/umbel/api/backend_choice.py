@@ -5,7 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from umbel.backends.native import host
 from umbel.errors import OptionError
+from umbel.extras import require
 from umbel.options import LoadOptions
 
 # NVIDIA's driver, the same under WSL, and AMD's, whose GPUs PyTorch also calls cuda.
@@ -40,12 +42,17 @@ def place(options: LoadOptions, home: str | None = None) -> Placement:
         )
     if needs_native:
         return Placement("native", "cpu")
-    if needs_torch and find_spec("torch") is None:
-        raise OptionError(f"{needs_torch} needs PyTorch: pip install 'umbel[torch]'")
+    if needs_torch:
+        require("torch", needs_torch, OptionError)
     device = options.device
     if device == "auto":
         device = home or ("cuda" if _has_cuda() else "cpu")
     return Placement("torch" if needs_torch or device != "cpu" else "native", device)
+
+
+def usable_cores() -> int:
+    """For what shares this machine out among engines."""
+    return host.default_threads()
 
 
 def _has_cuda() -> bool:

@@ -1,10 +1,10 @@
 """`from_torch`: a model that exists as a module in memory."""
 
-from importlib.util import find_spec
 from typing import Any
 
 from umbel.api.language_model import LanguageModel
 from umbel.errors import OptionError
+from umbel.extras import require
 from umbel.options import LoadOptions
 
 _FOR_FILES = "checkpoint", "adapter", "revision", "tensor_parallel"
@@ -25,8 +25,7 @@ def from_torch(module: Any, tokenizer: Any, **options: Any) -> LanguageModel:
             f"module is a {type(module).__name__}, which cannot be called. Give a torch module, "
             "or open files with umbel.load."
         )
-    if find_spec("torch") is None:
-        raise OptionError("from_torch needs PyTorch: pip install 'umbel[torch]'")
+    require("torch", "from_torch", OptionError)
     from umbel.api.live_model import LiveModel
     from umbel.api.live_module import LiveModule
 

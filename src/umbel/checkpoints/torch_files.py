@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from umbel.checkpoints.files import read_bytes, some
 from umbel.checkpoints.pickles import STAND_INS
 from umbel.errors import CheckpointError
+from umbel.extras import require
 from umbel.model.weights import Tensor
 
 if TYPE_CHECKING:
@@ -45,12 +46,9 @@ def read_torch_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def _load(path: Path) -> object:
-    try:
-        import torch
-    except ImportError:
-        raise CheckpointError(
-            f"{path} is a PyTorch file, and reading it needs PyTorch: pip install 'umbel[torch]'"
-        ) from None
+    require("torch", f"{path} is a PyTorch file, and reading it", CheckpointError)
+    import torch
+
     if torch.__version__ < "2.6":  # not a comparison of strings: the class knows versions
         raise CheckpointError(
             f"PyTorch {torch.__version__} cannot read {path} safely: pip install 'torch>=2.6'"

@@ -2,13 +2,12 @@
 
 import re
 from dataclasses import fields
-from importlib.util import find_spec
 from typing import Any
 
 import click
 
-import umbel
 from umbel.cli.flags import load_model, model_flags
+from umbel.extras import require
 from umbel.server.settings import Settings
 
 
@@ -89,10 +88,7 @@ def _key(_: click.Context, __: click.Parameter, key: str | None) -> str | None:
 )
 def serve(host: str, port: int, **flags: Any) -> None:
     """Serve a model in OpenAI's protocol, with a playground."""
-    if not all(map(find_spec, ["fastapi", "prometheus_client", "uvicorn"])):
-        raise umbel.UmbelError(
-            'The server needs FastAPI and uvicorn. In Umbel\'s folder: pip install ".[serve]"'
-        )
+    require("serve", "The server")
     from umbel.server import running
 
     settings = Settings(**{field.name: flags[field.name] for field in fields(Settings)})

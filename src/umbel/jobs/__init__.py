@@ -12,7 +12,7 @@ if not TYPE_CHECKING:  # on first use, since it needs pyarrow
     def __getattr__(name: str) -> Any:
         if name != "Predictor":
             raise AttributeError(f"module 'umbel.jobs' has no attribute {name!r}")
-        from umbel.jobs.extras import require
+        from umbel.extras import require
 
         require("ray", "Predictor")
         from umbel.jobs.predictor import Predictor

@@ -4,17 +4,9 @@ import reprlib
 from typing import Any
 
 from umbel.errors import OptionError
+from umbel.openai_fields import IDLE, ROLES, UNSUPPORTED, schema_of, unsupported
 
-# These say who answers and how it is billed. They stay in the output, under `input`.
-_BOOKKEEPING = (
-    "model",
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-)
+_NOT_OPTIONS = IDLE | {"model", *UNSUPPORTED}  # they stay in the output, under `input`
 
 
 def is_request(fields: dict[str, Any]) -> bool:
@@ -28,8 +20,12 @@ def unpack(request: dict[str, Any]) -> dict[str, Any]:
         raise OptionError(
             f"url={reprlib.repr(url)}: should be /v1/chat/completions or /v1/completions."
         )
-    body = {k: v for k, v in request["body"].items() if v is not None and k not in _BOOKKEEPING}
+    if lacking := unsupported(request["body"]):
+        raise OptionError(f"{lacking} is not supported. Leave it out.")
+    body = {k: v for k, v in request["body"].items() if v is not None and k not in _NOT_OPTIONS}
     row = {name: body.pop(name, None) for name in ("prompt", "messages")}
+    if isinstance(row["messages"], list):
+        row["messages"] = list(map(_with_known_role, row["messages"]))
     for name in "stream", "echo":
         if body.pop(name, False):
             raise OptionError(f"A batch job has no use for {name}. Leave it out.")
@@ -38,22 +34,18 @@ def unpack(request: dict[str, Any]) -> dict[str, Any]:
         if body.setdefault("max_tokens", limit) != limit:
             raise OptionError("max_tokens and max_completion_tokens differ. Give one.")
     # Every result has log-probabilities. For a plain prompt, a number asks for alternatives.
-    if not isinstance(alternatives := body.pop("logprobs", False), bool):
-        body.setdefault("top_logprobs", alternatives)
-    if (schema := _schema(body.pop("response_format", {"type": "text"}))) is not None:
+    count = body.pop("logprobs", False)
+    if not isinstance(count, bool) and body.setdefault("top_logprobs", count) != count:
+        raise OptionError("logprobs and top_logprobs differ. Give one.")
+    if (schema := schema_of(body.pop("response_format", None))) is not None:
+        if "json_schema" in body:
+            raise OptionError("response_format and json_schema each constrain the text. Give one.")
         body["json_schema"] = schema
     return row | {"options": body}
 
 
-def _schema(response_format: Any) -> Any:
-    match response_format:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise OptionError(
-        f"response_format={reprlib.repr(response_format)}: should have the type text or "
-        "json_object, or json_schema with a schema."
-    )
+def _with_known_role(message: Any) -> Any:
+    match message:
+        case {"role": str(role)} if role in ROLES:
+            return message | {"role": ROLES[role]}
+    return message

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from umbel.errors import OptionError, UmbelError
+from umbel.extras import require
 from umbel.jobs.durable import open_locked, replacing
-from umbel.jobs.extras import require
 from umbel.jobs.lines import Tally, whole_lines
 from umbel.jobs.manifest import Manifest, read_manifest
 

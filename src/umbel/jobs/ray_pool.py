@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from umbel.backends.native.host import default_threads
+from umbel.api.backend_choice import usable_cores
 from umbel.errors import OptionError, UmbelError, warn
 from umbel.jobs import ray_actors
 from umbel.jobs.answers import weight
@@ -22,6 +22,7 @@ from umbel.jobs.reading.source import Source
 _CPUS_PER_WORKER = 4
 _CALLS = 2  # at once in an actor, so that one chunk's last rows do not leave the engine idle
 _BYTES_PER_WORKER = 1 << 26  # of chunks on their way, in Ray's object store
+_ON_THE_CPU = ("device", "cpu"), ("backend", "native"), ("dtype", "int8"), ("dtype", "int4")
 _PATHS = ("checkpoint", "tokenizer", "chat_template", "adapter")
 
 
@@ -38,9 +39,10 @@ def ray_pool(options: RayOptions, work: Work) -> Iterator["RayPool"]:
     device = str(work.load.get("device", "auto"))
     if device.startswith("cuda") and not options.gpus_per_worker:
         raise OptionError(f"device={device!r} on Ray needs --gpus-per-worker.")
-    if device == "cpu" and options.gpus_per_worker:
-        raise OptionError("device='cpu' has no use for --gpus-per-worker.")
-    cores = default_threads()
+    for name, value in _ON_THE_CPU:
+        if options.gpus_per_worker and work.load.get(name) == value:
+            raise OptionError(f"{name}={value!r} has no use for --gpus-per-worker. Leave one out.")
+    cores = usable_cores()
     cpus = options.cpus_per_worker or min(_CPUS_PER_WORKER, cores)
     if options.address is None and options.workers and not options.cpus_per_worker:
         cpus = max(cores // options.workers, 1)

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from umbel.errors import OptionError, UmbelError
-from umbel.jobs.extras import require
+from umbel.extras import require
 
 _CONNECT_SECONDS = 10
 

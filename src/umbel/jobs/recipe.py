@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from umbel.api.prompts import is_conversation
 from umbel.compatibility import check_options
 from umbel.errors import OptionError
 from umbel.jobs import openai_requests
@@ -79,7 +80,7 @@ class Recipe:
             return prompt
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-        if not _is_conversation(prompt):
+        if not is_conversation(prompt):
             raise OptionError("chat needs text or messages, and the row has another list.")
         if self._system is None or prompt[0].get("role") == "system":
             return prompt
@@ -96,7 +97,7 @@ class Recipe:
             name, prompt = "messages", messages
         if prompt is None:
             raise OptionError(f"The row has no {self.wanted}.")
-        if fold(name) == "messages" and not _is_conversation(prompt := _unpacked(prompt, name)):
+        if fold(name) == "messages" and not is_conversation(prompt := _unpacked(prompt, name)):
             raise OptionError(
                 f'{name} should be a list such as [{{"role": "user", "content": "Hi"}}], not '
                 f"{reprlib.repr(prompt)}."
@@ -123,7 +124,3 @@ def _whole(value: Any) -> Any:
 def _unpacked(value: Any, name: str) -> Any:
     """A cell holds a structure as JSON."""
     return parse(value, f"The {name} field") if isinstance(value, str) else value
-
-
-def _is_conversation(prompt: Any) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and all(isinstance(m, dict) for m in prompt)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from umbel.compatibility import TAKES
+from umbel.errors import OptionError
+from umbel.openai_fields import schema_of, unsupported
 from umbel.options import CONSTRAINTS
 from umbel.server import settings
 from umbel.server.bodies import Json, check_limit, without_nulls
@@ -12,38 +14,19 @@ from umbel.server.errors import bad_field
 
 OPTIONS = frozenset(TAKES["beam_search"] - {"processors"})
 
-# OpenAI's fields that cannot change the text.
-IDLE = frozenset(
-    {"user", "metadata", "store", "safety_identifier", "service_tier", "prediction"}
-    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "parallel_tool_calls"}
-)
-# Those that would, each with the values that ask for nothing.
-UNSUPPORTED: dict[str, list[object]] = {
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "modalities": [["text"]],
-    "audio": [],
-    "moderation": [],
-    "reasoning_effort": ["none"],
-    "verbosity": ["medium"],
-    "web_search_options": [],
-    "suffix": [""],
-}
-
 
 def options_of(fields: Mapping[str, Any], prompts: int) -> Json:
     """What is wrong with a value, other than its size, is for the library to say."""
     given = without_nulls(fields)
-    for name, harmless in UNSUPPORTED.items():
-        if name in given and given[name] not in harmless:
-            raise bad_field(
-                name, f"{name} is not supported. Leave it out.", "unsupported_parameter"
-            )
+    if name := unsupported(given):
+        raise bad_field(name, f"{name} is not supported. Leave it out.", "unsupported_parameter")
     options = {name: value for name, value in given.items() if name in OPTIONS}
     options.setdefault("temperature", 0 if "width" in options else 1)
-    if (schema := _schema_of(given.get("response_format"))) is not None:
+    try:
+        schema = schema_of(given.get("response_format"))
+    except OptionError as error:
+        raise bad_field("response_format", str(error)) from None
+    if schema is not None:
         for name in options.keys() & CONSTRAINTS:
             raise bad_field(name, f"response_format and {name} each constrain the text. Give one.")
         options["json_schema"] = schema
@@ -51,21 +34,6 @@ def options_of(fields: Mapping[str, Any], prompts: int) -> Json:
         raise bad_field("json_schema", "json_schema should be an object.")
     _check_limits(given, options, prompts)
     return options
-
-
-def _schema_of(response_format: object) -> Json | None:
-    match response_format:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise bad_field(
-        "response_format",
-        'response_format should be {"type": "text"}, {"type": "json_object"} or '
-        '{"type": "json_schema", "json_schema": {"schema": {...}}}.',
-    )
 
 
 def _check_limits(given: Json, options: Json, prompts: int) -> None:

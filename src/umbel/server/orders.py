@@ -5,9 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from umbel.openai_fields import IDLE, UNSUPPORTED
 from umbel.server.bodies import Fields, Json, check_limit
 from umbel.server.errors import bad_field
-from umbel.server.options import IDLE, OPTIONS, UNSUPPORTED, options_of
+from umbel.server.options import OPTIONS, options_of
 from umbel.server.prompts import conversation_of, prompts_of
 from umbel.server.settings import MAX_ECHOED
 

@@ -3,12 +3,10 @@
 import reprlib
 from typing import Any
 
+from umbel.openai_fields import ROLES
 from umbel.server.bodies import Json, check_limit, without_nulls
 from umbel.server.errors import bad_field
 from umbel.server.settings import MAX_MESSAGES, MAX_PROMPTS, MAX_TEXT_LENGTH
-
-# Chat templates know the developer as the system.
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 def prompts_of(prompt: object) -> list[Any]:
@@ -46,16 +44,16 @@ def _message(given: object, place: str) -> Json:
         raise bad_field(place, f"{place} should be an object with a role and content.")
     message = without_nulls(given)
     role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
+    if not isinstance(role, str) or role not in ROLES:
         raise bad_field(
             f"{place}.role",
-            f"{place}.role is {reprlib.repr(role)}, but only {', '.join(_ROLES)} are supported.",
+            f"{place}.role is {reprlib.repr(role)}, but only {', '.join(ROLES)} are supported.",
         )
     for name in "tool_calls", "function_call", "audio":
         if message.pop(name, None):
             raise bad_field(f"{place}.{name}", f"{place}.{name} is not supported. Leave it out.")
     content = message.get("content", message.get("refusal", "") if role == "assistant" else None)
-    return message | {"role": _ROLES[role], "content": _text(content, f"{place}.content")}
+    return message | {"role": ROLES[role], "content": _text(content, f"{place}.content")}
 
 
 def _text(content: object, place: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from umbel.errors import OptionError, UmbelError, warn
-from umbel.jobs.extras import require
+from umbel.extras import require
 from umbel.jobs.reading import tables
 from umbel.jobs.reading.encodings import as_text, checked_encoding, detect
 from umbel.jobs.reading.json_rows import json_lines, json_values, parse
