@@ -9,7 +9,7 @@ from benchmarks.engines import TITLES
 from benchmarks.lineup import DTYPES
 from benchmarks.sections import SECTIONS
 from benchmarks.workloads import WORKLOADS
-from umbel.backends.native.host import default_threads
+from umbel.host import default_threads
 
 _NARROWING = "engines", "workloads", "dtypes", "windows", "text"
 

@@ -4,7 +4,7 @@ import time
 import pytest
 
 import umbel
-from umbel.backends.native import host
+from umbel import host
 
 
 def machine(root, files):

@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from umbel.backends.native import host
 from umbel.errors import OptionError
 from umbel.extras import require
 from umbel.options import LoadOptions
@@ -48,11 +47,6 @@ def place(options: LoadOptions, home: str | None = None) -> Placement:
     if device == "auto":
         device = home or ("cuda" if _has_cuda() else "cpu")
     return Placement("torch" if needs_torch or device != "cpu" else "native", device)
-
-
-def usable_cores() -> int:
-    """For what shares this machine out among engines."""
-    return host.default_threads()
 
 
 def _has_cuda() -> bool:

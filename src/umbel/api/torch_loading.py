@@ -10,7 +10,6 @@ from functools import partial
 import torch
 
 from umbel.api.loading import Started
-from umbel.backends.native.host import default_threads
 from umbel.backends.pytorch import devices, launch
 from umbel.backends.pytorch.network import Network
 from umbel.backends.pytorch.parallel import ParallelRunner, Team, follow
@@ -19,6 +18,7 @@ from umbel.backends.pytorch.runner import TorchRunner
 from umbel.backends.pytorch.sharding import check_divisible, shard
 from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from umbel.errors import OptionError, UmbelWarning
+from umbel.host import default_threads
 from umbel.options import LoadOptions
 
 

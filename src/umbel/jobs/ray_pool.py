@@ -11,8 +11,8 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from umbel.api.backend_choice import usable_cores
 from umbel.errors import OptionError, UmbelError, warn
+from umbel.host import default_threads
 from umbel.jobs import ray_actors
 from umbel.jobs.answers import weight
 from umbel.jobs.job import Work
@@ -42,7 +42,7 @@ def ray_pool(options: RayOptions, work: Work) -> Iterator["RayPool"]:
     for name, value in _ON_THE_CPU:
         if options.gpus_per_worker and work.load.get(name) == value:
             raise OptionError(f"{name}={value!r} has no use for --gpus-per-worker. Leave one out.")
-    cores = usable_cores()
+    cores = default_threads()
     cpus = options.cpus_per_worker or min(_CPUS_PER_WORKER, cores)
     if options.address is None and options.workers and not options.cpus_per_worker:
         cpus = max(cores // options.workers, 1)

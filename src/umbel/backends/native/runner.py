@@ -1,8 +1,11 @@
 """A model on the CPU: one call into the kernels for each batch."""
 
+import os
+
 import numpy as np
 
-from umbel.backends.native import _kernels, host
+from umbel import host
+from umbel.backends.native import _kernels
 from umbel.backends.native.logits import NativeLogits
 from umbel.backends.native.packing import PackedWeights, cache_dtype
 from umbel.backends.native.recorder import Recorder
@@ -28,7 +31,7 @@ class NativeRunner:
         threads: int | None = None,
         cache_memory: int | None = None,
     ) -> None:
-        self.isa = host.instruction_set()
+        self.isa = _instruction_set()
         self.threads = threads or host.default_threads()
         layout = _kernels.KvLayout(
             len(model.layers), model.kv_heads, model.head_size, cache_dtype(dtype)
@@ -65,6 +68,15 @@ class NativeRunner:
         sources = [(len(s.source.tokens), s.source.pages) for s in batch.spans if s.source]
         self._program.run(spans, copies, batch.logit_rows, self._output, self._logits, sources)
         return NativeLogits(self._cpu, self._logits, self._vocab_size)
+
+
+def _instruction_set() -> str:
+    """The fastest that the CPU has, or the one that UMBEL_ISA names."""
+    supported = _kernels.instruction_sets()
+    name = os.environ.get("UMBEL_ISA") or supported[0]
+    if name not in supported:
+        raise OptionError(f"UMBEL_ISA={name}: this CPU can run {', '.join(supported)}.")
+    return name
 
 
 def _page_count(cache_memory: int | None, page_bytes: int, context_length: int) -> int:

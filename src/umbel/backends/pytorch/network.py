@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from umbel.backends.native import host
+from umbel import host
 from umbel.backends.pytorch import devices
 from umbel.backends.pytorch.attention import kernels_for
 from umbel.backends.pytorch.compiled import CompiledSteps

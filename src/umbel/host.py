@@ -1,22 +1,10 @@
-"""What this machine offers: instruction sets, cores and memory."""
+"""What this machine offers: cores and memory."""
 
 import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-
-from umbel.backends.native import _kernels
-from umbel.errors import OptionError
-
-
-def instruction_set() -> str:
-    """The fastest that the CPU has, or the one that UMBEL_ISA names."""
-    supported = _kernels.instruction_sets()
-    name = os.environ.get("UMBEL_ISA") or supported[0]
-    if name not in supported:
-        raise OptionError(f"UMBEL_ISA={name}: this CPU can run {', '.join(supported)}.")
-    return name
 
 
 def default_threads(root: Path = Path("/")) -> int:
