@@ -58,7 +58,12 @@ class Network:
         way_out = "Use a narrower dtype or tensor_parallel, or lower another model's cache_memory"
         with memory_for("the weights", self.device, way_out):
             self._weights = DeviceWeights(
-                self.model, weights, self._dtype, self.device, has_head=self._has_head
+                self.model,
+                weights,
+                self._dtype,
+                self.device,
+                has_head=self._has_head,
+                compile=bool(self.compiled),
             )
 
     def pages_in(self, cache_memory: int | None, *, modest: bool = False) -> int:

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from umbel.backends.pytorch import onednn
 from umbel.backends.pytorch.attention import attend, mask_of
 from umbel.backends.pytorch.layout import Inputs
 from umbel.backends.pytorch.sharding import is_summed
@@ -60,6 +61,8 @@ class TorchOps:
         matrix, bias = self._weights.tensors[name], self._weights.tensors.get(f"{name}.bias")
         if self._weights.widens and len(x) >= _WIDEN_FROM:
             y = _widened(x, matrix, bias)
+        elif self._weights.uses_onednn:
+            y = onednn.linear(x, matrix, bias)
         else:
             y = functional.linear(x.to(matrix.dtype), matrix, bias)
         if self._total and is_summed(name):

@@ -7,6 +7,7 @@ from copy import copy
 import numpy as np
 import torch
 
+from umbel.backends.pytorch import onednn
 from umbel.backends.pytorch.devices import multiplies_slowly, upload
 from umbel.checkpoints.live.tensors import LiveTensor
 from umbel.model.architecture import Architecture
@@ -25,6 +26,7 @@ class DeviceWeights:
         device: torch.device,
         *,
         has_head: bool = True,
+        compile: bool = False,
     ) -> None:
         self.has_head = has_head
         self.tensors: dict[str, torch.Tensor] = {}
@@ -32,6 +34,7 @@ class DeviceWeights:
         # T5 was trained in bfloat16, and its feed-forward's output passes float16's range.
         self.down_dtype = torch.float32 if model.encoder and dtype == torch.float16 else dtype
         self.widens = multiplies_slowly(dtype, device)
+        self.uses_onednn = not compile and onednn.suits(dtype, device)
         self._dtype, self._device = dtype, device
 
         rest = dict(weights)
@@ -40,7 +43,13 @@ class DeviceWeights:
         for name, tensor in rest.items():
             self.tensors[name] = self._load([tensor], self._dtype_of(name))
         layers = *model.encoder, *model.layers
-        for bias in {layer.bias for layer in layers if layer.bias}:
+        biases = {layer.bias for layer in layers if layer.bias}
+        if self.uses_onednn and not isinstance(weights["embedding"], LiveTensor):
+            tables = {"embedding", "positions", *(bias.table for bias in biases)}
+            for name, matrix in self.tensors.items():
+                if matrix.ndim == 2 and name not in tables:
+                    self.tensors[name] = onednn.pack(matrix)
+        for bias in biases:
             by_head = self.tensors[bias.table][upload(bias.buckets, np.int64, device)].T
             self.tensors[bias.table] = torch.unflatten(
                 by_head, 0, (model.kv_heads, -1)
