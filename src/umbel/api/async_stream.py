@@ -4,9 +4,10 @@ import asyncio
 import weakref
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
+from umbel.api.mailbox import mailbox_of
 from umbel.api.stream import Start, result_of
 from umbel.results import Event
 
@@ -93,11 +94,7 @@ class AsyncStream:
 
     async def _begin(self) -> Future[Any]:
         loop, events, start = asyncio.get_running_loop(), self._events, self._start
-
-        def deliver(event: Event | None) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
+        deliver = partial(mailbox_of(loop).post, loop, events.put_nowait)
         self._outcome = await _start_in_thread(lambda: start(deliver))
         self._outcome.add_done_callback(lambda _: deliver(None))
         weakref.finalize(self, self._outcome.cancel)
