@@ -39,7 +39,7 @@ def measure(bench: Bench) -> list[dict[str, Any]]:
             with bench.start(Contender("umbel", dtype), SMALL) as worker:  # with nothing cached
                 worker.call(probes.generate, _chat("Hello"), options | {"max_tokens": 4})
                 trials = [
-                    _trial(worker, _chat(q), options, bench.flags.runs or 3) for q in questions
+                    _trial(worker, _chat(q), options, bench.flags.runs or 9) for q in questions
                 ]
             totals = {key: sum(trial[key] for trial in trials) for key in trials[0]}
             rows.append({"task": task, "dtype": dtype, **totals})
