@@ -95,7 +95,6 @@ def serve(host: str, port: int, **flags: Any) -> None:
     with running.listen(host, port) as listener:  # a port that is taken shows before the wait
         address, port = listener.getsockname()[:2]
         running.warn_if_exposed(address, settings)
-        running.deepen_stacks()
         with load_model(flags) as model:
             running.prepare(model)
             url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import socket
-import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +18,6 @@ from umbel.server.guards import is_loopback
 from umbel.server.settings import Settings
 
 _THREADS = 16  # for parsing and tokenising, so that a few huge prompts hold up no small one
-# llguidance recurses along a chain of rules, and an overflow would end the process. The deepest
-# grammars found within the size limit took 105 MiB. A stack takes memory only as it is used.
-_STACK_BYTES = 256 * 2**20
 _FAREWELL_SECONDS = 1  # for interrupted requests to say so
 
 
@@ -38,11 +34,6 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit it. asyncio would not set it on these, and tokens would wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def deepen_stacks() -> None:
-    """Of the threads that start from now on: call it before the engine has its own."""
-    threading.stack_size(_STACK_BYTES)
 
 
 def warn_if_exposed(address: str, settings: Settings) -> None:
