@@ -127,7 +127,7 @@ NB_MODULE(_kernels, m) {
       .def_prop_ro("bytes", &Matrix::bytes)
       .def("fill", fill, "first"_a, "rows"_a.noconvert());
   nb::class_<KvLayout>(m, "KvLayout")
-      .def(nb::init<int, int, int, Dtype>())
+      .def(nb::init<const Cpu&, int, int, int, Dtype>())
       .def_prop_ro("page_bytes", [](const KvLayout& kv) { return kv.page_words * sizeof(Word); });
   nb::class_<KvCache>(m, "KvCache").def(nb::init<const KvLayout&, int>());
   nb::class_<Program>(m, "Program")

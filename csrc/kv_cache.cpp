@@ -2,35 +2,15 @@
 
 #include <cstring>
 
-#include "kernels/halves.h"
-
 namespace umbel {
 namespace {
 
 // Query rows that meet a page together. Their working state then stays in the L1 cache.
 constexpr int kQueryRows = 48;
 
-constexpr int terms_per_word(Dtype dtype) { return dtype == Dtype::kBfloat16 ? 2 : 1; }
-
-// Sets term `term` of column `column` in [steps][stride] words.
-template <Dtype dtype>
-void put(Word* words, size_t stride, size_t term, size_t column, float value) {
-  if constexpr (dtype == Dtype::kFloat32) {
-    memcpy(words + term * stride + column, &value, sizeof value);
-  } else {
-    const uint16_t half = to_bfloat16(value);
-    char* word = reinterpret_cast<char*>(words + term / 2 * stride + column);
-    memcpy(word + term % 2 * sizeof half, &half, sizeof half);
-  }
-}
-
-template <Dtype dtype>
-void write_slot(KvLayout layout, Word* keys, int slot, const float* key, const float* value) {
-  Word* values = keys + layout.key_words;
-  for (int i = 0; i < layout.head_size; i++) put<dtype>(keys, kPageSize, i, slot, key[i]);
-  for (int i = 0; i < layout.head_size; i++) {
-    put<dtype>(values, layout.value_width, slot, i, value[i]);
-  }
+const PageKernels& page_kernels(const Cpu& cpu, Dtype dtype) {
+  require(dtype == Dtype::kFloat32 || dtype == Dtype::kBfloat16, "a cache is float32 or bfloat16");
+  return cpu.kernels.pages[static_cast<int>(dtype)];
 }
 
 // Cuts the tokens into runs of at most `limit` that start on the same page. Returns the cuts.
@@ -47,18 +27,16 @@ std::vector<int> cut_runs(const std::vector<Attender>& tokens, int limit) {
 
 }  // namespace
 
-KvLayout::KvLayout(int layer_count, int heads, int size, Dtype type)
+KvLayout::KvLayout(const Cpu& cpu, int layer_count, int heads, int size, Dtype dtype)
     : layers(checked_size(layer_count)),
       kv_heads(checked_size(heads)),
       head_size(checked_size(size)),
       row_width(checked_size(std::min<size_t>(checked_product(heads, size), kMaxSize + 1))),
-      dtype(type),
+      kernels(page_kernels(cpu, dtype)),
       value_width(round_up(head_size, kMaxLanes)),
-      key_words(divide_up(head_size, terms_per_word(dtype)) * kPageSize),
-      head_words(key_words + kPageSize / terms_per_word(dtype) * value_width),
-      page_words(checked_product(head_words, checked_product(layers, kv_heads))) {
-  require(dtype == Dtype::kFloat32 || dtype == Dtype::kBfloat16, "a cache is float32 or bfloat16");
-}
+      key_words(kernels.key_words(head_size)),
+      head_words(key_words + kernels.value_words(value_width)),
+      page_words(checked_product(head_words, checked_product(layers, kv_heads))) {}
 
 KvCache::KvCache(const KvLayout& page_layout, int page_count)
     : layout(page_layout),
@@ -83,8 +61,6 @@ void KvCache::copy_pages(Cpu& cpu, const Copies& copies) {
 }
 
 void KvCache::write(Cpu& cpu, const Step& step, int layer, Rows keys, Rows values) {
-  const auto write_one =
-      layout.dtype == Dtype::kFloat32 ? write_slot<Dtype::kFloat32> : write_slot<Dtype::kBfloat16>;
   const int rows = keys.count;
   const int chunk = std::min<int>(kPageSize, divide_up(rows, cpu.pool().size()));
   cpu.pool().run(divide_up(rows, chunk) * layout.kv_heads, [&](int task, int) {
@@ -92,8 +68,10 @@ void KvCache::write(Cpu& cpu, const Step& step, int layer, Rows keys, Rows value
     const int first = task / layout.kv_heads * chunk;
     for (int i = first; i < std::min(rows, first + chunk); i++) {
       const Attender& token = step.attenders(Sees::kPast)[i];
-      write_one(layout, keys_of(token.pages[token.position / kPageSize], layer, head),
-                token.position % kPageSize, keys[token.row] + offset, values[token.row] + offset);
+      Word* page = keys_of(token.pages[token.position / kPageSize], layer, head);
+      layout.kernels.store({keys[token.row] + offset, values[token.row] + offset, page,
+                            page + layout.key_words, token.position % kPageSize, layout.head_size,
+                            static_cast<int>(layout.value_width)});
     }
   });
 }
@@ -121,11 +99,11 @@ void KvCache::attend(Cpu& cpu, const Step& step, const AttentionSettings& settin
     const Word* keys = keys_of(0, settings.layer, head);
     const size_t bias_offset = size_t{2} * head * group * settings.bias_reach;
     const float* bias = settings.bias.empty() ? nullptr : &settings.bias[bias_offset];
-    cpu.kernels.attend[static_cast<int>(layout.dtype)](
-        {&tokens[cuts[run]], cuts[run + 1] - cuts[run], group, layout.head_size,
-         static_cast<int>(layout.value_width), queries.data + offset, out.data + offset,
-         queries.stride, out.stride, keys, keys + layout.key_words, layout.page_words,
-         settings.scale, bias, settings.bias_reach, scratch + thread * floats});
+    layout.kernels.attend({&tokens[cuts[run]], cuts[run + 1] - cuts[run], group, layout.head_size,
+                           static_cast<int>(layout.value_width), queries.data + offset,
+                           out.data + offset, queries.stride, out.stride, keys,
+                           keys + layout.key_words, layout.page_words, settings.scale, bias,
+                           settings.bias_reach, scratch + thread * floats});
   });
 }
 

@@ -1,9 +1,7 @@
 // The pool of KV pages, and attention over it.
 //
 // A page is [layers][kv_heads][keys | values], contiguous, so that it is copied in one piece and
-// unused pages take no memory. Keys and values are laid out as the weights of their products:
-//   keys    [steps over head_size][kPageSize] words
-//   values  [steps over kPageSize][value_width] words
+// unused pages take no memory. The kernels lay out the keys and values.
 #pragma once
 
 #include <memory>
@@ -16,11 +14,11 @@ namespace umbel {
 using Copies = std::vector<std::pair<int, int>>;
 
 struct KvLayout {
-  KvLayout(int layers, int kv_heads, int head_size, Dtype dtype);
+  KvLayout(const Cpu& cpu, int layers, int kv_heads, int head_size, Dtype dtype);
 
   int layers, kv_heads, head_size;
   int row_width;  // of one token's keys
-  Dtype dtype;
+  const PageKernels& kernels;
   size_t value_width, key_words, head_words, page_words;
 };
 

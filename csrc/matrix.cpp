@@ -15,7 +15,7 @@ Matrix::Matrix(std::shared_ptr<Cpu> owner, int output_count, int input_count, Dt
       gated(has_gate),
       kernels_(cpu->kernels.products[static_cast<int>(dtype)]),
       steps_(divide_up(inputs, kernels_.terms)),
-      depth_(steps_ * kernels_.words),
+      depth_(kernels_.words(steps_)),
       lanes_(cpu->kernels.lanes),
       blocks_(divide_up(width(), kPlanes * lanes_)),
       // Some spare lines keep the planes in different cache sets.
@@ -58,6 +58,8 @@ void Matrix::pack(int output, const char* from) {
   const size_t row_bytes = size_t{1} * inputs * source_bytes(dtype);
   if (is_integer(dtype)) {
     quantised(output).write(reinterpret_cast<const float*>(from), inputs);
+  } else if (kernels_.encode) {
+    kernels_.encode(reinterpret_cast<const uint16_t*>(from), inputs, column(output));
   } else if (dtype == Dtype::kFloat16) {
     char* const terms[2] = {float16_of(output, 0), float16_of(output, 1)};
     for (int i = 0; i < inputs; i++) {
@@ -88,6 +90,8 @@ void Matrix::unpack(int output, float* row) const {
   const Word* words = column(output);
   if (is_integer(dtype)) {
     quantised(output).read(row, inputs);
+  } else if (kernels_.decode) {
+    kernels_.decode(words, inputs, row);
   } else if (dtype == Dtype::kFloat16) {
     const char* const terms[2] = {float16_of(output, 0), float16_of(output, 1)};
     for (int i = 0; i < inputs; i++) {
@@ -111,14 +115,13 @@ std::vector<float> Matrix::arrange(const std::vector<float>& bias) const {
 
 void Matrix::apply(Rows x, const Call& call, Rows out) const {
   const char* input = reinterpret_cast<const char*>(x.data);
-  size_t input_stride = x.stride * sizeof(float);
+  size_t input_stride = x.stride * sizeof(float), run_stride = 0;
   if (!kernels_.takes_floats || inputs % kernels_.terms != 0) {
-    // An odd number of cache lines keeps a tile's rows in different cache sets.
-    const size_t unit = is_integer(dtype) ? kernels_.step_bytes : 64;
-    input_stride = (divide_up(steps_ * kernels_.step_bytes, unit) | 1) * unit;
-    char* prepared = cpu->scratch.reserve<char>(x.count * input_stride);
+    input_stride = kernels_.row_bytes(steps_);
+    run_stride = x.count * input_stride;
+    char* prepared = cpu->scratch.reserve<char>(kernels_.runs(steps_) * run_stride);
     cpu->for_rows(x.count, inputs, [&](int row) {
-      kernels_.prepare(x[row], inputs, prepared + row * input_stride);
+      kernels_.prepare(x[row], inputs, prepared + row * input_stride, run_stride);
     });
     input = prepared;
   }
@@ -137,8 +140,8 @@ void Matrix::apply(Rows x, const Call& call, Rows out) const {
       const size_t first = first_row(group), end = first_row(group + 1);
       const size_t at = first * out.stride + block * block_width;
       kernels_.linear(
-          {input + first * input_stride, input_stride, words_ + block * block_words(), plane_words_,
-           call.bias ? call.bias + block * block_width * (1 + gated) : nullptr,
+          {input + first * input_stride, input_stride, run_stride, words_ + block * block_words(),
+           plane_words_, call.bias ? call.bias + block * block_width * (1 + gated) : nullptr,
            call.plus ? call.plus + at : nullptr, out.data + at, out.stride,
            static_cast<int>(end - first), static_cast<int>(steps_), call.finish, call.activation,
            goes_on ? block_at(block + 1) + group * share_bytes : afterwards, groups});

@@ -20,6 +20,9 @@
 #endif
 
 #define UMBEL_VECTOR_BYTES 64
+#ifndef UMBEL_HAS_BFLOAT16_DOT
+#define UMBEL_HAS_PAIR_DOT
+#endif
 #include "kernels/halves.h"
 #include "kernels/types.h"
 
@@ -48,13 +51,21 @@ UMBEL_INLINE Words look_up(const void* table, Words indices) {
   return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytes), (__m512i)indices);
 }
 
+constexpr int kWeightOffset = 128;
+
 #ifdef UMBEL_HAS_VNNI
+constexpr bool kNarrowPairs = false;
+
+UMBEL_INLINE Ints add_pairs(Words a, Words b, Ints sum) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+
 UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)input);
 }
-
-using IntegerDot = QuadDot<add_quads, 128>;
 #else
+constexpr bool kNarrowPairs = true;
+
 UMBEL_INLINE Ints add_pairs(Words a, Words b, Ints sum) {
   sum = (Ints)_mm512_add_epi32((__m512i)sum, _mm512_madd_epi16((__m512i)a, (__m512i)b));
 #ifndef UMBEL_EMULATE_AVX512
@@ -63,7 +74,10 @@ UMBEL_INLINE Ints add_pairs(Words a, Words b, Ints sum) {
   return sum;
 }
 
-using IntegerDot = PairDot<add_pairs>;
+UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)input);
+  return add_pairs((Words)pairs, Words{} + 0x10001, sum);
+}
 #endif
 
 #ifdef UMBEL_HAS_BFLOAT16_DOT

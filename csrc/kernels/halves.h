@@ -21,6 +21,11 @@ static inline float from_bfloat16(uint16_t half) {
   return value;
 }
 
+// Leaves the word's other half alone, which another thread may be writing.
+static inline void put_half(uint32_t& word, int half, uint16_t value) {
+  memcpy(reinterpret_cast<char*>(&word) + half * sizeof value, &value, sizeof value);
+}
+
 static inline float from_float16(uint16_t half) {
   const uint32_t exponent = half >> 10 & 31, fraction = half & 1023;
   const uint32_t bits = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;

@@ -2,8 +2,6 @@
 //
 // Inputs are quantised too, in groups within a row. A group's sum is an exact integer, and the
 // groups are scaled and added in order, so here too a row has the same bits in any batch.
-//
-// `IntegerDot` multiplies a word of four weights by four `Term`s, a word of them at a time.
 #pragma once
 
 #include "kernels/tile.h"
@@ -11,10 +9,8 @@
 namespace umbel {
 namespace {
 
-using Term = IntegerDot::Term;
-
 struct __attribute__((may_alias)) InputGroup {
-  Term terms[kGroup];  // of each four 16-bit ones, the even come first
+  int8_t terms[kGroup];
   float scale;
   int32_t start;  // of the sum: it cancels the weights' offset
 };
@@ -22,130 +18,120 @@ struct __attribute__((may_alias)) InputGroup {
 template <int Bits>
 struct Quantised {
   using Input = InputGroup;
-  static constexpr int kTerms = 2 * kGroup, kWords = 1 + 2 * Bits, kRows = 4;
+  static constexpr int kTerms = 2 * kGroup, kRows = 4;
+  static constexpr size_t words(size_t steps) { return steps * (1 + 2 * Bits); }
+  static constexpr size_t runs(size_t steps) { return steps; }
+  static constexpr size_t row_bytes(size_t) { return 2 * sizeof(Input); }
 };
 
 struct OffsetLevels {
   uint8_t bytes[16];
   constexpr OffsetLevels() : bytes() {
-    for (int i = 0; i < 16; i++) bytes[i] = kLevels[i] + IntegerDot::kWeightOffset;
+    for (int i = 0; i < 16; i++) bytes[i] = kLevels[i] + kWeightOffset;
   }
 };
 constexpr OffsetLevels kOffsetLevels;
 
 UMBEL_INLINE void quantise_group(const float* x, InputGroup& group) {
-  constexpr float kLimit = sizeof(Term) == 1 ? 127 : 32767;
+  using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));
   Floats top = splat(1e-30f), spoilt{};
   UMBEL_UNROLL
   for (int i = 0; i < kGroup; i += kLanes) {
-    top = larger(magnitude(load(x + i)), top);
-    spoilt += load(x + i) * 0.f;  // NaN unless all are finite
+    const Floats terms = load(x + i);
+    top = larger(magnitude(terms), top);
+    // Two terms that add up to at most 128, times unsigned bytes, fit 16 bits.
+    if (kNarrowPairs) top = larger(magnitude(terms + (Floats)((Pairs)terms >> 32)), top);
+    spoilt += terms * 0.f;  // NaN unless all are finite
   }
-  const float peak = max_lanes(top), inverse = kLimit / peak;
-  group.scale = any(spoilt != 0.f) ? __builtin_nanf("") : peak / kLimit;
+  const float peak = max_lanes(top), inverse = 127 / peak;
+  group.scale = any(spoilt != 0.f) ? __builtin_nanf("") : peak / 127;
   Words total{};
+  int32_t wholes[kGroup];
   UMBEL_UNROLL
   for (int i = 0; i < kGroup; i += kLanes) {
-    // Adding 1.5 * 2^23 rounds to an integer, in the low bits.
-    const Words whole = (Words)(load(x + i) * inverse + 12582912.f) - 0x4b400000;
-    total += whole;
-    Term terms[kLanes];
-    UMBEL_UNROLL
-    for (int lane = 0; lane < kLanes; lane++) {
-      const int swapped = (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1;
-      terms[lane] = whole[sizeof(Term) == 1 ? lane : swapped];
-    }
-    memcpy(group.terms + i, terms, sizeof terms);
+    const Ints whole = nearest(load(x + i) * inverse);
+    total += (Words)whole;
+    memcpy(wholes + i, &whole, sizeof whole);
   }
+  for (int i = 0; i < kGroup; i++) group.terms[i] = wholes[i];
   Word sum = 0;
   for (int lane = 0; lane < kLanes; lane++) sum += total[lane];
-  group.start = -sum * IntegerDot::kWeightOffset;
+  group.start = -sum * kWeightOffset;
 }
 
-void quantise_row(const float* row, int width, void* prepared) {
-  auto* group = static_cast<InputGroup*>(prepared);
-  for (; width >= 2 * kGroup; width -= 2 * kGroup) {
-    for (int i = 0; i < 2; i++, row += kGroup) quantise_group(row, *group++);
+void quantise_row(const float* row, int width, char* prepared, size_t run_stride) {
+  for (; width >= 2 * kGroup; width -= 2 * kGroup, prepared += run_stride) {
+    auto* groups = reinterpret_cast<InputGroup*>(prepared);
+    for (int i = 0; i < 2; i++, row += kGroup) quantise_group(row, groups[i]);
   }
   if (width == 0) return;
   float padded[2 * kGroup] = {};
   memcpy(padded, row, width * sizeof(float));
-  quantise_row(padded, 2 * kGroup, group);
+  quantise_row(padded, 2 * kGroup, prepared, run_stride);
 }
 
 // Adds the products of four terms, from `first` on in each row's group.
 template <int Rows, int Vectors>
-UMBEL_INLINE void add_quad(const InputGroup* input, size_t input_stride, int first,
-                           const Words (&bytes)[Vectors], Ints (&sums)[Rows][Vectors]) {
+UMBEL_INLINE void add_quad(const InputGroup* input, int first, const Words (&bytes)[Vectors],
+                           Ints (&sums)[Rows][Vectors]) {
   UMBEL_UNROLL
-  for (size_t part = 0; part < sizeof(Term); part++) {
-    Words columns[Vectors];
+  for (int r = 0; r < Rows; r++) {
+    const Words terms = load<Word>(input[2 * r].terms + first) + Words{};
     UMBEL_UNROLL
-    for (int v = 0; v < Vectors; v++) columns[v] = IntegerDot::weights(bytes[v], part);
-    UMBEL_UNROLL
-    for (int r = 0; r < Rows; r++) {
-      const Words terms = load<Word>(input[r * input_stride].terms + first + 2 * part) + Words{};
-      UMBEL_UNROLL
-      for (int v = 0; v < Vectors; v++) {
-        sums[r][v] = IntegerDot::accumulate(terms, columns[v], sums[r][v]);
-      }
-    }
+    for (int v = 0; v < Vectors; v++) sums[r][v] = add_quads(terms, bytes[v], sums[r][v]);
   }
 }
 
 template <int Rows, int Vectors, int Bits>
-void tile(Product<Quantised<Bits>>& p, int row, int vector) {
-  const InputGroup* input = p.input + row * p.input_stride;
-  const Word* weights = p.weights + vector * p.vector_stride;
-  const size_t input_stride = p.input_stride, vector_stride = p.vector_stride;
-  const size_t upcoming_stride = p.upcoming_stride;
-  const char* upcoming = p.upcoming;
-  const auto next_words = [&] {
-    prefetch_words<Vectors>(upcoming, vector_stride);
-    upcoming += upcoming_stride;
-    return (weights += kLanes) - kLanes;
-  };
+UMBEL_APART void tile(Product<Quantised<Bits>>& p, int row, int vector) {
+  const InputGroup* run = p.input + 2 * row;
+  Starts<Vectors, Word> planes(p.weights + vector * p.vector_stride, p.vector_stride);
+  Prefetcher<Vectors> upcoming(p);
 
   Floats totals[Rows][Vectors];
   begin_sums(p, row, vector, totals);
-  for (int step = p.steps; step > 0; step--) {
-    const Word* scales = next_words();
-    for (int half = 0; half < 2; half++, input++) {
+  for (int step = p.steps; step > 0; step--, run += p.run_stride) {
+    upcoming.fetch(1);
+    UMBEL_UNROLL
+    for (int half = 0; half < 2; half++) {
+      const InputGroup* input = run + half;
       Ints sums[Rows][Vectors];
       UMBEL_UNROLL
       for (int r = 0; r < Rows; r++) {
         UMBEL_UNROLL
-        for (int v = 0; v < Vectors; v++) sums[r][v] = input[r * input_stride].start + Ints{};
+        for (int v = 0; v < Vectors; v++) sums[r][v] = input[2 * r].start + Ints{};
       }
-#pragma GCC unroll 2
-      for (int first = 0; first < kGroup; first += 32 / Bits) {
-        const Word* words = next_words();
+      UMBEL_UNROLL
+      for (int word = 0; word < Bits; word++) {
+        upcoming.fetch_line(word);
         UMBEL_UNROLL
         for (int nibble = 0; nibble < 8 / Bits; nibble++) {
-          hide(words);
           Words bytes[Vectors];
           UMBEL_UNROLL
           for (int v = 0; v < Vectors; v++) {
-            bytes[v] = load<Words>(words + v * vector_stride);
+            hide(planes.at[v]);
+            bytes[v] = load<Words>(planes.at[v] + (1 + half * Bits + word) * kLanes);
             if (Bits == 8) continue;
             bytes[v] = look_up(kOffsetLevels.bytes, bytes[v] >> 4 * nibble & 0x0f0f0f0f);
           }
-          add_quad(input, input_stride, first + 4 * nibble, bytes, sums);
+          add_quad(input, 32 / Bits * word + 4 * nibble, bytes, sums);
         }
       }
       UMBEL_UNROLL
       for (int v = 0; v < Vectors; v++) {
-        const Words both = load<Words>(scales + v * vector_stride);
-        const Floats scale = (Floats)(both >> 16 * half << 16);
+        const Words both = load<Words>(planes.at[v]);
+        const Floats scale = (Floats)(half ? both & 0xffff0000 : both << 16);
         UMBEL_UNROLL
         for (int r = 0; r < Rows; r++) {
           const Floats sum = __builtin_convertvector(sums[r][v], Floats);
-          totals[r][v] = multiply_add(sum, scale * input[r * input_stride].scale, totals[r][v]);
+          totals[r][v] = multiply_add(sum, scale * input[2 * r].scale, totals[r][v]);
+          settle(totals[r][v]);
         }
       }
     }
+    planes.advance(Quantised<Bits>::words(1) * kLanes);
   }
-  p.upcoming = upcoming;
+  p.upcoming = upcoming.at;
   store_sums(p, row, vector, totals);
 }
 

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #define UMBEL_VECTOR_BYTES 32
+#define UMBEL_HAS_PAIR_DOT
 #include "kernels/types.h"
 
 namespace umbel {
@@ -24,12 +25,18 @@ UMBEL_INLINE Words look_up(const void* table, Words indices) {
 }
 
 UMBEL_INLINE Ints add_pairs(Words a, Words b, Ints sum) {
-  sum = (Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
-  asm("" : "+x"(sum));  // or the compiler regroups the sums, and spills the products
+  // Left to itself, the compiler regroups the sums and spills the products.
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
   return sum;
 }
 
-using IntegerDot = PairDot<add_pairs>;
+constexpr int kWeightOffset = 128;
+constexpr bool kNarrowPairs = true;
+
+UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)input);
+  return add_pairs((Words)pairs, Words{} + 0x10001, sum);
+}
 
 }  // namespace
 }  // namespace umbel

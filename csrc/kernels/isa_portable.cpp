@@ -30,12 +30,17 @@ inline Words look_up(const void* table, Words indices) {
   return indices;
 }
 
-UMBEL_INLINE Ints add_pairs(Words input, Words weights, Ints sum) {
-  const Ints low = ((Ints)(input << 16) >> 16) * (Ints)(weights & 0xffff);
-  return (Ints)((Words)sum + (Words)(low + ((Ints)input >> 16) * (Ints)(weights >> 16)));
-}
+constexpr int kWeightOffset = 0;
+constexpr bool kNarrowPairs = false;
 
-using IntegerDot = PairDot<add_pairs>;
+// Products of two bytes within ±127 can be added in pairs in 16 bits.
+UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  const auto even = [](Words bytes) { return (Shorts)((Halves)bytes << 8) >> 8; };
+  const auto odd = [](Words bytes) { return (Shorts)bytes >> 8; };
+  const Words pairs = (Words)(even(input) * even(weights) + odd(input) * odd(weights));
+  return sum + ((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16);
+}
 
 }  // namespace
 }  // namespace umbel

@@ -25,6 +25,7 @@ constexpr int kGroup = 32;
 constexpr int8_t kLevels[16] = {-127, -103, -82, -65, -50, -36, -23, -11,
                                 0,    12,   25,  38,  53,  70,  89,  112};
 
+constexpr int kLine = 64;      // bytes in a cache line
 constexpr int kPageSize = 32;  // tokens in a KV page
 constexpr int kMaxLanes = 16;  // floats in the widest vector
 constexpr int kMaxBlock = 64;  // columns in the widest block of a matrix
@@ -43,9 +44,9 @@ enum class Finish {
 
 // One block of output columns, for a few rows.
 struct LinearTask {
-  const void* input;    // [rows][input_stride], as `prepare` writes them
-  size_t input_stride;  // in bytes
-  const Word* weights;  // in the first plane: [words][lanes]
+  const void* input;                // [runs][rows], as `prepare` writes them
+  size_t input_stride, run_stride;  // in bytes
+  const Word* weights;              // in the first plane: [words][lanes]
   size_t plane_stride;
   const float* bias;  // [columns], or null
   const float* plus;  // [rows][output_stride]
@@ -73,8 +74,7 @@ struct AttentionTask {
   const float* queries;  // [rows][query_stride], at the group's first head
   float* output;         // [rows][output_stride], likewise
   size_t query_stride, output_stride;
-  const Word* keys;    // in page 0: [steps over head_size][kPageSize]
-  const Word* values;  // in page 0: [steps over kPageSize][value_width]
+  const Word *keys, *values;  // in page 0
   size_t page_stride;
   float scale;
   // Null, or for each head of the group, what to add to a score by the key's position less the
@@ -86,17 +86,37 @@ struct AttentionTask {
 
 // Floats of AttentionTask::scratch: see `Attention` for its parts.
 static constexpr size_t attention_scratch(size_t query_rows, size_t value_width) {
-  return query_rows * (2 * value_width + 2 * kPageSize + kMaxLanes + 1) + value_width;
+  return query_rows * (2 * value_width + 2 * kPageSize + 2 * kMaxLanes) + value_width;
 }
 
+// One head of one token, to be written to its slot in a page.
+struct SlotTask {
+  const float *key, *value;
+  Word *keys, *values;
+  int slot, head_size, value_width;
+};
+
+struct PageKernels {
+  size_t (*key_words)(size_t head_size);  // of one head in a page
+  size_t (*value_words)(size_t value_width);
+  void (*store)(const SlotTask&);
+  void (*attend)(const AttentionTask&);
+};
+
 struct ProductKernels {
-  // Writes a row as `linear` reads it, padded with zeros to a whole step.
-  void (*prepare)(const float* row, int width, void* prepared);
+  // Writes a row as `linear` reads it, padded with zeros to a whole step. Only some formats cut it
+  // into several runs.
+  void (*prepare)(const float* row, int width, char* prepared, size_t run_stride);
   void (*linear)(const LinearTask&);
+  size_t (*words)(size_t steps);  // of a column
+  size_t (*runs)(size_t steps);
+  size_t (*row_bytes)(size_t steps);  // of a prepared row, in each run
   int tile_rows;
-  int terms, words;   // in a step
-  int step_bytes;     // of a prepared row
-  bool takes_floats;  // a row of whole steps needs no preparing
+  int terms;                  // in a step
+  bool takes_floats = false;  // a row of whole steps needs no preparing
+  // Set where bfloat16s are kept in another form. A column's words are a vector apart.
+  void (*encode)(const uint16_t* weights, int width, Word* column) = nullptr;
+  void (*decode)(const Word* column, int width, float* weights) = nullptr;
 };
 
 struct Kernels {
@@ -104,7 +124,7 @@ struct Kernels {
   int lanes;                   // columns in a vector
   int weight_offset;           // added to each 8-bit weight, for a dot product that has no sign
   ProductKernels products[5];  // by Dtype
-  void (*attend[2])(const AttentionTask&);  // by Dtype: float32 or bfloat16
+  PageKernels pages[2];        // by Dtype: float32 or bfloat16
   // LayerNorm if `centre`, else RMSNorm. `bias` may be null.
   void (*norm)(const float* x, const float* gain, const float* bias, float* out, int width,
                float epsilon, bool centre);

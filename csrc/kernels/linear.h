@@ -42,6 +42,7 @@ void linear(const LinearTask& task) {
   Product<Format> p{};
   p.input = static_cast<const typename Format::Input*>(task.input);
   p.input_stride = task.input_stride / sizeof *p.input;
+  p.run_stride = task.run_stride / sizeof *p.input;
   p.step_stride = kLanes;
   p.vector_stride = task.plane_stride;
   p.output_stride = direct ? task.output_stride : 2 * kBlock;
@@ -49,7 +50,7 @@ void linear(const LinearTask& task) {
   const int fetchers = row_tiles<Format>(task.rows) * task.sharers;
   p.upcoming_stride = (sizeof(Words) + fetchers - 1) / fetchers;
   for (int block = 0; block < (task.finish == Finish::kGate ? 2 : 1); block++) {
-    const size_t words = size_t{kLanes} * Format::kWords * task.steps * block;
+    const size_t words = size_t{kLanes} * Format::words(task.steps) * block;
     p.weights = task.weights + words;
     p.initial = task.bias ? task.bias + block * kBlock : nullptr;
     p.output = direct ? task.output : products[0] + block * kBlock;

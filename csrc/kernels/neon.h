@@ -37,7 +37,8 @@ UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {
 }
 #endif
 
-using IntegerDot = QuadDot<add_quads, 0>;
+constexpr int kWeightOffset = 0;
+constexpr bool kNarrowPairs = false;
 
 }  // namespace
 }  // namespace umbel

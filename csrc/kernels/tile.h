@@ -12,7 +12,8 @@ namespace {
 // A format says how a word of weights meets the inputs: in `kParts` multiplications.
 struct Float32 {
   using Input = float;
-  static constexpr int kTerms = 1, kParts = 1, kWords = 1, kRows = kTileRows;
+  static constexpr int kTerms = 1, kParts = 1, kRows = kTileRows;
+  static constexpr size_t words(size_t steps) { return steps; }
   static UMBEL_INLINE void narrow(Floats values, Input* to, int count) { store(to, values, count); }
   static UMBEL_INLINE Floats weights(const Word* words, int) { return load(words); }
   static UMBEL_INLINE Floats input(const Input* terms, int part) { return splat(terms[part]); }
@@ -68,7 +69,7 @@ UMBEL_INLINE void prepare(const float* row, int width, void* prepared) {
 template <class Format>
 struct Product {
   const typename Format::Input* input;  // [rows][input_stride]
-  size_t input_stride;
+  size_t input_stride, run_stride;
   const Word* weights;  // a vector's words are `step_stride` apart
   size_t vector_stride, step_stride;
   const float* initial;  // [rows][initial_stride]; null for zeros
@@ -80,20 +81,59 @@ struct Product {
   size_t upcoming_stride;  // bytes of it for each word of each tile
 };
 
-// Makes the compiler forget what it knows of a pointer.
+// Makes the compiler forget what it knows of a pointer or an index. Left to itself, it keeps an
+// address for each term of an unrolled loop, and spills to make room.
 template <class T>
-UMBEL_INLINE void hide(const T*& pointer) {
-  asm("" : "+r"(pointer));
+UMBEL_INLINE void hide(T& value) {
+  asm("" : "+r"(value));
 }
+
+// Has a value computed here and put in memory, where it is out of the way of the next sums.
+UMBEL_INLINE void settle(Floats& value) { asm volatile("" : "+m"(value)); }
+
+// Where each of a few rows or vectors starts.
+template <int Count, class T>
+struct Starts {
+  UMBEL_INLINE Starts(const T* first, size_t stride) {
+    UMBEL_UNROLL
+    for (int i = 0; i < Count; i++) hide(at[i] = first + i * stride);
+  }
+  UMBEL_INLINE void advance(size_t distance) {
+    UMBEL_UNROLL
+    for (int i = 0; i < Count; i++) hide(at[i] += distance);
+  }
+  const T* at[Count];
+};
 
 // A tile of so few rows is a block wide, to have enough sums in flight.
 constexpr int kThinRows = 2;
 
+// Fetches the upcoming weights in step with a tile's own.
 template <int Vectors>
-UMBEL_INLINE void prefetch_words(const char* upcoming, size_t vector_stride) {
-  UMBEL_UNROLL
-  for (int v = 0; v < Vectors; v++) __builtin_prefetch(upcoming + v * vector_stride * sizeof(Word));
-}
+class Prefetcher {
+ public:
+  template <class Format>
+  UMBEL_INLINE explicit Prefetcher(const Product<Format>& p)
+      : at(p.upcoming), vector_bytes_(p.vector_stride * sizeof(Word)), stride_(p.upcoming_stride) {}
+
+  UMBEL_INLINE void fetch(int words) {
+    hide(at);
+    UMBEL_UNROLL
+    for (int v = 0; v < Vectors; v++) __builtin_prefetch(at + v * vector_bytes_);
+    at += words * stride_;
+  }
+
+  // For the `word`th of an unrolled loop over neighbouring words: once for each cache line.
+  UMBEL_INLINE void fetch_line(int word) {
+    constexpr int kWords = kLine / sizeof(Words);
+    if (word % kWords == 0) fetch(kWords);
+  }
+
+  const char* at;
+
+ private:
+  const size_t vector_bytes_, stride_;
+};
 
 template <class Format, int Rows, int Vectors>
 UMBEL_INLINE void begin_sums(const Product<Format>& p, int row, int vector,
@@ -121,23 +161,22 @@ UMBEL_INLINE void store_sums(const Product<Format>& p, int row, int vector,
 }
 
 template <int Rows, int Vectors, class Format>
-void tile(Product<Format>& p, int row, int vector) {
-  const auto* input = p.input + row * p.input_stride;
+UMBEL_APART void tile(Product<Format>& p, int row, int vector) {
+  using Input = typename Format::Input;
+  const Starts<Rows, char> inputs(reinterpret_cast<const char*>(p.input + row * p.input_stride),
+                                  p.input_stride * sizeof(Input));
   const Word* weights = p.weights + vector * p.vector_stride;
-  const size_t input_stride = p.input_stride, vector_stride = p.vector_stride;
-  const size_t step_stride = p.step_stride, upcoming_stride = p.upcoming_stride;
-  const char* upcoming = p.upcoming;
+  const size_t vector_stride = p.vector_stride, step_stride = p.step_stride;
+  Prefetcher<Vectors> upcoming(p);
 
   Floats sums[Rows][Vectors];
   begin_sums(p, row, vector, sums);
-  for (int step = p.steps; step > 0; step--) {
-    prefetch_words<Vectors>(upcoming, vector_stride);
+  constexpr size_t kStepBytes = Format::kTerms * sizeof(Input);
+  size_t done = 0;  // bytes of each row
+  const auto add_step = [&](int ahead) __attribute__((always_inline)) {
     UMBEL_UNROLL
     for (int part = 0; part < Format::kParts; part++) {
-      // Left to itself, the compiler keeps each word for its second half and a pointer for each
-      // term, and spills sums to make room.
-      hide(weights);
-      hide(input);
+      hide(weights);  // or each word is kept for its second half
       Floats columns[Vectors];
       UMBEL_UNROLL
       for (int v = 0; v < Vectors; v++) {
@@ -145,18 +184,35 @@ void tile(Product<Format>& p, int row, int vector) {
       }
       UMBEL_UNROLL
       for (int r = 0; r < Rows; r++) {
-        const Floats term = Format::input(input + r * input_stride, part);
+        const auto* terms = reinterpret_cast<const Input*>(inputs.at[r] + done);
+        const Floats term = Format::input(terms + ahead * Format::kTerms, part);
         UMBEL_UNROLL
         for (int v = 0; v < Vectors; v++) {
           sums[r][v] = Format::accumulate(term, columns[v], sums[r][v]);
         }
       }
     }
-    input += Format::kTerms;
     weights += step_stride;
-    upcoming += upcoming_stride;
+  };
+  // Where two threads share a core, every instruction beside the arithmetic costs its share.
+  constexpr int kUnrolled = 4;
+  const size_t end = p.steps * kStepBytes;
+  if (step_stride == kLanes) {
+    for (; done + kUnrolled * kStepBytes <= end; done += kUnrolled * kStepBytes) {
+      hide(done);
+      UMBEL_UNROLL
+      for (int step = 0; step < kUnrolled; step++) {
+        upcoming.fetch_line(step);
+        add_step(step);
+      }
+    }
   }
-  p.upcoming = upcoming;
+  for (; done < end; done += kStepBytes) {
+    hide(done);
+    upcoming.fetch(1);
+    add_step(0);
+  }
+  p.upcoming = upcoming.at;
   store_sums(p, row, vector, sums);
 }
 

@@ -6,12 +6,16 @@
 //   any(mask)                 whether a lane is set
 //   widen_float16(halves)     a vector's worth of them
 //   look_up(table, indices)   for each byte, one of 16 bytes
-//   IntegerDot                see integer_tile.h
+//   add_quads(a, b, c)        c + the dot products of four signed bytes of a and four of b
+//   kWeightOffset             128 if the bytes of b are unsigned, else 0
+//   kNarrowPairs              whether add_quads needs each pair of products to fit 16 bits
+// With UMBEL_HAS_PAIR_DOT, it defines add_pairs(a, b, c) too, for two signed 16-bit integers.
 #pragma once
 
 #include "kernels/kernels.h"
 
 #define UMBEL_INLINE inline __attribute__((always_inline))
+#define UMBEL_APART __attribute__((noinline))  // a loop that needs every register
 #define UMBEL_UNROLL _Pragma("GCC unroll 16")
 
 namespace umbel {
@@ -21,29 +25,6 @@ using Floats = float __attribute__((vector_size(UMBEL_VECTOR_BYTES)));
 using Words = Word __attribute__((vector_size(UMBEL_VECTOR_BYTES)));
 using Ints = int32_t __attribute__((vector_size(UMBEL_VECTOR_BYTES)));
 using Halves = uint16_t __attribute__((vector_size(UMBEL_VECTOR_BYTES)));
-
-// With no dot product of bytes, pairs of 16 bits are as quick, and the inputs keep more digits.
-template <Ints (*add_pairs)(Words, Words, Ints)>
-struct PairDot {
-  using Term = int16_t;
-  static constexpr int kWeightOffset = 128;
-  static UMBEL_INLINE Words weights(Words bytes, int part) {
-    return (Words)(part == 0 ? (Halves)bytes & 0xff : (Halves)bytes >> 8);
-  }
-  static UMBEL_INLINE Ints accumulate(Words input, Words weights, Ints sum) {
-    return add_pairs(input, weights, sum);
-  }
-};
-
-template <Ints (*add_quads)(Words, Words, Ints), int WeightOffset>
-struct QuadDot {
-  using Term = int8_t;
-  static constexpr int kWeightOffset = WeightOffset;
-  static UMBEL_INLINE Words weights(Words bytes, int) { return bytes; }
-  static UMBEL_INLINE Ints accumulate(Words input, Words weights, Ints sum) {
-    return add_quads(input, weights, sum);
-  }
-};
 
 }  // namespace
 }  // namespace umbel

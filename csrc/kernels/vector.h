@@ -52,27 +52,32 @@ UMBEL_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff)
 // `b` where either is NaN.
 UMBEL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
+// For |x| < 2^22. Adding 1.5 * 2^23 rounds to an integer, in the low bits.
+UMBEL_INLINE Ints nearest(Floats x) { return (Ints)((Words)(x + 12582912.f) - 0x4b400000); }
+
 UMBEL_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[kMaxLanes] = {0, 1, 2,  3,  4,  5,  6,  7,
                                                   8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kNumbers);
 }
 
-UMBEL_INLINE float sum_lanes(Floats vector) {
-  float sum = 0;
-  UMBEL_UNROLL
-  for (int lane = 0; lane < kLanes; lane++) sum += vector[lane];
-  return sum;
-}
-
-UMBEL_INLINE float max_lanes(Floats vector) {
+template <class Combine>
+UMBEL_INLINE float fold_lanes(Floats vector, Combine combine) {
   using Quad = float __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
   memcpy(quads, &vector, sizeof quads);
-  Quad top = quads[0];
-  for (int i = 1; i < kLanes / 4; i++) top = quads[i] > top ? quads[i] : top;
-  const float low = top[0] > top[1] ? top[0] : top[1], high = top[2] > top[3] ? top[2] : top[3];
-  return low > high ? low : high;
+  Quad all = quads[0];
+  for (int i = 1; i < kLanes / 4; i++) all = combine(quads[i], all);
+  all = combine(all, Quad{all[2], all[3], all[0], all[1]});
+  return combine(all[0], all[1]);
+}
+
+UMBEL_INLINE float sum_lanes(Floats vector) {
+  return fold_lanes(vector, [](auto a, auto b) { return a + b; });
+}
+
+UMBEL_INLINE float max_lanes(Floats vector) {
+  return fold_lanes(vector, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // Relative error under 3e-7 for x <= 88. Exactly 1 at 0, and 0 below -87. NaN stays NaN.

@@ -19,7 +19,7 @@ class Layer {
   Layer(const char* isa, Dtype dtype, int threads)
       : dtype_(dtype),
         cpu_(std::make_shared<Cpu>(isa, threads)),
-        program_(cpu_, std::make_shared<KvCache>(KvLayout(1, 1, kHead, cache_dtype()), 6)) {
+        program_(cpu_, std::make_shared<KvCache>(KvLayout(*cpu_, 1, 1, kHead, cache_dtype()), 6)) {
     // Whole numbers, with 127 in every group: 8 bits hold them as well as 16.
     std::vector<float> inputs(kTokens * kWidth);
     for (size_t i = 0; i < inputs.size(); i++) {

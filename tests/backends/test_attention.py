@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.special import softmax
 
-from tests.support.rig import PAGE, Rig, rounded
+from tests.support.rig import FIXED_POINT, PAGE, Rig, rounded
 from umbel.model.architecture import Attention
 
 TOKENS = 150
@@ -21,9 +21,8 @@ class Layer:
         )
         self.k[POISON] = self.v[POISON] = np.nan
         self.attention = Attention(2 / np.sqrt(size), window=window)
-        arrays = {name: getattr(self, name).reshape(TOKENS + 1, -1) for name in "qkv"}
-        self.rig = Rig(isa, arrays, dtype, threads, kv=(kv_heads, size), pages=40)
-        q, k, v = (self.rig.ops.embed_tokens(name) for name in "qkv")
+        self.rig = Rig(isa, {}, dtype, threads, kv=(kv_heads, size), pages=40)
+        q, k, v = (self.rig.feed(getattr(self, name).reshape(TOKENS + 1, -1)) for name in "qkv")
         self.rig.ops.store(k, v, 1)
         self.out = self.rig.ops.attention(q, 1, self.attention)
         self.run([([POISON] * PAGE, 0, [0])])
@@ -45,7 +44,7 @@ class Layer:
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size"),
-    [(1, 1, 1), (2, 2, 7), (9, 3, 64), (4, 2, 22), (7, 1, 48), (2, 2, 81), (50, 1, 4)],
+    [(1, 1, 1), (2, 2, 7), (9, 3, 64), (4, 2, 22), (7, 1, 48), (2, 2, 81), (50, 1, 4), (2, 1, 300)],
 )
 @pytest.mark.parametrize("window", [None, 1, 7, 40])
 def test_against_numpy(isa, dtype, heads, kv_heads, size, window):
@@ -55,6 +54,9 @@ def test_against_numpy(isa, dtype, heads, kv_heads, size, window):
     expected, magnitude = layer.expected(tokens)
     # The dot-product instruction takes each share rounded to bfloat16's 8 bits.
     rounding = 2.0**-8 if (isa, dtype) == ("avx512bf16", "bfloat16") else 0
+    if isa in FIXED_POINT and dtype == "bfloat16":
+        # Queries, keys, shares and values each lose up to 2^-16 of their vector's length.
+        rounding, magnitude = 2.0**-13, np.linalg.norm(layer.v[tokens], axis=-1).max()
     assert (abs(actual - expected) <= 1e-5 + rounding * magnitude).all()
 
 

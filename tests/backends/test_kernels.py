@@ -5,10 +5,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import erf, expit
 
-from tests.support.rig import Rig, rounded
+from tests.support.rig import Rig, as_held, as_multiplied, rounded
 from umbel.model.architecture import Norm, Rotary
 
 WIDTHS = [1, 3, 16, 17, 100, 577]
+
+
+def product(isa, dtype, x, weights):
+    return as_multiplied(isa, dtype, x) @ as_held(isa, dtype, weights).T
 
 
 @pytest.mark.parametrize(
@@ -19,10 +23,11 @@ def test_linear_is_right_and_the_same_for_any_rows(isa, float_dtype, rng, inputs
     x = rounded(rng.normal(size=(29, inputs)), float_dtype)
     weights = rounded(rng.normal(size=(outputs, inputs)), float_dtype)
     offsets = np.float32(rng.normal(size=outputs)) * bias
-    rig = Rig(isa, {"x": x, "w": weights} | ({"w.bias": offsets} if bias else {}), float_dtype)
-    y = rig.ops.linear(rig.ops.embed_tokens("x"), "w")
+    rig = Rig(isa, {"w": weights} | ({"w.bias": offsets} if bias else {}), float_dtype)
+    y = rig.ops.linear(rig.feed(x), "w")
     whole = rig.rows(y, range(29))
-    assert_allclose(whole, np.float64(x) @ weights.T + offsets, rtol=0, atol=2e-7 * inputs + 5e-7)
+    expected = product(isa, float_dtype, x, weights) + offsets
+    assert_allclose(whole, expected, rtol=0, atol=2e-7 * inputs + 5e-7)
     for rows in range(1, 15):
         assert_array_equal(rig.rows(y, range(3, 3 + rows)), whole[3 : 3 + rows])
     assert_array_equal(rig.rows(y, [*range(29)] * 4), np.tile(whole, (4, 1)))
@@ -32,11 +37,11 @@ def test_stacked_linears_keep_their_own_columns_and_biases(isa, float_dtype, rng
     shapes = {"x": (5, 7), "a": (3, 7), "b": (70, 7), "b.bias": (70,)}
     arrays = {name: rounded(rng.normal(size=shape), float_dtype) for name, shape in shapes.items()}
     rig = Rig(isa, arrays, float_dtype)
-    a, b = rig.ops.linears(rig.ops.embed_tokens("x"), "a", "b")
+    a, b = rig.ops.linears(rig.feed(arrays["x"]), "a", "b")
     twice_a, twice_b = rig.ops.add(a, a), rig.ops.add(b, b)
-    x = arrays["x"]
-    assert_allclose(rig.rows(twice_a, range(5)) / 2, x @ arrays["a"].T, atol=1e-5)
-    expected = x @ arrays["b"].T + arrays["b.bias"]
+    expected = product(isa, float_dtype, arrays["x"], arrays["a"])
+    assert_allclose(rig.rows(twice_a, range(5)) / 2, expected, atol=1e-5)
+    expected = product(isa, float_dtype, arrays["x"], arrays["b"]) + arrays["b.bias"]
     assert_allclose(rig.rows(twice_b, range(5)) / 2, expected, atol=1e-5)
 
 
@@ -45,10 +50,9 @@ def test_a_linear_adds_to_the_residual(isa, float_dtype, rng, rows):
     shapes = {"x": (rows, 7), "plus": (rows, 70), "w": (70, 7)}
     arrays = {name: rounded(rng.normal(size=shape), float_dtype) for name, shape in shapes.items()}
     rig = Rig(isa, arrays, float_dtype)
-    y = rig.ops.linear(rig.ops.embed_tokens("x"), "w", plus=rig.ops.embed_tokens("plus"))
-    assert_allclose(
-        rig.rows(y, range(rows)), arrays["x"] @ arrays["w"].T + arrays["plus"], atol=1e-5
-    )
+    y = rig.ops.linear(rig.feed(arrays["x"]), "w", plus=rig.feed(arrays["plus"]))
+    expected = product(isa, float_dtype, arrays["x"], arrays["w"]) + arrays["plus"]
+    assert_allclose(rig.rows(y, range(rows)), expected, atol=1e-5)
 
 
 def test_every_float16_is_widened_exactly(isa):
@@ -78,6 +82,7 @@ def test_embeddings_sums_and_selection(isa, float_dtype, rng, width):
     total = rig.ops.add(rig.ops.embed_tokens("tokens"), rig.ops.embed_positions("positions"))
     spans = [([130, 0, 64], 67, [0, 1, 2]), ([17], 0, [3])]
     picked = rig.run(rig.ops.select_rows(total), spans, selected=[3, 0, 2])
+    tokens, positions = (np.float32(as_held(isa, float_dtype, x)) for x in (tokens, positions))
     assert_array_equal(picked, tokens[[17, 130, 64]] + positions[[0, 67, 69]])
 
 

@@ -6,30 +6,26 @@ from numpy.testing import assert_array_equal
 from scipy.special import expit
 
 import umbel
-from tests.support.rig import Rig
+from tests.support.rig import Rig, as_held
 
 pytestmark = pytest.mark.parametrize("dtype", ["int8", "int4"])
 
-BYTE_INPUTS = ("avx512bf16", "avx512vnni", "neon", "neondot")
-
-
-def kept(isa, dtype, weights):
-    rig = Rig(isa, {"w": np.float32(weights)}, dtype)
-    return np.float64(rig.rows(rig.ops.embed_tokens("w"), range(len(weights))))
+NARROW_PAIRS = ("avx2", "avx512")
 
 
 def as_inputs(isa, x):
     """Rounded in groups of 32, as the kernels are said to."""
-    limit = np.float32(127 if isa in BYTE_INPUTS else 32767)
     groups = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
     peaks = abs(groups).max(-1, keepdims=True).clip(1e-30)
-    rounded = np.rint(groups * (limit / peaks)) * np.float64(peaks / limit)
+    if isa in NARROW_PAIRS:
+        peaks = np.maximum(peaks, abs(groups[..., ::2] + groups[..., 1::2]).max(-1, keepdims=True))
+    rounded = np.rint(groups * (127 / peaks)) * np.float64(peaks / 127)
     return rounded.reshape(len(x), -1)[:, : x.shape[1]]
 
 
 def test_the_error_of_bell_shaped_weights(isa, dtype, rng):
     weights = rng.normal(size=(200, 640)) * np.logspace(-20, 20, 200)[:, None]
-    errors = (kept(isa, dtype, weights) - weights) / weights.std(1, keepdims=True)
+    errors = (as_held(isa, dtype, weights) - weights) / weights.std(1, keepdims=True)
     # Evenly spaced levels give 0.0053 with 8 bits, and 0.086 with 4.
     assert np.sqrt((errors**2).mean()) < {"int8": 0.0056, "int4": 0.077}[dtype]
 
@@ -37,7 +33,7 @@ def test_the_error_of_bell_shaped_weights(isa, dtype, rng):
 def test_zeros_and_lone_weights(isa, dtype):
     weights = np.zeros((3, 70))
     weights[1, 3], weights[2, 69] = 127, -254
-    assert_array_equal(kept(isa, dtype, weights), weights)
+    assert_array_equal(as_held(isa, dtype, weights), weights)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (31, 33), (64, 65), (129, 257), (577, 70)])
@@ -51,17 +47,26 @@ def test_products_are_right_and_the_same_for_any_rows(isa, dtype, rng, inputs, o
     rig = Rig(isa, {"positions": x, "w": weights, "w.bias": bias}, dtype)  # they stay in float32
     y = rig.ops.linear(rig.ops.embed_tokens("positions"), "w")
     whole = rig.rows(y, range(60))
-    left, right = as_inputs(isa, x), kept(isa, dtype, weights).T
+    left, right = as_inputs(isa, x), as_held(isa, dtype, weights).T
     assert (abs(whole - (left @ right + bias)) <= 5e-7 * (abs(left) @ abs(right) + abs(bias))).all()
     for rows in range(1, 15):
         assert_array_equal(rig.rows(y, range(3, 3 + rows)), whole[3 : 3 + rows])
+
+
+def test_the_largest_products_do_not_saturate(isa, dtype, rng):
+    x = np.float32(rng.choice([-1, 1], (40, 1)) * rng.uniform(0.9, 1, (40, 64)))
+    x[0], x[1] = 1, -1  # halves of the limit, which both round away from zero
+    weights = np.float32([[1], [-1]]).repeat(64, axis=1)
+    rig = Rig(isa, {"w": weights}, dtype)
+    y = rig.rows(rig.ops.linear(rig.feed(x), "w"), range(40))
+    assert abs(y - as_inputs(isa, x) @ as_held(isa, dtype, weights).T).max() < 1e-4
 
 
 def test_a_gate(isa, dtype, rng):
     x, gate, up = (np.float32(rng.normal(size=(rows, 40))) for rows in (9, 75, 75))
     rig = Rig(isa, {"positions": x, "gate": gate, "up": up}, dtype)
     y = rig.ops.expand(rig.ops.embed_tokens("positions"), "silu", "up", "gate")
-    gates, ups = (as_inputs(isa, x) @ kept(isa, dtype, w).T for w in (gate, up))
+    gates, ups = (as_inputs(isa, x) @ as_held(isa, dtype, w).T for w in (gate, up))
     assert abs(rig.rows(y, range(9)) - gates * expit(gates) * ups).max() < 1e-4
 
 

@@ -9,6 +9,7 @@ from umbel.model.precision import convert
 from umbel.model.weights import Tensor
 
 PAGE = _kernels.PAGE_SIZE
+FIXED_POINT = ("avx2", "avx512", "avx512vnni")  # these hold bfloat16 as 16-bit integers
 
 
 def rounded(values, dtype):
@@ -21,13 +22,22 @@ class Rig:
 
     def __init__(self, isa, arrays, dtype="float32", threads=2, kv=(1, 1), pages=64):
         cpu = _kernels.Cpu(isa, threads)
-        layout = _kernels.KvLayout(2, *kv, cache_dtype(dtype))
+        layout = _kernels.KvLayout(cpu, 2, *kv, cache_dtype(dtype))
         self.program = _kernels.Program(cpu, _kernels.KvCache(layout, pages))
         weights = {
             name: Tensor(a.shape, "float32", lambda start, stop, a=a: a[start:stop])
             for name, a in arrays.items()
         }
         self.ops = Recorder(self.program, PackedWeights(cpu, weights, dtype), head_size=kv[1])
+        self._cpu = cpu
+
+    def feed(self, rows):
+        """A value with these rows, by token id, in float32 whatever the dtype."""
+        table = _kernels.Matrix(self._cpu, *rows.shape, _kernels.Dtype.float32)
+        table.fill(0, np.ascontiguousarray(rows, np.float32))
+        value = self.ops._new(rows.shape[1], selected=False)
+        self.program.embed(value.buffer.number, table, False)
+        return value
 
     def run(self, value, spans, copies=(), selected=()):
         rows = len(selected) if value.buffer.selected else sum(len(span[0]) for span in spans)
@@ -37,3 +47,19 @@ class Rig:
 
     def rows(self, value, tokens, start=0):
         return self.run(value, [(list(tokens), start, [0] * 300)])
+
+
+def as_held(isa, dtype, weights):
+    """A matrix as `dtype` holds it. test_fixed_point.py and test_quantised.py bound the change."""
+    if dtype.startswith("float") or (dtype == "bfloat16" and isa not in FIXED_POINT):
+        return np.float64(rounded(weights, dtype))
+    rig = Rig(isa, {"w": np.float32(weights)}, dtype)
+    return np.float64(rig.rows(rig.ops.embed_tokens("w"), range(len(weights))))
+
+
+def as_multiplied(isa, dtype, x):
+    """Inputs as they are rounded for fixed-point weights, which a product with the identity shows."""
+    if dtype != "bfloat16" or isa not in FIXED_POINT:
+        return np.float64(x)
+    rig = Rig(isa, {"same": np.eye(x.shape[1], dtype=np.float32)}, dtype)
+    return np.float64(rig.rows(rig.ops.linear(rig.feed(x), "same"), range(len(x))))

@@ -59,7 +59,7 @@ class PackedWeights:
     def matrix(self, *names: str, gated: bool = False) -> _kernels.Matrix:
         """The named matrices, stacked. A tied one is packed once."""
         if names not in self._matrices:
-            dtype = _SENSITIVE.get((names[0], self._dtype), self._dtype)
+            dtype = self._dtype_of(names[0])
             outputs = sum(self.shape(name)[0] for name in names)
             inputs = self.shape(names[0])[1]
             matrix = _kernels.Matrix(self._cpu, outputs, inputs, _kernels.Dtype[dtype], gated)
@@ -70,6 +70,13 @@ class PackedWeights:
                 offset += self.shape(name)[0]
             self._matrices[names] = matrix
         return self._matrices[names]
+
+    def _dtype_of(self, name: str) -> str:
+        # After a LayerNorm, a few of the head's inputs dwarf the rest, and 8 bits lose those.
+        head = "head" if "head" in self._weights else "embedding"
+        if (name, self._dtype) == (head, "int8") and "final_norm.bias" in self._weights:
+            return "bfloat16"
+        return _SENSITIVE.get((name, self._dtype), self._dtype)
 
 
 def _handed_over(rows: NDArray[Any], dtype: str) -> NDArray[Any]:

@@ -33,13 +33,13 @@ class NativeRunner:
     ) -> None:
         self.isa = _instruction_set()
         self.threads = threads or host.default_threads()
+        self._cpu = _kernels.Cpu(self.isa, self.threads)
         layout = _kernels.KvLayout(
-            len(model.layers), model.kv_heads, model.head_size, cache_dtype(dtype)
+            self._cpu, len(model.layers), model.kv_heads, model.head_size, cache_dtype(dtype)
         )
         pages = _page_count(cache_memory, layout.page_bytes, model.context_length)
         self.limits = Limits(_kernels.PAGE_SIZE, pages, BATCH_ROWS, FREE_ROWS)
         self.cache_bytes = pages * layout.page_bytes
-        self._cpu = _kernels.Cpu(self.isa, self.threads)
         try:
             cache = _kernels.KvCache(layout, pages)
         except MemoryError:
