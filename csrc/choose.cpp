@@ -5,14 +5,16 @@
 #include <cmath>
 #include <numeric>
 
+#include "ranking.h"
+
 namespace umbel {
 namespace {
 
-// One thread's working memory: each array has an entry for every token.
+// One thread's working memory.
 struct Workspace {
-  float* edited;
-  float* weights;
-  int* ids;
+  float *edited, *weights;  // [vocabulary]
+  int* ids;                 // likewise
+  float* ranking;
 };
 
 // Uniform in (0, 1): SplitMix64's output number `id` + 1 from the state `key`.
@@ -23,37 +25,12 @@ double uniform(uint64_t key, int id) {
   return (static_cast<int64_t>((z ^ (z >> 31)) >> 12) + 0.5) * 0x1p-52;
 }
 
-// The order of tokens: likeliest first, then lowest id.
-auto ranks_before(const float* x) {
-  return [x](int a, int b) { return x[a] > x[b] || (x[a] == x[b] && a < b); };
-}
-
-// Puts the first `k` tokens in `ids`, the last of them at the end and the rest in any order.
-void find_top(const Kernels& kernels, const float* x, int size, int k, int* ids) {
-  constexpr int kSlack = 64;
-  int count = 0;
-  float bar = -FLT_MAX;  // what a later token must reach
-  const auto prune = [&] {
-    std::nth_element(ids, ids + k - 1, ids + count, ranks_before(x));
-    bar = std::nextafter(x[ids[k - 1]], INFINITY);
-    count = k;
-  };
-  for (; count < k; count++) ids[count] = count;
-  for (int id = k; (id = kernels.find(x, bar, id, size)) < size; id++) {
-    ids[count++] = id;
-    if (count == 2 * k + kSlack) prune();
-  }
-  prune();
-}
-
-void sort_top(const Kernels& kernels, const float* x, int size, int k, int* ids) {
-  find_top(kernels, x, size, k, ids);
-  std::sort(ids, ids + k, ranks_before(x));
+bool edits(const Draw& draw) {
+  return !draw.penalised.empty() || !draw.bias.empty() || draw.allowed;
 }
 
 // Applies the draw's edits to `logits` - `shift`.
 const float* edit(const float* logits, int size, float shift, const Draw& draw, float* x) {
-  if (shift == 0 && draw.penalised.empty() && draw.bias.empty() && !draw.allowed) return logits;
   // Every value is kept finite, or -inf for a ban, so that no later step meets a NaN.
   const auto bounded = [](float value) { return std::clamp(value, -FLT_MAX, FLT_MAX); };
   for (int id = 0; id < size; id++) x[id] = logits[id] - shift;
@@ -88,22 +65,20 @@ int race(const int* ids, const float* weights, int count, const Draw& draw) {
   return ids[winner];
 }
 
-int sample(const Kernels& kernels, const float* x, int size, const Draw& draw, Workspace work) {
-  const float peak = kernels.maximum(x, size);
+int sample(const Kernels& kernels, const Ranking& row, const Draw& draw, Workspace work) {
+  const float peak = row.peak();
   if (peak == -INFINITY) return -1;
-  if (draw.temperature == 0) return kernels.find(x, peak, 0, size);
+  if (draw.temperature == 0) return row.first();
 
   int count = 0;
-  const float* candidates = x;
-  if (draw.top_k > 0 && draw.top_k < size) {
-    find_top(kernels, x, size, draw.top_k, work.ids);
-    const float cut = x[work.ids[draw.top_k - 1]];
-    for (int id = 0; (id = kernels.find(x, cut, id, size)) < size; id++) {
-      work.weights[count] = x[id], work.ids[count++] = id;
-    }
+  const float* candidates = row.x;
+  if (draw.top_k > 0 && draw.top_k < row.size) {
+    row.find_top(draw.top_k, work.ids);
+    row.for_reaching(row.x[work.ids[draw.top_k - 1]],
+                     [&](int id) { work.weights[count] = row.x[id], work.ids[count++] = id; });
     candidates = work.weights;
   } else {
-    std::iota(work.ids, work.ids + (count = size), 0);
+    std::iota(work.ids, work.ids + (count = row.size), 0);
   }
   const float scale = std::clamp<double>(1 / draw.temperature, FLT_MIN, FLT_MAX);
   const double total = kernels.exponentiate(candidates, peak, scale, work.weights, count);
@@ -116,13 +91,40 @@ int sample(const Kernels& kernels, const float* x, int size, const Draw& draw, W
     int kept = 0;
     double mass = 0;
     for (int i = 0; i < count; i++) {
-      if (!ranks_before(x)(work.ids[i], winner)) continue;
+      if (!row.before()(work.ids[i], winner)) continue;
       mass += work.weights[i];
       work.weights[kept] = work.weights[i];
       work.ids[kept++] = work.ids[i];
     }
     if (kept == 0 || mass < draw.top_p * total) return winner;
     count = kept;
+  }
+}
+
+void answer(const Kernels& kernels, const float* x, int size, const Query& query, Workspace work,
+            Choice& choice) {
+  const Ranking raw(kernels, x, size, work.ranking);
+  const float peak = raw.peak();
+  choice.log_normaliser = peak + std::log(kernels.exponentiate(x, peak, 1, nullptr, size));
+  if (!std::isfinite(choice.log_normaliser)) return;  // the row holds NaN or +inf
+  if (query.top > 0) {
+    raw.sort_top(query.top, work.ids);
+    std::copy_n(work.ids, query.top, choice.top.begin());
+  }
+  if (!query.draw) return;
+  const Draw& draw = *query.draw;
+  const float shift = query.ranked > 0 ? choice.log_normaliser : 0;
+  const Ranking row =
+      edits(draw) ? Ranking(kernels, edit(x, size, shift, draw, work.edited), size, work.ranking)
+                  : raw;
+  if (query.ranked == 0) {
+    choice.token = sample(kernels, row, draw, work);
+    return;
+  }
+  row.sort_top(query.ranked, work.ids);
+  for (int* id = work.ids; id < work.ids + query.ranked && row.x[*id] != -INFINITY; id++) {
+    const float value = edits(draw) ? row.x[*id] : x[*id] - shift;
+    choice.ranked.emplace_back(*id, value, x[*id] - choice.log_normaliser);
   }
 }
 
@@ -153,32 +155,13 @@ std::vector<Choice> choose(Cpu& cpu, Rows logits, int size, const std::vector<Qu
     choices[i].ranked.reserve(queries[i].ranked);  // a task must not allocate
   }
   const size_t stride = round_up(checked_size(size), kMaxLanes);
-  float* scratch = cpu.scratch.reserve(3 * stride * cpu.pool().size());
+  const size_t floats = 3 * stride + round_up(Ranking::scratch_for(size), kMaxLanes);
+  float* scratch = cpu.scratch.reserve(floats * cpu.pool().size());
   cpu.pool().run(queries.size(), [&](int task, int thread) {
-    float* mine = scratch + 3 * stride * thread;
-    const Workspace work{mine, mine + stride, reinterpret_cast<int*>(mine + 2 * stride)};
-    const Query& query = queries[task];
-    Choice& choice = choices[task];
-    const float* x = logits[query.row];
-    const float peak = cpu.kernels.maximum(x, size);
-    choice.log_normaliser =
-        peak + std::log(cpu.kernels.exponentiate(x, peak, 1, work.weights, size));
-    if (!std::isfinite(choice.log_normaliser)) return;  // the row holds NaN or +inf
-    if (query.top > 0) {
-      sort_top(cpu.kernels, x, size, query.top, work.ids);
-      std::copy_n(work.ids, query.top, choice.top.begin());
-    }
-    if (!query.draw) return;
-    const float shift = query.ranked > 0 ? choice.log_normaliser : 0;
-    const float* edited = edit(x, size, shift, *query.draw, work.edited);
-    if (query.ranked == 0) {
-      choice.token = sample(cpu.kernels, edited, size, *query.draw, work);
-      return;
-    }
-    sort_top(cpu.kernels, edited, size, query.ranked, work.ids);
-    for (int* id = work.ids; id < work.ids + query.ranked && edited[*id] != -INFINITY; id++) {
-      choice.ranked.emplace_back(*id, edited[*id], x[*id] - choice.log_normaliser);
-    }
+    float* mine = scratch + floats * thread;
+    const Workspace work{mine, mine + stride, reinterpret_cast<int*>(mine + 2 * stride),
+                         mine + 3 * stride};
+    answer(cpu.kernels, logits[queries[task].row], size, queries[task], work, choices[task]);
   });
   return choices;
 }

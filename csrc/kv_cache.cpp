@@ -66,12 +66,23 @@ void KvCache::write(Cpu& cpu, const Step& step, int layer, Rows keys, Rows value
   cpu.pool().run(divide_up(rows, chunk) * layout.kv_heads, [&](int task, int) {
     const size_t head = task % layout.kv_heads, offset = head * layout.head_size;
     const int first = task / layout.kv_heads * chunk;
-    for (int i = first; i < std::min(rows, first + chunk); i++) {
+    const auto slot_of = [&](int i) {
       const Attender& token = step.attenders(Sees::kPast)[i];
       Word* page = keys_of(token.pages[token.position / kPageSize], layer, head);
-      layout.kernels.store({keys[token.row] + offset, values[token.row] + offset, page,
-                            page + layout.key_words, token.position % kPageSize, layout.head_size,
-                            static_cast<int>(layout.value_width)});
+      return SlotTask{keys[token.row] + offset,
+                      values[token.row] + offset,
+                      page,
+                      page + layout.key_words,
+                      token.position % kPageSize,
+                      layout.head_size,
+                      static_cast<int>(layout.value_width)};
+    };
+    const int end = std::min(rows, first + chunk);
+    for (int i = first; i < end; i++) {
+      const SlotTask slot = slot_of(i), next = slot_of(std::min(i + 1, end - 1));
+      if (i == first) layout.kernels.prefetch(slot);
+      if (next.keys != slot.keys) layout.kernels.prefetch(next);
+      layout.kernels.store(slot);
     }
   });
 }

@@ -14,6 +14,13 @@ class FixedPages {
   static size_t key_words(size_t head_size) { return key_depth(head_size) * kPageSize; }
   static size_t value_words(size_t width) { return kPageSize + kPageSize / 2 * width; }
 
+  static void prefetch_slot(const SlotTask& task) {
+    const size_t depth = key_depth(task.head_size), width = task.value_width;
+    prefetch_to_write(key_column(task, depth), depth * kLanes);
+    prefetch_to_write(task.values + task.slot, 1);
+    prefetch_to_write(task.values + kPageSize + task.slot / 2 * width, width);
+  }
+
   static void store_slot(const SlotTask& task) {
     const int size = task.head_size, slot = task.slot;
     const float key_scale = scale_for(task.key, size, kInputLength);

@@ -16,6 +16,12 @@ class FloatPages {
   static size_t key_words(size_t head_size) { return steps_for<Format>(head_size) * kPageSize; }
   static size_t value_words(size_t width) { return kPageSize / Format::kTerms * width; }
 
+  static void prefetch_slot(const SlotTask& task) {
+    const size_t depth = steps_for<Format>(task.head_size), width = task.value_width;
+    prefetch_to_write(key_column(task, depth), depth * kLanes);
+    prefetch_to_write(task.values + task.slot / Format::kTerms * width, width);
+  }
+
   static void store_slot(const SlotTask& task) {
     Word* key = key_column(task, steps_for<Format>(task.head_size));
     for (int i = 0; i < task.head_size; i++) put(key, kLanes, i, 0, task.key[i]);

@@ -99,6 +99,7 @@ struct SlotTask {
 struct PageKernels {
   size_t (*key_words)(size_t head_size);  // of one head in a page
   size_t (*value_words)(size_t value_width);
+  void (*prefetch)(const SlotTask&);  // stores alone would wait for its lines one by one
   void (*store)(const SlotTask&);
   void (*attend)(const AttentionTask&);
 };
@@ -135,7 +136,7 @@ struct Kernels {
   float (*maximum)(const float* x, int width);  // ignores NaN
   // The first index from `start` on with x >= bar, or `width`.
   int (*find)(const float* x, float bar, int start, int width);
-  // out = exp((x - shift) * scale). Returns the sum.
+  // out = exp((x - shift) * scale), unless `out` is null. Returns the sum.
   double (*exponentiate)(const float* x, float shift, float scale, float* out, int width);
 };
 

@@ -8,7 +8,7 @@ namespace umbel {
 namespace {
 
 constexpr int kBlock = kPlanes * kLanes;
-constexpr int kLookAhead = 1024;  // bytes in each plane
+constexpr int kLookAhead = 384;  // bytes in each plane
 static_assert(kPlanes % kTileVectors == 0 && kMaxBlock % kBlock == 0);
 
 using Products = float[kMaxRows][2 * kBlock];
@@ -39,6 +39,9 @@ template <class Format>
 void linear(const LinearTask& task) {
   alignas(64) Products products;
   const bool direct = task.finish == Finish::kKeep;
+  // Another core may hold these lines.
+  for (int row = 0; row < task.rows; row++)
+    prefetch_to_write(task.output + row * task.output_stride, kBlock);
   Product<Format> p{};
   p.input = static_cast<const typename Format::Input*>(task.input);
   p.input_stride = task.input_stride / sizeof *p.input;

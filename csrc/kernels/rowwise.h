@@ -51,25 +51,19 @@ float maximum(const float* x, int width) {
 }
 
 int find(const float* x, float bar, int start, int width) {
-  constexpr int kRun = 4 * kLanes;
-  for (; start + kRun <= width; start += kRun) {
-    Ints found{};
-    UMBEL_UNROLL
-    for (int i = 0; i < kRun; i += kLanes) found |= load(x + start + i) >= bar;
-    if (any(found)) break;
-  }
+  while (start + kLanes <= width && !any(load(x + start) >= bar)) start += kLanes;
   while (start < width && !(x[start] >= bar)) start++;
   return start;
 }
 
 double exponentiate(const float* x, float shift, float scale, float* out, int width) {
-  constexpr int kRun = 512;  // longer float32 sums would lose a vocabulary's tail
+  constexpr int kStretch = 512;  // longer float32 sums would lose a vocabulary's tail
   double total = 0;
-  for (int start = 0; start < width; start += kRun) {
+  for (int start = 0; start < width; start += kStretch) {
     Floats sum{};
-    for_vectors(least(kRun, width - start), [&](int i, int n) {
+    for_vectors(least(kStretch, width - start), [&](int i, int n) {
       const Floats y = exponential((load(x + start + i, n, -kInfinity) - shift) * scale);
-      store(out + start + i, y, n);
+      if (out) store(out + start + i, y, n);
       sum += y;
     });
     total += sum_lanes(sum);

@@ -41,8 +41,8 @@ constexpr ProductKernels kInteger = {quantise_row,      linear<Format>, Format::
                                      Format::row_bytes, Format::kRows,  Format::kTerms};
 
 template <class Pages>
-constexpr PageKernels kPages = {Pages::key_words, Pages::value_words, Pages::store_slot,
-                                attend<Pages>};
+constexpr PageKernels kPages = {Pages::key_words, Pages::value_words, Pages::prefetch_slot,
+                                Pages::store_slot, attend<Pages>};
 
 #ifdef UMBEL_HAS_PAIR_DOT
 using HalfPages = FixedPages;

@@ -37,6 +37,11 @@ UMBEL_INLINE void store(float* to, Floats vector, int count) {
   memcpy(to, &vector, count * sizeof(float));
 }
 
+template <class T>
+UMBEL_INLINE void prefetch_to_write(const T* first, size_t count) {
+  for (size_t i = 0; i < count; i += kLine / sizeof(T)) __builtin_prefetch(first + i, 1);
+}
+
 // Calls visit(offset, count) for each vector of a row. Only the last can be short.
 template <class Visit>
 UMBEL_INLINE void for_vectors(int width, Visit visit) {

@@ -50,15 +50,21 @@ class Beams:
 
     def advance(self, running: Sequence[Beam]) -> Steps[None]:
         """Give each of these new beams its own branch and its candidates, and drop the rest."""
+        unclaimed = dict.fromkeys(self._branches)
+        for beam in running:
+            assert beam.branch is not None
+            if beam.branch in unclaimed:
+                del unclaimed[beam.branch]  # a first child takes its parent's over
+            else:
+                beam.branch = self._tree.fork(beam.branch)
+        for loser in unclaimed:
+            self._tree.release(loser)
         waiting: dict[Branch, tuple[Beam, Choice]] = {}
         for beam in running:
             assert beam.branch is not None
-            beam.branch = self._tree.fork(beam.branch)
             self._task.window.follow(beam.branch, self._task.prompt.tokens, beam.text.tokens)
             waiting[beam.branch] = beam, (choice := self._choose(beam))
             self._tree.ask(beam.branch, [choice.query])
-        for parent in self._branches:
-            self._tree.release(parent)
         self._branches = list(waiting)
         while waiting:
             for branch, (reading,), _ in (yield):

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from copy import copy
+from typing import TypeVar
 
 from umbel.decoding.readings import alternatives
 from umbel.decoding.task import Task
 from umbel.results import Alternative, Completion, Event, FinishReason
 from umbel.text.incremental import IncrementalDecoder
 from umbel.text.stops import StopMatcher
+
+_Plain = TypeVar("_Plain")
 
 
 class Continuation:
@@ -34,15 +36,16 @@ class Continuation:
         return len(self.tokens) + (self.end_token is not None)
 
     def fork(self) -> "Continuation":
-        twin = copy(self)
-        for name in "tokens", "_logprobs", "_alternatives", "_decoder", "_stops":
-            setattr(twin, name, copy(getattr(self, name)))
+        twin = _copy(self)
+        twin.tokens, twin._logprobs = self.tokens.copy(), self._logprobs.copy()
+        twin._alternatives = self._alternatives.copy()
+        twin._decoder, twin._stops = _copy(self._decoder), _copy(self._stops)
         twin.constraint = self.constraint and self.constraint.fork()
         return twin
 
     def supposing(self, token: int) -> "Continuation":
         """A stand-in with one more token: enough to set up a draw, and not to be accepted into."""
-        twin = copy(self)
+        twin = _copy(self)
         twin.tokens = [*self.tokens, token]
         if self.constraint:
             twin.constraint = self.constraint.fork()
@@ -116,3 +119,10 @@ class Continuation:
         armed = len(self.tokens) >= self.task.options.min_tokens
         text, self._stop_string = self._stops.push(self._decoder.push(token) + mark, armed=armed)
         self.text += text
+
+
+def _copy(original: _Plain) -> _Plain:
+    """For objects with plain attributes. `copy.copy` is slow enough to show in a beam search."""
+    twin = object.__new__(type(original))
+    twin.__dict__ = original.__dict__.copy()
+    return twin

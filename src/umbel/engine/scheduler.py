@@ -83,12 +83,15 @@ def schedule(
 ) -> Plan:
     """Spend at most `rows` rows, which must be at least one for each request."""
     plan = Plan(pool, rows)
-    served = []
+    share, hungry = rows // len(requests), []
     for age, request in enumerate(requests):
-        served.append(request)
-        if not plan.spend(request, rows // len(requests), _victims(leased, requests, age)):
+        before = plan.spare_rows
+        has_pages = plan.spend(request, share, _victims(leased, requests, age))
+        if before - plan.spare_rows == share:
+            hungry.append(request)
+        if not has_pages:
             break
-    for request in served:
+    for request in hungry:
         plan.spend(request, plan.spare_rows, iter(()))
     return plan
 
