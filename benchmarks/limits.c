@@ -38,6 +38,16 @@ typedef long long Bits __attribute__((vector_size(VECTOR_BYTES)));
 #endif
 
 #if defined(__AVX512VNNI__)
+#define INT16(sum, a, b) _mm512_dpwssd_epi32(sum, a, b)
+#elif defined(__AVX512BW__)
+#define INT16(sum, a, b) _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
+#elif defined(__AVXVNNI__)
+#define INT16(sum, a, b) _mm256_dpwssd_avx_epi32(sum, a, b)
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+#define INT16(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
+#endif
+
+#if defined(__AVX512VNNI__)
 #define INT8(sum, a, b) _mm512_dpbusd_epi32(sum, a, b)
 #elif defined(__AVX512BW__)
 #define INT8(sum, a, b) \
@@ -80,6 +90,9 @@ enum {
 ARITHMETIC(float32, FLOAT32)
 #ifdef BFLOAT16
 ARITHMETIC(bfloat16, BFLOAT16)
+#endif
+#ifdef INT16
+ARITHMETIC(int16, INT16)
 #endif
 #ifdef INT8
 ARITHMETIC(int8, INT8)
@@ -148,6 +161,9 @@ int main(int count, char** arguments) {
   print_peak("float32", float32, 4);
 #ifdef BFLOAT16
   print_peak("bfloat16", bfloat16, 2);
+#endif
+#ifdef INT16
+  print_peak("int16", int16, 2);
 #endif
 #ifdef INT8
   print_peak("int8", int8, 1);

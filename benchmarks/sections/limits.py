@@ -19,7 +19,8 @@ def measure(bench: Bench) -> dict[str, float]:
 
 def peak(limits: dict[str, float], dtype: str) -> float:
     """Operations a second on weights of a dtype, which can always be widened to float32."""
-    return max(limits["float32"], limits.get("int8" if dtype == "int4" else dtype, 0))
+    ways = {"bfloat16": ("bfloat16", "int16"), "int8": ("int8",), "int4": ("int8",)}
+    return max(limits.get(way, 0) for way in ("float32", *ways.get(dtype, ())))
 
 
 def render(limits: dict[str, float], _: dict[str, Any]) -> dict[str, str]:
@@ -27,6 +28,7 @@ def render(limits: dict[str, float], _: dict[str, Any]) -> dict[str, str]:
         "bandwidth": ("Memory read", "{:.1f} GB/s"),
         "float32": ("float32 multiply-add", "{:.0f} GFLOP/s"),
         "bfloat16": ("bfloat16 dot product", "{:.0f} GFLOP/s"),
+        "int16": ("int16 dot product", "{:.0f} GOP/s"),
         "int8": ("int8 dot product", "{:.0f} GOP/s"),
     }
     billions = {name: rate / 1e9 for name, rate in limits.items()}

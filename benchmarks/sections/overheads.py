@@ -1,10 +1,11 @@
 """The time to start, the memory beside the weights, and the time spent in Python."""
 
+import compileall
 import statistics
 import time
 from typing import Any
 
-from benchmarks import probes
+from benchmarks import install, probes
 from benchmarks.driver import Bench, reported
 from benchmarks.engines import TITLES, Contender
 from benchmarks.markdown import figure, table
@@ -30,6 +31,8 @@ def measure(bench: Bench) -> dict[str, Any]:
 
 
 def _start_seconds(bench: Bench, runs: int) -> dict[str, float]:
+    # pip has done this for the peers, but not for an editable install.
+    compileall.compile_dir(install.ROOT / "src/umbel", quiet=1)
     seconds: dict[str, list[float]] = {}
     for _ in range(runs + 1):
         prompts = bench.prompts(_FIRST_TOKENS)

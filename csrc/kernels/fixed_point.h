@@ -61,9 +61,9 @@ inline void fix_row(const float* row, int width, char* prepared, size_t run_stri
 // For each run, a column has a word with the scale, and then the terms in pairs. The scale is a
 // power of two, so that only the smallest bfloat16s lose any bits.
 inline void fix_column(const uint16_t* weights, int width, Word* column) {
+  float run[kRun] = {};
   for (; width > 0; width -= kRun, weights += kRun) {
     const int count = least(width, kRun);
-    float run[kRun] = {};
     int top = 0;
     for (int i = 0; i < count; i++) {
       run[i] = from_bfloat16(weights[i]);
