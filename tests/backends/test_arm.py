@@ -47,11 +47,9 @@ def test_against_the_portable_kernels(results, isa, dtype):
         {name: values for (*key, name), values in results.items() if key == [each, dtype]}
         for each in (isa, "portable")
     )
-    # The portable kernels round the integers' inputs to 16 bits, and these to 8.
-    integer = dtype.startswith("int")
-    assert distance(ours["product"], theirs["product"]) < (1e-4 if integer else 1e-5)
-    # A last bit can tip the rounding of a key to bfloat16.
-    limit = 0.1 if integer else 2e-3 if dtype == "bfloat16" else 2e-5
+    assert distance(ours["product"], theirs["product"]) < 1e-5
+    # A last bit can tip the rounding of a key to bfloat16, or of an input to 8 bits.
+    limit = {"float32": 2e-5, "float16": 2e-5, "bfloat16": 2e-3}.get(dtype, 0.1)
     assert distance(ours["whole"], theirs["whole"]) < limit
     assert_array_equal(ours["chunked"], ours["whole"])
     assert_array_equal(ours["singly"], ours["whole"])

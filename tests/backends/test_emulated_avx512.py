@@ -23,7 +23,10 @@ def extension(tmp_path_factory):
 
 def test_the_kernel_tests_pass(extension):
     # Emulation is slow, so whole models run once for each dtype, on the newest instruction set.
-    run_kernel_tests(extension, "-k", "avx512 and (not invariance or avx512bf16 and warm_cache)")
+    lacking = "avx512bf16" if "avx512vnni" in HERE else "avx512"
+    run_kernel_tests(
+        extension, "-k", f"{lacking} and (not invariance or avx512bf16 and warm_cache)"
+    )
 
 
 @pytest.mark.parametrize("isa", ["avx2", "avx512", "avx512vnni", "avx512bf16"])

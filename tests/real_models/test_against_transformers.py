@@ -24,15 +24,24 @@ def models(request):
         yield lm, oracle.load(lm.info.folder)
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [("int8", 0.006), ("int4", 0.2)])
-def test_quantised_weights_stay_close(dtype, limit):
-    lm = umbel.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype)
+def divergence(lm):
+    """The mean KL divergence from float32."""
     ids = lm.encode(TEXT)
     expected = oracle.logprobs(oracle.load(lm.info.folder), ids)
     branches = lm.prefill([ids[: end + 1] for end in range(len(ids))])
     actual = reference.log_softmax(np.stack([branch.logits for branch in branches]))
-    assert (np.exp(expected) * (expected - actual)).sum(1).mean() < limit
+    return (np.exp(expected) * (expected - actual)).sum(1).mean()
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("int8", 0.006), ("int4", 0.2)])
+def test_quantised_weights_stay_close(dtype, limit):
+    lm = umbel.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype)
+    assert divergence(lm) < limit
     assert lm.info.weight_bytes < lm.info.parameters * {"int8": 1.1, "int4": 0.7}[dtype]
+
+
+def test_int8_spares_a_head_that_follows_a_layer_norm():
+    assert divergence(umbel.load("openai-community/gpt2", dtype="int8")) < 0.015
 
 
 @pytest.mark.parametrize("prompt", ["def fibonacci(n):", TEXT, " ".join([TEXT] * 7)], ids=len)

@@ -58,7 +58,7 @@ def as_held(isa, dtype, weights):
 
 
 def as_multiplied(isa, dtype, x):
-    """Inputs as they are rounded for fixed-point weights, which a product with the identity shows."""
+    """Inputs as they are rounded for fixed-point weights: their product with the identity."""
     if dtype != "bfloat16" or isa not in FIXED_POINT:
         return np.float64(x)
     rig = Rig(isa, {"same": np.eye(x.shape[1], dtype=np.float32)}, dtype)
