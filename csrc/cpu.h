@@ -33,8 +33,19 @@ class Cpu {
   template <class Body>
   void for_rows(int rows, int width, const Body& body) {
     const size_t count = rows, tasks = std::min(count, divide_up(count * width, 6144));
-    pool_->run(tasks, [&](size_t task, int) {
+    share_out(tasks, [&](size_t task, int, bool) {
       for (size_t row = count * task / tasks; row < count * (task + 1) / tasks; row++) body(row);
+    });
+  }
+
+  // Calls body(task, thread, whether it will probably go on to task + 1) for each task. A thread
+  // gets the same stretch each time, so it finds the rows of the last operation in its cache.
+  template <class Body>
+  void share_out(int tasks, const Body& body) {
+    if (tasks == 1) return body(0, 0, false);
+    shares.deal(tasks);
+    pool_->run(std::min(pool_->size(), tasks), [&](int, int thread) {
+      shares.work(thread, [&](int task, bool goes_on) { body(task, thread, goes_on); });
     });
   }
 

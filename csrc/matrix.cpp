@@ -132,20 +132,19 @@ void Matrix::apply(Rows x, const Call& call, Rows out) const {
   const int groups = std::max<int>(wanted, divide_up(tiles, kMaxRows / kernels_.tile_rows));
   const auto first_row = [&](size_t group) { return x.count * (tiles * group / groups) / tiles; };
   const size_t share_bytes = block_words() * sizeof(Word) / groups;
-  cpu->shares.deal(blocks_ * groups);
-  cpu->pool().run(std::min(cpu->pool().size(), blocks_ * groups), [&](int, int thread) {
-    const char* afterwards = call.next->block_at(cpu->shares.first_of(thread, call.next->blocks_));
-    cpu->shares.work(thread, [&](int task, bool goes_on) {
-      const size_t block = task / groups, group = task % groups;
-      const size_t first = first_row(group), end = first_row(group + 1);
-      const size_t at = first * out.stride + block * block_width;
-      kernels_.linear(
-          {input + first * input_stride, input_stride, run_stride, words_ + block * block_words(),
-           plane_words_, call.bias ? call.bias + block * block_width * (1 + gated) : nullptr,
-           call.plus ? call.plus + at : nullptr, out.data + at, out.stride,
-           static_cast<int>(end - first), static_cast<int>(steps_), call.finish, call.activation,
-           goes_on ? block_at(block + 1) + group * share_bytes : afterwards, groups});
-    });
+  cpu->share_out(blocks_ * groups, [&](int task, int thread, bool goes_on) {
+    const size_t block = task / groups, group = task % groups;
+    const size_t first = first_row(group), end = first_row(group + 1);
+    const size_t at = first * out.stride + block * block_width;
+    const char* upcoming =
+        goes_on ? block_at(block + 1) + group * share_bytes
+                : call.next->block_at(cpu->shares.first_of(thread, call.next->blocks_));
+    kernels_.linear({input + first * input_stride, input_stride, run_stride,
+                     words_ + block * block_words(), plane_words_,
+                     call.bias ? call.bias + block * block_width * (1 + gated) : nullptr,
+                     call.plus ? call.plus + at : nullptr, out.data + at, out.stride,
+                     static_cast<int>(end - first), static_cast<int>(steps_), call.finish,
+                     call.activation, upcoming, groups});
   });
 }
 

@@ -41,15 +41,18 @@ class FixedPages {
 
   FixedPages(const AttentionTask& task, size_t rows, float* scratch)
       : task_(task),
-        width_(task.value_width),
+        rows_(rows),
         queries_(reinterpret_cast<Term*>(scratch)),
-        shares_(queries_ + rows * width_),
+        shares_(reinterpret_cast<Term*>(scratch + rows * task.value_width)),
         query_scales_(reinterpret_cast<float*>(shares_ + rows * kPageSize)),
         share_scales_(query_scales_ + rows) {}
 
   void set_query(size_t row, const float* query) {
     query_scales_[row] = scale_for(query, task_.head_size, kInputLength);
-    round_run(query, task_.head_size, query_scales_[row], queries_ + row * width_);
+    for (int i = 0; i < task_.head_size; i += kPiece) {
+      round_run(query + i, least(task_.head_size - i, kPiece), query_scales_[row],
+                queries_ + i * rows_ + row * kPiece);
+    }
   }
 
   void score(const Visit& visit, float* scores) {
@@ -57,8 +60,8 @@ class FixedPages {
     const size_t stride = key_depth(task_.head_size) * kLanes;
     const float* scales = query_scales_ + visit.row;
     const Word* upcoming = task_.keys + visit.upcoming.page * task_.page_stride;
-    product(
-        {queries_ + visit.row * width_, width_, visit.rows},
+    product<least(kVectors, kPageVectors)>(
+        {queries_ + visit.row * kPiece, rows_ * kPiece, visit.rows},
         {keys + kLanes, stride, kLanes, visit.slots.vectors(), steps_for<Fixed>(task_.head_size)},
         {upcoming, visit.upcoming.vectors() * stride}, [=](int row, int vector, Floats sum) {
           const Floats score = sum * load(keys + vector * stride) * scales[row];
@@ -69,13 +72,14 @@ class FixedPages {
   // A hidden slot's share is the integer 0, which cancels whatever the slot holds.
   void mix(const Visit& visit, float* shares, float* mixed) {
     const Word* values = task_.values + visit.slots.page * task_.page_stride;
+    const Slots slots = visit.slots;
     for (int row = 0; row < visit.rows; row++) {
       float* scaled = shares + row * kPageSize;
       Floats sum = splat(0x1p-110f);
       UMBEL_UNROLL
       for (int v = 0; v < kPageVectors; v++) {
         const Floats share = load(scaled + v * kLanes) * load(values + v * kLanes);
-        store(scaled + v * kLanes, visit.slots.mask(v, share, 0));
+        store(scaled + v * kLanes, slots.mask(v, share, 0));
         sum += load(scaled + v * kLanes);
       }
       // The sum of the shares bounds that of their products.
@@ -86,29 +90,33 @@ class FixedPages {
     }
     const Word* upcoming = task_.values + visit.upcoming.page * task_.page_stride;
     const float* scales = share_scales_;
-    const size_t width = width_;
-    product({shares_, kPageSize, visit.rows},
-            {values + kPageSize, kLanes, width, task_.value_width / kLanes,
-             steps_for<Fixed>(visit.slots.end)},
-            {upcoming, kPageSize + steps_for<Fixed>(visit.upcoming.end) * Fixed::kWords * width},
-            [=](int row, int vector, Floats sum) {
-              float* at = mixed + row * width + vector * kLanes;
-              store(at, multiply_add(sum, splat(scales[row]), load(at)));
-            });
+    const size_t width = task_.value_width;
+    product<kVectors>(
+        {shares_, 0, visit.rows},
+        {values + kPageSize, kLanes, width, task_.value_width / kLanes,
+         steps_for<Fixed>(visit.slots.end)},
+        {upcoming, kPageSize + steps_for<Fixed>(visit.upcoming.end) * Fixed::kWords * width},
+        [=](int row, int vector, Floats sum) {
+          float* at = mixed + row * width + vector * kLanes;
+          store(at, multiply_add(sum, splat(scales[row]), load(at)));
+        });
   }
 
  private:
   using Term = int16_t __attribute__((may_alias));
   // Wide tiles, since a page is often met by the few heads of one token.
-  static constexpr int kVectors = 4, kRows = kTileRows * kTileVectors / kVectors;
+  static constexpr int kVectors = 4, kSums = kTileRows * kTileVectors;
+
+  // Rows are cut into pieces, so that a tile finds its terms at fixed offsets from one pointer.
+  static constexpr int kPiece = kPageSize, kPieceSteps = kPiece / Fixed::kTerms;
 
   static size_t key_depth(size_t head_size) {
     return 1 + steps_for<Fixed>(head_size) * Fixed::kWords;
   }
 
   struct Left {
-    const int16_t* terms;
-    size_t stride;
+    const int16_t* terms;  // [pieces][rows][kPiece]
+    size_t piece_stride;
     int rows;
   };
   struct Right {
@@ -122,7 +130,7 @@ class FixedPages {
   };
 
   // Calls use(row, vector, sums) for all of left * right, and prefetches `upcoming` meanwhile.
-  template <class Use>
+  template <int Widest, class Use>
   static UMBEL_INLINE void product(Left left, Right right, Stretch upcoming, Use use) {
     const Word *fetched = upcoming.first, *const end = fetched + upcoming.words;
     const auto fetch = [&]() __attribute__((always_inline)) {
@@ -131,23 +139,25 @@ class FixedPages {
         __builtin_prefetch(fetched + i);
       fetched += kVectors * kLanes;
     };
-    for_tiles<kVectors>(right.vectors, [&](auto wide, int vector) __attribute__((always_inline)) {
-      for_tiles<kRows>(left.rows, [&](auto tall, int row) __attribute__((always_inline)) {
+    for_tiles<Widest>(right.vectors, [&](auto wide, int vector) __attribute__((always_inline)) {
+      for_tiles<kSums / Widest>(left.rows, [&](auto tall, int row) __attribute__((always_inline)) {
         constexpr int Rows = decltype(tall)::value, Vectors = decltype(wide)::value;
         Ints sums[Rows][Vectors] = {};
-        const int16_t* terms = left.terms + row * left.stride;
+        const int16_t* terms = left.terms + row * kPiece;
         const Word* words = right.words + vector * right.vector_stride;
-        for (int step = right.steps; step > 0; step--, terms += Fixed::kTerms) {
+        for (int step = 1; step <= right.steps; step++) {
           hide(terms);
           UMBEL_UNROLL
           for (int word = 0; word < Fixed::kWords; word++, words += right.word_stride) {
-            if (fetched < end) fetch();
+            if ((Rows <= 3 || word == 0) && fetched < end) fetch();
             const auto column = [&](int v) {
-              if (v == 0) hide(words);  // there are no registers to keep them in for the next row
+              // There may be no registers to keep them in for the next row.
+              if (v == 0 && Vectors > kTileVectors) hide(words);
               return load<Words>(words + v * right.vector_stride);
             };
-            add_word(terms + 2 * word, left.stride, column, sums);
+            add_word(terms + 2 * word, kPiece, column, sums);
           }
+          terms += Fixed::kTerms + (step % kPieceSteps ? 0 : left.piece_stride - kPiece);
         }
         UMBEL_UNROLL
         for (int r = 0; r < Rows; r++) {
@@ -174,8 +184,8 @@ class FixedPages {
   }
 
   const AttentionTask& task_;
-  const size_t width_;
-  Term* queries_;                        // [rows][width]
+  const size_t rows_;
+  Term* queries_;                        // [pieces][rows][kPiece]
   Term* shares_;                         // [rows][kPageSize], times the values' scales
   float *query_scales_, *share_scales_;  // [rows]
 };

@@ -23,7 +23,7 @@ void norm(const float* x, const float* gain, const float* bias, float* out, int 
 }
 
 void rotate(const float* x, const float* turns, float* out, int head_size, int pairs) {
-  for_vectors(pairs, [&](int i, int n) {
+  for_vectors(pairs, [&](int i, int n) __attribute__((always_inline)) {
     const Floats a = load(x + i, n), b = load(x + pairs + i, n);
     const Floats cosine = load(turns + i, n), sine = load(turns + pairs + i, n);
     store(out + i, a * cosine - b * sine, n);
