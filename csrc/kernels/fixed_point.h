@@ -1,7 +1,7 @@
 // 16-bit integers that stand for floats, with a scale for each run of terms.
 //
 // A run is scaled by its Euclidean length. The product of two lengths bounds their dot product, so
-// 32 bits hold the sum, whatever they held on the way. A term keeps about 12 bits, to bfloat16's 8.
+// 32 bits hold the sum, whatever they held on the way. Terms of like size keep about 12 bits.
 #pragma once
 
 #include "kernels/halves.h"

@@ -21,6 +21,9 @@ from tests.support.trained import (
     sentencepiece_model,
     weights,
 )
+from umbel.backends.native.packing import unquantisable
+from umbel.checkpoints.checkpoint import open_checkpoint
+from umbel.options import LoadOptions
 
 CHARACTERS = sorted(set(tiny.TEXT + "\n"))
 NANOGPT = weights(
@@ -76,6 +79,13 @@ def test_nanogpt(tmp_path, bias):
     assert lm.generate("a", regex="[a-z]{4}", eos_token_id=0).text.isalpha()
     with pytest.raises(umbel.OptionError, match="lacks 'Z'"):
         lm.generate("Zoo")
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_layer_norm_spares_the_head_with_or_without_a_bias(tmp_path, bias):
+    write_nanogpt(tmp_path, bias)
+    checkpoint = open_checkpoint(str(tmp_path / "out"), LoadOptions())
+    assert unquantisable(checkpoint.architecture) == {"embedding"}
 
 
 def test_nanogpt_without_its_characters(tmp_path):

@@ -40,8 +40,10 @@ def test_quantised_weights_stay_close(dtype, limit):
     assert lm.info.weight_bytes < lm.info.parameters * {"int8": 1.1, "int4": 0.7}[dtype]
 
 
-def test_int8_spares_a_head_that_follows_a_layer_norm():
-    assert divergence(umbel.load("openai-community/gpt2", dtype="int8")) < 0.015
+@pytest.mark.parametrize(("dtype", "limit"), [("int8", 0.015), ("int4", 0.07)])
+def test_a_head_that_follows_a_layer_norm_is_spared(dtype, limit):
+    """In 8 bits, it brings the divergence to 0.055 and 0.1."""
+    assert divergence(umbel.load("openai-community/gpt2", dtype=dtype)) < limit
 
 
 @pytest.mark.parametrize("prompt", ["def fibonacci(n):", TEXT, " ".join([TEXT] * 7)], ids=len)

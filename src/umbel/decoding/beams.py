@@ -1,4 +1,4 @@
-"""What every beam search does between its decisions: fork the winners, release the losers."""
+"""What every beam search does between its decisions: grow the winners, release the losers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -1,12 +1,13 @@
 """Named weights, packed for the kernels."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from umbel.backends.native import _kernels
-from umbel.model.architecture import PositionBias
+from umbel.model.architecture import Architecture, PositionBias
 from umbel.model.precision import HELD_AS, convert
 from umbel.model.weights import Weights
 
@@ -20,11 +21,21 @@ _SENSITIVE = {
 }
 
 
+def unquantisable(model: Architecture) -> set[str]:
+    """After a LayerNorm, a few of the head's inputs dwarf the rest, and 8 bits lose those."""
+    if model.norm and model.norm.kind == "layer":
+        return {"embedding" if model.tied else "head"}
+    return set()
+
+
 class PackedWeights:
-    def __init__(self, cpu: _kernels.Cpu, weights: Weights, dtype: str) -> None:
+    def __init__(
+        self, cpu: _kernels.Cpu, weights: Weights, dtype: str, unquantised: Collection[str] = ()
+    ) -> None:
         self._cpu = cpu
         self._weights = weights
         self._dtype = dtype
+        self._unquantised = unquantised
         self._matrices: dict[tuple[str, ...], _kernels.Matrix] = {}
 
     @property
@@ -72,9 +83,7 @@ class PackedWeights:
         return self._matrices[names]
 
     def _dtype_of(self, name: str) -> str:
-        # After a LayerNorm, a few of the head's inputs dwarf the rest, and 8 bits lose those.
-        head = "head" if "head" in self._weights else "embedding"
-        if (name, self._dtype) == (head, "int8") and "final_norm.bias" in self._weights:
+        if name in self._unquantised and self._dtype in ("int8", "int4"):
             return "bfloat16"
         return _SENSITIVE.get((name, self._dtype), self._dtype)
 

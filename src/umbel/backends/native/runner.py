@@ -7,7 +7,7 @@ import numpy as np
 from umbel import host
 from umbel.backends.native import _kernels
 from umbel.backends.native.logits import NativeLogits
-from umbel.backends.native.packing import PackedWeights, cache_dtype
+from umbel.backends.native.packing import PackedWeights, cache_dtype, unquantisable
 from umbel.backends.native.recorder import Recorder
 from umbel.errors import OptionError
 from umbel.model.architecture import Architecture
@@ -46,7 +46,7 @@ class NativeRunner:
             raise OptionError(
                 f"The system refused a KV cache of {self.cache_bytes} bytes. Lower cache_memory."
             ) from None
-        packed = PackedWeights(self._cpu, weights, dtype)
+        packed = PackedWeights(self._cpu, weights, dtype, unquantisable(model))
         self._program, self._encoder = (_kernels.Program(self._cpu, cache) for _ in range(2))
         logits = forward(Recorder(self._program, packed, model.head_size), model)
         self._output = logits.buffer.number
