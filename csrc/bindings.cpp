@@ -128,7 +128,7 @@ NB_MODULE(_kernels, m) {
       .def("fill", fill, "first"_a, "rows"_a.noconvert());
   nb::class_<KvLayout>(m, "KvLayout")
       .def(nb::init<const Cpu&, int, int, int, Dtype>())
-      .def_prop_ro("page_bytes", [](const KvLayout& kv) { return kv.page_words * sizeof(Word); });
+      .def_ro("page_bytes", &KvLayout::counted_bytes);
   nb::class_<KvCache>(m, "KvCache").def(nb::init<const KvLayout&, int>());
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Cpu>, std::shared_ptr<KvCache>>())

@@ -36,7 +36,11 @@ KvLayout::KvLayout(const Cpu& cpu, int layer_count, int heads, int size, Dtype d
       value_width(round_up(head_size, kMaxLanes)),
       key_words(kernels.key_words(head_size)),
       head_words(key_words + kernels.value_words(value_width)),
-      page_words(checked_product(head_words, checked_product(layers, kv_heads))) {}
+      page_words(checked_product(head_words, checked_product(layers, kv_heads))) {
+  const PageKernels& plain = kPortable.pages[static_cast<int>(dtype)];
+  const size_t plain_words = plain.key_words(head_size) + plain.value_words(value_width);
+  counted_bytes = plain_words * layers * kv_heads * sizeof(Word);
+}
 
 KvCache::KvCache(const KvLayout& page_layout, int page_count)
     : layout(page_layout),

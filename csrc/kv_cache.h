@@ -20,6 +20,8 @@ struct KvLayout {
   int row_width;  // of one token's keys
   const PageKernels& kernels;
   size_t value_width, key_words, head_words, page_words;
+  // A page's keys and values without their scales, so that a limit holds as many on every CPU.
+  size_t counted_bytes;
 };
 
 struct AttentionSettings {

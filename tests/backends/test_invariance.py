@@ -41,6 +41,12 @@ def among_others(lm):
     return lm.generate(prompts, **OPTIONS | {"seed": [9, 8, 7, 3, 6, 5]})[3].completions
 
 
+def test_a_limit_holds_as_many_tokens_on_every_cpu(load, dtype):
+    # Two layers of two heads, whose keys have 22 terms, and whose values are padded to 32.
+    token_bytes = 2 * 2 * (22 + 32) * (4 if dtype in ("float32", "float16") else 2)
+    assert load(cache_memory=640 * token_bytes).info.cache_tokens == 640
+
+
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_threads_and_batches(load, expected, threads):
     assert load(threads=threads).generate(PROMPT, **OPTIONS).completions == expected

@@ -27,7 +27,7 @@ class ModelInfo:
     backend: str
     instruction_set: str  # of the CPU code that the back end chose
     threads: int
-    cache_bytes: int  # the limit; on a CPU, memory is taken as it is used
+    cache_bytes: int  # the limit for keys and values; on a CPU, memory is taken as it is used
     cache_tokens: int
     encoder_layers: int = 0
     adapter: str | None = None
