@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import umbel
+from benchmarks.provenance import cpu_features
 from tests.support.refusals import refusal
 from tests.support.shell import run
 from umbel import CapacityError, OptionError
@@ -117,3 +118,9 @@ def test_info_and_threads(llama_folder):
         )
     assert (lm.info.backend, lm.info.device, lm.info.threads, seen) == ("torch", "cpu", 3, [3])
     assert 0 <= lm.info.weight_bytes - 4 * lm.info.parameters < 100
+
+
+@pytest.mark.skipif("avx512f" not in cpu_features(), reason="oneDNN emulates it only on AVX-512")
+def test_emulated_bfloat16_counts_as_slow():
+    slow = devices.multiplies_slowly(torch.bfloat16, torch.device("cpu"))
+    assert slow == ("avx512_bf16" not in cpu_features())

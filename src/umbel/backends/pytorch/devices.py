@@ -42,11 +42,13 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def multiplies_slowly(dtype: torch.dtype, device: torch.device) -> bool:
-    """On a CPU with no instructions for 16 bits, PyTorch multiplies them a row at a time."""
+    """On a CPU with no instructions for 16 bits, PyTorch multiplies them slower than float32."""
     if device.type != "cpu" or dtype == torch.float32:
         return False
     if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         return True
+    if dtype == torch.bfloat16 and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return not torch.cpu._is_avx512_bf16_supported()  # oneDNN would say yes, and emulate it
     kind = "bf16" if dtype == torch.bfloat16 else "fp16"
     return not getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported")()
 
