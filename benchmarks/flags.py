@@ -34,7 +34,7 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="python -m benchmarks", description="Umbel beside other engines.")
     add = parser.add_argument
     add("--only", **_some_of(SECTIONS, "the sections to run, in place of all"))
-    add("--runs", type=_count, metavar="N", help="timed runs of each engine, in place of 1 to 3")
+    add("--runs", type=_count, metavar="N", help="timed runs of each engine, in place of 1 to 9")
     add("--threads", type=_count, metavar="N", default=default_threads(), help="for every engine")
     add(
         "--patience",

@@ -19,7 +19,7 @@ def measure(bench: Bench) -> dict[str, Any]:
     races = {}
     for name in bench.flags.workloads or ("single", "prefill"):
         log(name)
-        races[name] = Race.run(bench, WORKLOADS[name], contenders, bench.flags.runs or 1).dump()
+        races[name] = Race.run(bench, WORKLOADS[name], contenders, bench.flags.runs or 3).dump()
     return races
 
 

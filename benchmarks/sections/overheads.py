@@ -24,7 +24,7 @@ def measure(bench: Bench) -> dict[str, Any]:
     worker.time(single.shortened(), bench.prompts(single.shortened()))
     shares = [worker.call(probes.python_share, single, bench.prompts(single)) for _ in range(runs)]
     return {
-        "start": _start_seconds(bench, runs),
+        "start": _start_seconds(bench, bench.flags.runs or 9),  # a second is easily disturbed
         "memory": {name: _memory(bench, WORKLOADS[name]) for name in _MEMORY_TARGETS},
         "python": statistics.median(shares),
     }
