@@ -110,12 +110,12 @@ NB_MODULE(_kernels, m) {
       .value("float16", Dtype::kFloat16)
       .value("int8", Dtype::kInt8)
       .value("int4", Dtype::kInt4);
-  nb::enum_<Activation>(m, "Activation")
+  nb::enum_<Activation>(m, "NativeActivation")
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("relu", Activation::kRelu);
-  nb::enum_<Sees>(m, "Sees")
+  nb::enum_<Sees>(m, "NativeSees")
       .value("past", Sees::kPast)
       .value("all", Sees::kAll)
       .value("source", Sees::kSource);
@@ -127,7 +127,7 @@ NB_MODULE(_kernels, m) {
       .def_prop_ro("bytes", &Matrix::bytes)
       .def("fill", fill, "first"_a, "rows"_a.noconvert());
   nb::class_<KvLayout>(m, "KvLayout")
-      .def(nb::init<const Cpu&, int, int, int, Dtype>())
+      .def(nb::init<const Cpu&, const std::vector<std::pair<int, int>>&, Dtype>())
       .def_ro("page_bytes", &KvLayout::counted_bytes);
   nb::class_<KvCache>(m, "KvCache").def(nb::init<const KvLayout&, int>());
   nb::class_<Program>(m, "Program")

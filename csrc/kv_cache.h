@@ -13,15 +13,28 @@ namespace umbel {
 
 using Copies = std::vector<std::pair<int, int>>;
 
-struct KvLayout {
-  KvLayout(const Cpu& cpu, int layers, int kv_heads, int head_size, Dtype dtype);
-
-  int layers, kv_heads, head_size;
+// One layer's part of a page.
+struct KvLayer {
+  int kv_heads, head_size;
   int row_width;  // of one token's keys
+  size_t value_width, key_words, head_words;
+  size_t offset;  // in words, from the start of the page
+};
+
+struct KvLayout {
+  // `shapes` has each layer's KV heads, and their size.
+  KvLayout(const Cpu& cpu, const std::vector<std::pair<int, int>>& shapes, Dtype dtype);
+
+  const KvLayer& layer(int index) const {
+    require(static_cast<size_t>(index) < layers.size(), "there is no such layer");
+    return layers[index];
+  }
+
   const PageKernels& kernels;
-  size_t value_width, key_words, head_words, page_words;
+  std::vector<KvLayer> layers;
+  size_t page_words = 0;
   // A page's keys and values without their scales, so that a limit holds as many on every CPU.
-  size_t counted_bytes;
+  size_t counted_bytes = 0;
 };
 
 struct AttentionSettings {
@@ -41,7 +54,7 @@ class KvCache {
   void copy_pages(Cpu& cpu, const Copies& copies);
 
   // Writes the step's keys and values, each [rows][kv_heads * head_size].
-  void write(Cpu& cpu, const Step& step, int layer, Rows keys, Rows values);
+  void write(Cpu& cpu, const Step& step, int index, Rows keys, Rows values);
 
   void attend(Cpu& cpu, const Step& step, const AttentionSettings& settings, Rows queries,
               Rows out) const;
@@ -50,7 +63,7 @@ class KvCache {
   const int pages;
 
  private:
-  Word* keys_of(size_t page, size_t layer, size_t head) const;
+  Word* keys_of(size_t page, const KvLayer& layer, size_t head) const;
 
   Mapping memory_;
 };

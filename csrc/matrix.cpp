@@ -142,7 +142,7 @@ void Matrix::apply(Rows x, const Call& call, Rows out) const {
     kernels_.linear({input + first * input_stride, input_stride, run_stride,
                      words_ + block * block_words(), plane_words_,
                      call.bias ? call.bias + block * block_width * (1 + gated) : nullptr,
-                     call.plus ? call.plus + at : nullptr, out.data + at, out.stride,
+                     call.residual ? call.residual + at : nullptr, out.data + at, out.stride,
                      static_cast<int>(end - first), static_cast<int>(steps_), call.finish,
                      call.activation, upcoming, groups});
   });

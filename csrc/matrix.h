@@ -25,8 +25,8 @@ class Matrix {
   std::vector<float> arrange(const std::vector<float>& bias) const;
 
   struct Call {
-    const float* bias;  // arranged, or null
-    const float* plus;  // laid out as `out`
+    const float* bias;      // arranged, or null
+    const float* residual;  // laid out as `out`
     Finish finish;
     Activation activation;
     const Matrix* next;  // to prefetch

@@ -67,26 +67,26 @@ void Program::norm(int out, View x, Vector gain, std::optional<Vector> bias, flo
 }
 
 void Program::linear(int out, View x, std::shared_ptr<Matrix> weights, std::optional<Vector> bias,
-                     std::optional<int> plus, std::optional<Activation> activation) {
+                     std::optional<int> residual, std::optional<Activation> activation) {
   require(weights->cpu == cpu, "the matrix belongs to another Cpu");
   const bool selected = checked(out).selected;
   expect(x, weights->inputs, selected);
-  for (int buffer : {out, plus.value_or(out)}) {
+  for (int buffer : {out, residual.value_or(out)}) {
     expect({buffer, 0, checked(buffer).width}, weights->width(), selected);
   }
-  require(activation ? !plus : !weights->gated,
+  require(activation ? !residual : !weights->gated,
           "a gate needs an activation, and that adds nothing");
   const Vector offsets = bias ? weights->arrange(*bias) : Vector();
-  Finish finish = plus ? Finish::kAdd : Finish::kKeep;
+  Finish finish = residual ? Finish::kAdd : Finish::kKeep;
   if (activation) finish = weights->gated ? Finish::kGate : Finish::kActivate;
   const size_t next = matrices_.size() + 1;
   matrices_.push_back(weights.get());
   const auto apply = [=](const Step&, Rows y) {
-    weights->apply(
-        rows_of(x),
-        {offsets.empty() ? nullptr : offsets.data(), plus ? buffers_[*plus].rows.data : nullptr,
-         finish, activation.value_or(Activation{}), matrices_[next % matrices_.size()]},
-        y);
+    weights->apply(rows_of(x),
+                   {offsets.empty() ? nullptr : offsets.data(),
+                    residual ? buffers_[*residual].rows.data : nullptr, finish,
+                    activation.value_or(Activation{}), matrices_[next % matrices_.size()]},
+                   y);
   };
   operations_.push_back({out, apply});
 }
@@ -117,9 +117,7 @@ void Program::rotary(int out, View x, View turns, int head_size) {
 }
 
 void Program::store(View k, View v, int layer) {
-  const KvLayout& layout = cache_->layout;
-  require(layer >= 0 && layer < layout.layers, "there is no such layer");
-  for (View view : {k, v}) expect(view, layout.row_width, false);
+  for (View view : {k, v}) expect(view, cache_->layout.layer(layer).row_width, false);
   operations_.push_back({std::get<0>(k), [=](const Step& step, Rows) {
                            cache_->write(*cpu, step, layer, rows_of(k), rows_of(v));
                          }});
@@ -127,10 +125,9 @@ void Program::store(View k, View v, int layer) {
 
 void Program::attention(int out, View q, int layer, float scale, Sees sees,
                         std::optional<int> window, std::vector<Vector> bias) {
-  const KvLayout& layout = cache_->layout;
+  const KvLayer& layout = cache_->layout.layer(layer);
   const int width = checked(out).width;
   require(width % layout.row_width == 0, "query heads must be a multiple of KV heads");
-  require(layer >= 0 && layer < layout.layers, "there is no such layer");
   require(!checked(out).selected, "attention needs every row");
   expect(q, width, false);
   const int reach = bias.empty() ? 0 : checked_size(bias[0].size()) / 2;

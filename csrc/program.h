@@ -32,7 +32,7 @@ class Program {
   void embed(int out, std::shared_ptr<Matrix> table, bool by_position);
   void norm(int out, View x, Vector gain, std::optional<Vector> bias, float epsilon, bool centre);
   void linear(int out, View x, std::shared_ptr<Matrix> weights, std::optional<Vector> bias,
-              std::optional<int> plus, std::optional<Activation> activation);
+              std::optional<int> residual, std::optional<Activation> activation);
   void turns(int out, Vector frequencies, float amplitude);
   void rotary(int out, View x, View turns, int head_size);
   // `bias` has, for each head, an odd number of entries that are centred on the distance 0.

@@ -37,7 +37,7 @@ constexpr int kMaxRows = 48;  // in a LinearTask
 // What becomes of a product y = x W' + bias.
 enum class Finish {
   kKeep,
-  kAdd,       // y + plus
+  kAdd,       // y + residual
   kActivate,  // activation(y)
   kGate,      // activation(y) * the product of the next block
 };
@@ -48,9 +48,9 @@ struct LinearTask {
   size_t input_stride, run_stride;  // in bytes
   const Word* weights;              // in the first plane: [words][lanes]
   size_t plane_stride;
-  const float* bias;  // [columns], or null
-  const float* plus;  // [rows][output_stride]
-  float* output;      // [rows][output_stride]
+  const float* bias;      // [columns], or null
+  const float* residual;  // [rows][output_stride]
+  float* output;          // [rows][output_stride]
   size_t output_stride;
   int rows, steps;
   Finish finish;

@@ -24,7 +24,7 @@ void finish(const LinearTask& task, const Products& products) {
     }
   };
   if (task.finish == Finish::kAdd) {
-    return fill([&](const float* y, size_t at) { return load(y) + load(task.plus + at); });
+    return fill([&](const float* y, size_t at) { return load(y) + load(task.residual + at); });
   }
   with_activation(task.activation, [&](auto activation) {
     if (task.finish == Finish::kGate) {

@@ -19,7 +19,7 @@ class Layer {
   Layer(const char* isa, Dtype dtype, int threads)
       : dtype_(dtype),
         cpu_(std::make_shared<Cpu>(isa, threads)),
-        program_(cpu_, std::make_shared<KvCache>(KvLayout(*cpu_, 1, 1, kHead, cache_dtype()), 6)) {
+        program_(cpu_, std::make_shared<KvCache>(KvLayout(*cpu_, {{1, kHead}}, cache_dtype()), 6)) {
     // Whole numbers, with 127 in every group: 8 bits hold them as well as 16.
     std::vector<float> inputs(kTokens * kWidth);
     for (size_t i = 0; i < inputs.size(); i++) {
@@ -82,7 +82,7 @@ class Layer {
   float weight() { return (random_() % 2001) * 2e-4f - 0.2f; }
   Dtype cache_dtype() const { return dtype_ == Dtype::kBfloat16 ? dtype_ : Dtype::kFloat32; }
 
-  View linear(View x, int width, std::optional<int> plus = {},
+  View linear(View x, int width, std::optional<int> residual = {},
               std::optional<Activation> gate = {}) {
     const int outputs = width * (gate ? 2 : 1), inputs = std::get<2>(x);
     const auto matrix = std::make_shared<Matrix>(cpu_, outputs, inputs, dtype_, gate.has_value());
@@ -96,7 +96,7 @@ class Layer {
     matrix->fill(0, outputs,
                  source_bytes(dtype_) == 2 ? static_cast<void*>(&halves[0]) : &floats[0]);
     const View out = fresh(width);
-    program_.linear(id(out), x, matrix, Vector(outputs, 0.25f), plus, gate);
+    program_.linear(id(out), x, matrix, Vector(outputs, 0.25f), residual, gate);
     return out;
   }
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 from scipy.special import softmax
 
 from tests.support.rig import FIXED_POINT, PAGE, Rig, rounded
-from umbel.model.architecture import Attention
+from umbel.model.declarations import AttentionSpec
 
 TOKENS = 150
 POISON = TOKENS  # a token whose keys and values are NaN
@@ -20,11 +20,11 @@ class Layer:
             for count in (heads, kv_heads, kv_heads)
         )
         self.k[POISON] = self.v[POISON] = np.nan
-        self.attention = Attention(2 / np.sqrt(size), window=window)
         self.rig = Rig(isa, {}, dtype, threads, kv=(kv_heads, size), pages=40)
         q, k, v = (self.rig.feed(getattr(self, name).reshape(TOKENS + 1, -1)) for name in "qkv")
-        self.rig.ops.store(k, v, 1)
-        self.out = self.rig.ops.attention(q, 1, self.attention)
+        self.attention = AttentionSpec(self.rig.cache, 2 / np.sqrt(size), window=window)
+        self.rig.ops.store(k, v, self.rig.cache)
+        self.out = self.rig.ops.attention(q, self.attention)
         self.run([([POISON] * PAGE, 0, [0])])
         self.run([], copies=[(0, page) for page in range(40)])  # every slot starts stale
 

@@ -19,12 +19,12 @@ STRIDE = k.Program.stride_for(4)
 
 def program():
     """Ten token ids, forty positions, two pages. Buffer 1 is the output."""
-    result = k.Program(CPU, k.KvCache(k.KvLayout(CPU, 1, 1, 4, F32), 2))
+    result = k.Program(CPU, k.KvCache(k.KvLayout(CPU, [(1, 4)], F32), 2))
     x, y = result.buffer(4, False), result.buffer(4, False)
     result.embed(y, k.Matrix(CPU, 40, 4, F32), True)
     result.embed(x, k.Matrix(CPU, 10, 4, F32), False)
     result.store((x, 0, 4), (x, 0, 4), 0)
-    result.attention(y, (x, 0, 4), 0, 1.0, k.Sees.past, None, [])
+    result.attention(y, (x, 0, 4), 0, 1.0, k.NativeSees.past, None, [])
     return result
 
 
@@ -99,8 +99,10 @@ def test_an_output_is_never_silently_copied(result):
         lambda: k.Matrix(CPU, 2, 2, F32).fill(-1, np.zeros((1, 2), np.float32)),
         lambda: k.Matrix(CPU, 2, 2, F32).fill(0, np.zeros((2, 3), np.float32)),
         lambda: k.Matrix(CPU, 2, 2, F32).fill(0, np.zeros((2, 2), np.uint16)),
-        lambda: k.KvLayout(CPU, 2**24, 2**24, 2**24, F32),
-        lambda: k.KvCache(k.KvLayout(CPU, 1, 1, 1, F32), 0),
+        lambda: k.KvLayout(CPU, [(2**24, 2**24)], F32),
+        lambda: k.KvCache(k.KvLayout(CPU, [(1, 1)], F32), 0),
+        lambda: k.KvLayout(CPU, [], F32),
+        lambda: k.KvLayout(CPU, [(1, 4), (0, 4)], F32),
         lambda: k.Program(CPU, None),
         lambda: program().embed(0, None, False),
         lambda: program().embed(0, k.Matrix(k.Cpu("portable", 1), 1, 4, F32), False),
@@ -111,12 +113,12 @@ def test_an_output_is_never_silently_copied(result):
         lambda: program().linear(0, (1, 0, 4), k.Matrix(CPU, 4, 4, F32), None, 2, None),
         lambda: program().linear(0, (1, 0, 4), k.Matrix(CPU, 8, 4, F32, True), None, None, None),
         lambda: k.Matrix(CPU, 3, 4, F32, True),
-        lambda: k.KvLayout(CPU, 1, 1, 1, k.Dtype.int8),
+        lambda: k.KvLayout(CPU, [(1, 1)], k.Dtype.int8),
         lambda: program().rotary(0, (1, 0, 4), (1, 0, 2), 0),
-        lambda: program().attention(0, (1, 0, 4), 1, 1.0, k.Sees.past, None, []),
-        lambda: program().attention(0, (1, 0, 4), 0, 1.0, k.Sees.past, None, [[0.0, 0.0]]),
+        lambda: program().attention(0, (1, 0, 4), 1, 1.0, k.NativeSees.past, None, []),
+        lambda: program().attention(0, (1, 0, 4), 0, 1.0, k.NativeSees.past, None, [[0.0, 0.0]]),
         lambda: program().store((1, 0, 4), (1, 0, 4), 1),
-        lambda: program().attention(0, (1, 0, 4), 0, 1.0, k.Sees.past, 0, []),
+        lambda: program().attention(0, (1, 0, 4), 0, 1.0, k.NativeSees.past, 0, []),
         lambda: program().select_rows(0, (1, 0, 4)),
     ],
 )
@@ -164,7 +166,7 @@ operations = st.one_of(
         views,
         small,
         st.floats(width=32),
-        st.sampled_from(k.Sees),
+        st.sampled_from(k.NativeSees),
         small,
         st.lists(st.lists(st.just(1.0), max_size=3), max_size=2),
     ),

@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from tests.support.rig import FIXED_POINT, Rig, as_held, as_multiplied, rounded
 from umbel.backends.native import _kernels
-from umbel.model.architecture import Attention
+from umbel.model.declarations import AttentionSpec
 
 RUN = 256
 pytestmark = pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def run_lengths(x):
 
 def multiplied(isa, x, weights):
     rig = Rig(isa, {"w": np.float32(weights)}, "bfloat16")
-    return rig.rows(rig.ops.linear(rig.feed(x), "w"), range(len(x)))
+    return rig.rows(rig.ops.linear(rig.feed(x), rig.linear("w")), range(len(x)))
 
 
 def spread(rng, width):
@@ -91,8 +91,8 @@ def test_the_cache_is_closer_than_one_of_bfloat16s(isa, rng, offset):
         return softmax(scores, -1) @ values
 
     rig = Rig(isa, {}, "bfloat16", kv=(1, 64))
-    rig.ops.store(rig.feed(k), rig.feed(v), 0)
-    out = rig.ops.attention(rig.feed(q), 0, Attention(1 / 8))
+    rig.ops.store(rig.feed(k), rig.feed(v), rig.cache)
+    out = rig.ops.attention(rig.feed(q), AttentionSpec(rig.cache, 1 / 8))
     ours, exact = rig.run(out, [(list(range(100)), 0, [0, 1, 2, 3])]), attend(k, v)
     theirs = attend(rounded(k, "bfloat16"), rounded(v, "bfloat16"))
     assert np.linalg.norm(ours - exact) < np.linalg.norm(theirs - exact) / 8

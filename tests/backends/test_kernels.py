@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import erf, expit
 
 from tests.support.rig import Rig, as_held, as_multiplied, rounded
-from umbel.model.architecture import Norm, Rotary
+from umbel.model.declarations import Norm, NormSpec, Rotary
 
 WIDTHS = [1, 3, 16, 17, 100, 577]
 
@@ -24,7 +24,7 @@ def test_linear_is_right_and_the_same_for_any_rows(isa, float_dtype, rng, inputs
     weights = rounded(rng.normal(size=(outputs, inputs)), float_dtype)
     offsets = np.float32(rng.normal(size=outputs)) * bias
     rig = Rig(isa, {"w": weights} | ({"w.bias": offsets} if bias else {}), float_dtype)
-    y = rig.ops.linear(rig.feed(x), "w")
+    y = rig.ops.linear(rig.feed(x), rig.linear("w"))
     whole = rig.rows(y, range(29))
     expected = product(isa, float_dtype, x, weights) + offsets
     assert_allclose(whole, expected, rtol=0, atol=2e-7 * inputs + 5e-7)
@@ -34,12 +34,12 @@ def test_linear_is_right_and_the_same_for_any_rows(isa, float_dtype, rng, inputs
 
 
 def test_stacked_linears_keep_their_own_columns_and_biases(isa, float_dtype, rng):
-    shapes = {"x": (5, 7), "a": (3, 7), "b": (70, 7), "b.bias": (70,)}
+    shapes = {"x": (5, 7), "a": (3, 7), "a.bias": (3,), "b": (70, 7), "b.bias": (70,)}
     arrays = {name: rounded(rng.normal(size=shape), float_dtype) for name, shape in shapes.items()}
     rig = Rig(isa, arrays, float_dtype)
-    a, b = rig.ops.linears(rig.feed(arrays["x"]), "a", "b")
+    a, b = rig.ops.linears(rig.feed(arrays["x"]), rig.linear("a", "b"))
     twice_a, twice_b = rig.ops.add(a, a), rig.ops.add(b, b)
-    expected = product(isa, float_dtype, arrays["x"], arrays["a"])
+    expected = product(isa, float_dtype, arrays["x"], arrays["a"]) + arrays["a.bias"]
     assert_allclose(rig.rows(twice_a, range(5)) / 2, expected, atol=1e-5)
     expected = product(isa, float_dtype, arrays["x"], arrays["b"]) + arrays["b.bias"]
     assert_allclose(rig.rows(twice_b, range(5)) / 2, expected, atol=1e-5)
@@ -47,11 +47,13 @@ def test_stacked_linears_keep_their_own_columns_and_biases(isa, float_dtype, rng
 
 @pytest.mark.parametrize("rows", [1, 50])
 def test_a_linear_adds_to_the_residual(isa, float_dtype, rng, rows):
-    shapes = {"x": (rows, 7), "plus": (rows, 70), "w": (70, 7)}
+    shapes = {"x": (rows, 7), "residual": (rows, 70), "w": (70, 7)}
     arrays = {name: rounded(rng.normal(size=shape), float_dtype) for name, shape in shapes.items()}
     rig = Rig(isa, arrays, float_dtype)
-    y = rig.ops.linear(rig.feed(arrays["x"]), "w", plus=rig.feed(arrays["plus"]))
-    expected = product(isa, float_dtype, arrays["x"], arrays["w"]) + arrays["plus"]
+    y = rig.ops.linear(
+        rig.feed(arrays["x"]), rig.linear("w"), residual=rig.feed(arrays["residual"])
+    )
+    expected = product(isa, float_dtype, arrays["x"], arrays["w"]) + arrays["residual"]
     assert_allclose(rig.rows(y, range(rows)), expected, atol=1e-5)
 
 
@@ -62,7 +64,10 @@ def test_every_float16_is_widened_exactly(isa):
         {"one": np.ones((1, 1), np.float32), "w": values[:, None], "row": values[None]},
         "float16",
     )
-    product, row = rig.ops.linear(rig.ops.embed_tokens("one"), "w"), rig.ops.embed_tokens("row")
+    product, row = (
+        rig.ops.linear(rig.ops.embed_tokens(rig.table("one")), rig.linear("w")),
+        rig.ops.embed_tokens(rig.table("row")),
+    )
     assert_array_equal(rig.rows(product, [0])[0], values)
     assert_array_equal(rig.rows(row, [0])[0], values)
 
@@ -71,7 +76,7 @@ def test_a_nan_stays_in_its_row(isa, float_dtype, rng):
     x = rounded(rng.normal(size=(3, 5)), float_dtype)
     x[1] = np.nan
     rig = Rig(isa, {"x": x, "w": np.ones((9, 5), np.float32)}, float_dtype)
-    y = rig.rows(rig.ops.linear(rig.ops.embed_tokens("x"), "w"), range(3))
+    y = rig.rows(rig.ops.linear(rig.ops.embed_tokens(rig.table("x")), rig.linear("w")), range(3))
     assert np.isnan(y).any(axis=1).tolist() == [False, True, False]
 
 
@@ -79,7 +84,9 @@ def test_a_nan_stays_in_its_row(isa, float_dtype, rng):
 def test_embeddings_sums_and_selection(isa, float_dtype, rng, width):
     tokens, positions = (rounded(rng.normal(size=(n, width)), float_dtype) for n in (131, 70))
     rig = Rig(isa, {"tokens": tokens, "positions": positions}, float_dtype)
-    total = rig.ops.add(rig.ops.embed_tokens("tokens"), rig.ops.embed_positions("positions"))
+    total = rig.ops.add(
+        rig.ops.embed_tokens(rig.table("tokens")), rig.ops.embed_positions(rig.table("positions"))
+    )
     spans = [([130, 0, 64], 67, [0, 1, 2]), ([17], 0, [3])]
     picked = rig.run(rig.ops.select_rows(total), spans, selected=[3, 0, 2])
     tokens, positions = (np.float32(as_held(isa, float_dtype, x)) for x in (tokens, positions))
@@ -93,7 +100,10 @@ def test_norm(isa, rng, width, kind):
     x[0] = 0
     gain, bias = np.float32(rng.normal(size=(2, width)))
     rig = Rig(isa, {"x": x, "n": gain} | ({"n.bias": bias} if kind == "layer" else {}))
-    y = rig.rows(rig.ops.norm(rig.ops.embed_tokens("x"), "n", Norm(kind, 1e-2)), range(40))
+    norm = Norm(
+        NormSpec(kind, 1e-2), rig.table("n"), rig.table("n.bias") if kind == "layer" else None
+    )
+    y = rig.rows(rig.ops.norm(rig.feed(x), norm), range(40))
     centred = np.float64(x) - (kind == "layer") * np.float64(x).mean(1, keepdims=True)
     expected = centred / np.sqrt((centred**2).mean(1, keepdims=True) + 1e-2) * gain
     assert_allclose(y, expected + (kind == "layer") * bias, atol=1e-5)
@@ -103,8 +113,10 @@ def test_norm(isa, rng, width, kind):
 def test_rotary(isa, rng, head_size, pairs):
     x = np.float32(rng.normal(size=(9, 3, head_size)))
     frequencies = np.float32(0.7 ** np.arange(pairs))
-    rig = Rig(isa, {"x": x.reshape(9, -1)}, kv=(1, head_size))
-    turned = rig.ops.rotary(rig.ops.embed_tokens("x"), Rotary(tuple(frequencies.tolist())))
+    rig = Rig(isa, {"x": x.reshape(9, -1)})
+    turned = rig.ops.rotary(
+        rig.ops.embed_tokens(rig.table("x")), Rotary(tuple(frequencies.tolist())), head_size
+    )
     angles = np.float64(np.float32(np.arange(8000, 8009))[:, None, None] * frequencies)
     z = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * np.exp(1j * angles)
     expected = np.concatenate([z.real, z.imag, x[..., 2 * pairs :]], -1).reshape(9, -1)
@@ -127,9 +139,12 @@ def test_activations(isa, rng, kind, width):
     x[7] = np.nan
     factor = np.float32(rng.uniform(-1, 1, width))
     same = np.eye(width, dtype=np.float32)
-    rig = Rig(isa, {"x": x, "same": same, "up": 0 * same, "up.bias": factor})
-    inputs = rig.ops.embed_tokens("x")
-    plain, gated = rig.ops.expand(inputs, kind, "same"), rig.ops.expand(inputs, kind, "up", "same")
+    rig = Rig(
+        isa, {"x": x, "same": same, "same.bias": 0 * factor, "up": 0 * same, "up.bias": factor}
+    )
+    inputs = rig.ops.embed_tokens(rig.table("x"))
+    plain = rig.ops.activate(inputs, rig.linear("same"), kind)
+    gated = rig.ops.activate(inputs, rig.linear("same", "up"), kind)
     expected = ACTIVATIONS[kind](np.float64(x))
     assert_allclose(rig.rows(plain, range(20)), expected, rtol=1e-6, atol=1e-6)
     assert_allclose(rig.rows(gated, range(20)), expected * factor, rtol=1e-6, atol=1e-6)

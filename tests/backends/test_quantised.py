@@ -44,8 +44,8 @@ def test_products_are_right_and_the_same_for_any_rows(isa, dtype, rng, inputs, o
         np.float32(rng.normal(size=(outputs, inputs))),
         np.float32(rng.normal(size=outputs)),
     )
-    rig = Rig(isa, {"positions": x, "w": weights, "w.bias": bias}, dtype)  # they stay in float32
-    y = rig.ops.linear(rig.ops.embed_tokens("positions"), "w")
+    rig = Rig(isa, {"x": x, "w": weights, "w.bias": bias}, dtype)
+    y = rig.ops.linear(rig.ops.embed_tokens(rig.table("x", least="float32")), rig.linear("w"))
     whole = rig.rows(y, range(60))
     left, right = as_inputs(isa, x), as_held(isa, dtype, weights).T
     assert (abs(whole - (left @ right + bias)) <= 5e-7 * (abs(left) @ abs(right) + abs(bias))).all()
@@ -58,14 +58,14 @@ def test_the_largest_products_do_not_saturate(isa, dtype, rng):
     x[0], x[1] = 1, -1  # halves of the limit, which both round away from zero
     weights = np.float32([[1], [-1]]).repeat(64, axis=1)
     rig = Rig(isa, {"w": weights}, dtype)
-    y = rig.rows(rig.ops.linear(rig.feed(x), "w"), range(40))
+    y = rig.rows(rig.ops.linear(rig.feed(x), rig.linear("w")), range(40))
     assert abs(y - as_inputs(isa, x) @ as_held(isa, dtype, weights).T).max() < 1e-4
 
 
 def test_a_gate(isa, dtype, rng):
     x, gate, up = (np.float32(rng.normal(size=(rows, 40))) for rows in (9, 75, 75))
-    rig = Rig(isa, {"positions": x, "gate": gate, "up": up}, dtype)
-    y = rig.ops.expand(rig.ops.embed_tokens("positions"), "silu", "up", "gate")
+    rig = Rig(isa, {"x": x, "gate": gate, "up": up}, dtype)
+    y = rig.ops.activate(rig.feed(x), rig.linear("gate", "up"), "silu")
     gates, ups = (as_inputs(isa, x) @ as_held(isa, dtype, w).T for w in (gate, up))
     assert abs(rig.rows(y, range(9)) - gates * expit(gates) * ups).max() < 1e-4
 
@@ -74,8 +74,11 @@ def test_a_gate(isa, dtype, rng):
 def test_what_is_not_finite_is_not_hidden(isa, dtype, bad):
     x, weights = np.ones((3, 70), np.float32), np.ones((4, 70), np.float32)
     x[1, 40] = weights[2, 5] = bad
-    rig = Rig(isa, {"positions": x, "w": weights}, dtype)
-    y = rig.rows(rig.ops.linear(rig.ops.embed_tokens("positions"), "w"), range(3))
+    rig = Rig(isa, {"x": x, "w": weights}, dtype)
+    y = rig.rows(
+        rig.ops.linear(rig.ops.embed_tokens(rig.table("x", least="float32")), rig.linear("w")),
+        range(3),
+    )
     assert_array_equal(np.isnan(y), np.logical_or.outer([0, 1, 0], [0, 0, 1, 0]))
 
 

@@ -21,7 +21,6 @@ from tests.support.trained import (
     sentencepiece_model,
     weights,
 )
-from umbel.backends.native.packing import unquantisable
 from umbel.checkpoints.checkpoint import open_checkpoint
 from umbel.options import LoadOptions
 
@@ -85,7 +84,7 @@ def test_nanogpt(tmp_path, bias):
 def test_a_layer_norm_spares_the_head_with_or_without_a_bias(tmp_path, bias):
     write_nanogpt(tmp_path, bias)
     checkpoint = open_checkpoint(str(tmp_path / "out"), LoadOptions())
-    assert unquantisable(checkpoint.architecture) == {"embedding"}
+    assert checkpoint.architecture.embedding.least == "bfloat16"
 
 
 def test_nanogpt_without_its_characters(tmp_path):

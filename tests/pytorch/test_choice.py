@@ -89,7 +89,7 @@ def test_out_of_memory_names_cache_memory_and_the_model_lives_on(llama_folder, m
     lm = umbel.load(llama_folder, backend="torch")
     expected = lm.generate("Once", max_tokens=4).text
     with monkeypatch.context() as patch:
-        patch.setattr(network, "forward", overflow)
+        patch.setattr(network.Architecture, "forward", overflow)
         with pytest.raises(CapacityError, match="cache_memory"):
             lm.generate("Once")
     assert lm.generate("Once", max_tokens=4).text == expected

@@ -20,8 +20,8 @@ from tests.support.agreement import assert_agree
 from tests.support.hub_models import IDS, save
 from umbel.backends.pytorch import launch, layout
 from umbel.backends.pytorch.network import Network
-from umbel.backends.pytorch.sharding import shard
 from umbel.checkpoints.checkpoint import open_checkpoint
+from umbel.model.sharding import shard
 from umbel.options import LoadOptions
 from umbel.protocols import Batch, Source, Span
 
@@ -38,7 +38,10 @@ def followers(lm):
 def test_shards_add_up_to_the_model(tmp_path, name, ranks):
     save(CONFIGS[name], tmp_path)
     checkpoint = open_checkpoint(str(tmp_path), LoadOptions())
-    model, ranks = checkpoint.architecture, min(ranks, checkpoint.architecture.heads)
+    model, ranks = (
+        checkpoint.architecture,
+        min(ranks, checkpoint.architecture.decoder.layers[0].mixer.heads),
+    )
     source = Source(tuple(IDS[:9]), (2,)) if model.encoder else None
     batch = Batch(
         (Span(tuple(IDS[:20]), 0, (0, 1), source),), (), (5, 19), (source,) * bool(source)
@@ -59,7 +62,7 @@ def test_shards_add_up_to_the_model(tmp_path, name, ranks):
 
     def run_rank(rank):
         own = shard(model, checkpoint.weights, rank, ranks)
-        return logits(*own, has_head=rank == 0, total=partial(total, rank))
+        return logits(*own, all_reduce=partial(total, rank))
 
     with ThreadPoolExecutor(ranks) as pool:
         ours, *_ = pool.map(run_rank, range(ranks))
@@ -73,7 +76,7 @@ def test_a_rank_reads_only_its_shard(tmp_path, monkeypatch):
         os, "preadv", lambda *a, read=os.preadv: counts.append(read(*a)) or counts[-1]
     )
     model, weights = shard(checkpoint.architecture, checkpoint.weights, 1, 2)
-    Network(model, weights, "float32", torch.device("cpu"), has_head=False)
+    Network(model, weights, "float32", torch.device("cpu"))
     attention, feed_forward, norms = 2 * (3 + 1) * 6 * 36, 3 * 26 * 36, 2 * 36
     assert sum(counts) == 4 * (3 * (attention + feed_forward + norms) + 351 * 36 + 36)
 

@@ -5,6 +5,7 @@ import numpy as np
 from umbel.backends.native import _kernels
 from umbel.backends.native.packing import PackedWeights, cache_dtype
 from umbel.backends.native.recorder import Recorder
+from umbel.model.declarations import KVSpec, Linear, Parameter
 from umbel.model.precision import convert
 from umbel.model.weights import Tensor
 
@@ -18,18 +19,27 @@ def rounded(values, dtype):
 
 
 class Rig:
-    """`ops.embed_tokens(name)` feeds the rows of the named array in, by token id."""
+    """`ops` takes the declarations that `table` and `linear` make of the named arrays."""
 
     def __init__(self, isa, arrays, dtype="float32", threads=2, kv=(1, 1), pages=64):
         cpu = _kernels.Cpu(isa, threads)
-        layout = _kernels.KvLayout(cpu, 2, *kv, cache_dtype(dtype))
+        # The first layer has another shape, so the second's place in a page is put to the test.
+        self.cache, other = KVSpec(1, *kv), KVSpec(0, 3, 5)
+        layout = _kernels.KvLayout(cpu, [other[1:], kv], cache_dtype(dtype))
         self.program = _kernels.Program(cpu, _kernels.KvCache(layout, pages))
         weights = {
             name: Tensor(a.shape, "float32", lambda start, stop, a=a: a[start:stop])
             for name, a in arrays.items()
         }
-        self.ops = Recorder(self.program, PackedWeights(cpu, weights, dtype), head_size=kv[1])
-        self._cpu = cpu
+        self.ops = Recorder(self.program, PackedWeights(cpu, weights, dtype), [other, self.cache])
+        self._cpu, self._arrays = cpu, arrays
+
+    def table(self, name, least="int4"):
+        return Parameter(name, self._arrays[name].shape, least=least)
+
+    def linear(self, *names):
+        biases = [self.table(f"{name}.bias") for name in names if f"{name}.bias" in self._arrays]
+        return Linear([self.table(name) for name in names], biases)
 
     def feed(self, rows):
         """A value with these rows, by token id, in float32 whatever the dtype."""
@@ -54,7 +64,7 @@ def as_held(isa, dtype, weights):
     if dtype.startswith("float") or (dtype == "bfloat16" and isa not in FIXED_POINT):
         return np.float64(rounded(weights, dtype))
     rig = Rig(isa, {"w": np.float32(weights)}, dtype)
-    return np.float64(rig.rows(rig.ops.embed_tokens("w"), range(len(weights))))
+    return np.float64(rig.rows(rig.ops.embed_tokens(rig.table("w")), range(len(weights))))
 
 
 def as_multiplied(isa, dtype, x):
@@ -62,4 +72,4 @@ def as_multiplied(isa, dtype, x):
     if dtype != "bfloat16" or isa not in FIXED_POINT:
         return np.float64(x)
     rig = Rig(isa, {"same": np.eye(x.shape[1], dtype=np.float32)}, dtype)
-    return np.float64(rig.rows(rig.ops.linear(rig.feed(x), "same"), range(len(x))))
+    return np.float64(rig.rows(rig.ops.linear(rig.feed(x), rig.linear("same")), range(len(x))))

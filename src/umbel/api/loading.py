@@ -83,6 +83,7 @@ def describe(
     source: str, checkpoint: Checkpoint, settings: LoadOptions, started: Started
 ) -> ModelInfo:
     model, limits = checkpoint.architecture, started.runner.limits
+    layers = model.decoder.layers  # none are known of a module that runs its own forward pass
     return ModelInfo(
         source=source,
         folder=str(checkpoint.folder),
@@ -91,12 +92,12 @@ def describe(
         dtype=started.dtype,
         checkpoint_dtype=checkpoint.dtype,
         weight_bytes=started.weight_bytes,
-        layers=len(model.layers),
-        width=model.width,
-        feed_forward_width=model.feed_forward_width,
-        heads=model.heads,
-        kv_heads=model.kv_heads,
-        head_size=model.head_size,
+        layers=len(layers),
+        width=model.decoder.hidden_size,
+        feed_forward_width=layers[0].mlp.intermediate_size if layers else 0,
+        heads=layers[0].mixer.heads if layers else 0,
+        kv_heads=layers[0].mixer.kv_heads if layers else 0,
+        head_size=layers[0].mixer.head_size if layers else 0,
         context_length=model.context_length,
         vocab_size=model.vocab_size,
         tokenizer=checkpoint.tokenizer.description,
@@ -108,7 +109,7 @@ def describe(
         threads=started.threads,
         cache_bytes=started.cache_bytes,
         cache_tokens=limits.page_count * limits.page_size if started.cache_bytes else 0,
-        encoder_layers=len(model.encoder),
+        encoder_layers=max(len(model.encoder.layers), 1) if model.encoder else 0,
         adapter=str(checkpoint.adapter) if checkpoint.adapter else None,
         device=started.device,
         tensor_parallel=settings.tensor_parallel,

@@ -15,10 +15,10 @@ from umbel.backends.pytorch.network import Network
 from umbel.backends.pytorch.parallel import ParallelRunner, Team, follow
 from umbel.backends.pytorch.ranks import Ranks
 from umbel.backends.pytorch.runner import TorchRunner
-from umbel.backends.pytorch.sharding import check_divisible, shard
 from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from umbel.errors import OptionError, UmbelWarning
 from umbel.host import default_threads
+from umbel.model.sharding import check_divisible, shard
 from umbel.options import LoadOptions
 
 
@@ -96,8 +96,7 @@ def _shard(
         settings.dtype,
         device,
         compile=settings.compile,
-        has_head=ranks.rank == 0,
-        total=ranks.total(),
+        all_reduce=ranks.all_reducer(),
     )
 
 

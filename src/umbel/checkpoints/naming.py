@@ -12,6 +12,8 @@ from umbel.checkpoints.families.base import Family, Stored
 from umbel.checkpoints.files import some
 from umbel.errors import CheckpointError
 from umbel.model.architecture import Architecture
+from umbel.model.attention import Attention
+from umbel.model.declarations import Parameter
 from umbel.model.precision import HELD_AS
 from umbel.model.weights import Tensor, Weights
 
@@ -60,12 +62,15 @@ def match_weights(
     if architecture.tied and not _merge_tied(config, found):
         architecture = replace(architecture, tied=False)
 
-    shapes = architecture.tensor_shapes()
+    shapes = {name: parameter.shape for name, parameter in architecture.parameters.items()}
+    head_sizes = {
+        w.name: a.head_size for a in architecture.find(Attention) for w in a.find(Parameter)
+    }
     stacks: defaultdict[Stored, list[str]] = defaultdict(list)
     for name in shapes:
         stacks[config.place_of(name)].append(name)
-    expected = dict.fromkeys(place.name for place in stacks)
-    if missing := [name for name in expected if name not in found]:
+    expected = {place.name for place in stacks}
+    if missing := sorted(expected - found.keys()):
         raise mismatch(f"they lack {some(missing)}")
     if extra := [name for name in found if name not in expected]:
         raise mismatch(f"it has no place for {some(extra)}")
@@ -75,7 +80,7 @@ def match_weights(
         shape = (sum(sizes), *shapes[names[0]][1:])[:: -1 if place.transposed else 1]
         if found[place.name].shape != shape:
             raise mismatch(f"{place.name} has the shape {found[place.name].shape}, not {shape}")
-        parts = _unstack(found[place.name], place, sizes, architecture.head_size)
+        parts = _unstack(found[place.name], place, sizes, head_sizes.get(names[0], 0))
         weights |= zip(names, parts, strict=True)
     return architecture, weights
 

@@ -34,5 +34,5 @@ def recognise(folder: Path, weights: Path, contents: Contents) -> SavedModel:
         bare_tensors(config, contents.tensors, weights),
         partial(read_tokenizer, folder),
         token_ids=read_fields(folder / GENERATION_CONFIG, TokenIds),
-        conventions=Conventions(any_length=bool(config.architecture().encoder)),
+        conventions=Conventions(any_length=config.any_length),
     )

@@ -1,116 +1,150 @@
-"""A transformer, described as plain data."""
+"""A model as stacks of layers, and its forward pass, for every family and every back end."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
+from umbel.model.attention import Attention
+from umbel.model.declarations import Block, KVSpec, Linear, Norm, NormSpec, Parameter, Precision
+from umbel.model.mlp import Dense
+from umbel.model.ops import Ops, Value
 
-# Where a layer's norms stand, for each of its two parts f:
+# Where a layer's norms stand, for each of its blocks f:
 #   pre       x + f(norm(x))
 #   post      norm(x + f(x))
 #   sandwich  x + norm(f(norm(x)))
-#   parallel  as pre, but both parts read the layer's input
+#   parallel  as pre, but the mixer and the MLP both read the layer's input
 Wiring: TypeAlias = Literal["pre", "post", "sandwich", "parallel"]
 
 
-@dataclass(frozen=True)
-class Norm:
-    """A gain that is narrower than its input applies to each head."""
+@dataclass
+class _Sublayer:
+    """A block, between the norms that its layer's wiring gives it."""
 
-    kind: Literal["rms", "layer"]
-    epsilon: float
+    block: Attention | Dense
+    before: Norm | None
+    on_output: Norm | None
+    after: Norm | None
 
+    def read(self, ops: Ops[Value], x: Value) -> Value:
+        return self.block.forward(ops, _normed(ops, x, self.before))
 
-@dataclass(frozen=True)
-class Rotary:
-    """Turns element i of a head with element i + len(frequencies)."""
-
-    frequencies: tuple[float, ...]  # radians per position
-    amplitude: float = 1.0
-
-
-@dataclass(frozen=True)
-class PositionBias:
-    """Adds a learned number to each score, by the distance from the query to the key."""
-
-    table: str  # the name of a tensor: [buckets, heads]
-    buckets: tuple[int, ...]  # for the distances -d to d; those beyond share the outermost
+    def write(self, ops: Ops[Value], inner: Value, residual: Value) -> Value:
+        if self.on_output:
+            return ops.add(residual, ops.norm(ops.linear(inner, self.block.out), self.on_output))
+        return _normed(ops, ops.linear(inner, self.block.out, residual), self.after)
 
 
-@dataclass(frozen=True)
-class Attention:
-    scale: float
-    rotary: Rotary | None = None
-    window: int | None = None  # positions that a token sees, itself included
-    bias: PositionBias | None = None
-    # Its own sequence up to itself, all of that, or the encoder's input.
-    sees: Literal["past", "all", "source"] = "past"
+@dataclass
+class Layer(Block):
+    mixer: Attention
+    mlp: Dense
+    norm: NormSpec | None
+    wiring: Wiring = "pre"
+    cross: Attention | None = None
+
+    def __post_init__(self) -> None:
+        self.mixer, self.mlp = self.mixer.at(self.scope), self.mlp.at(self.scope)
+        self.cross = self.cross and self.cross.at(self.scope.inside("cross_"))
+        self._mixer, self._mlp = self._wired(self.mixer, "attention"), self._wired(self.mlp, "mlp")
+        self._cross = self.cross and self._wired(self.cross, "attention")
+
+    def forward(self, ops: Ops[Value], x: Value, *, select: bool = False) -> Value:
+        last, inner = self._mixer, self._mixer.read(ops, x)
+        if self._cross:
+            x = last.write(ops, inner, x)
+            last, inner = self._cross, self._cross.read(ops, x)
+        if select:  # the cache is complete, so rows that need no logits have nothing left to give
+            x, inner = ops.select_rows(x), ops.select_rows(inner)
+        y = last.write(ops, inner, x)
+        return self._mlp.write(ops, self._mlp.read(ops, x if self.wiring == "parallel" else y), y)
+
+    def _wired(self, block: Attention | Dense, role: str) -> _Sublayer:
+        norm = block.scope.norm(f"{role}_norm", self.norm, block.hidden_size)
+        if self.wiring == "post":
+            return _Sublayer(block, None, None, norm)
+        second = self.norm if self.wiring == "sandwich" else None
+        on_output = block.scope.norm(f"{role}_out_norm", second, block.hidden_size)
+        return _Sublayer(block, norm, on_output, None)
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """A decoder, and its encoder if it has one."""
+@dataclass
+class Stack(Block):
+    """A decoder or an encoder."""
 
+    hidden_size: int
+    layers: list[Layer]
+    norm: NormSpec | None  # after the last layer
+    learned_positions: int = 0  # how many, if it has them
+    embedding_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        scope, shape = self.scope, (self.learned_positions, self.hidden_size)
+        # Positions are few and are never multiplied, so quantising them would gain nothing.
+        positions = Parameter(f"{scope.prefix}positions", shape, least="float32")
+        self.positions = positions if self.learned_positions else None
+        self.layers = [
+            layer.at(scope.inside(f"{index}.")._replace(layer=index))
+            for index, layer in enumerate(self.layers)
+        ]
+        self.final_norm = scope.norm("final_norm", self.norm, self.hidden_size)
+
+    def forward(self, ops: Ops[Value], embedding: Parameter, *, select: bool = False) -> Value:
+        """[rows, hidden_size], or with `select` only the rows that need logits."""
+        x = _scaled(ops, ops.embed_tokens(embedding), self.embedding_scale)
+        if self.positions:
+            x = ops.add(x, ops.embed_positions(self.positions))
+        for layer in self.layers:
+            x = layer.forward(ops, x, select=select and layer is self.layers[-1])
+        return _normed(ops, x, self.final_norm)
+
+
+@dataclass
+class Architecture(Block):
     family: str
     vocab_size: int
     context_length: int
-    width: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    feed_forward_width: int
-    layers: tuple[Attention, ...]
-    norm: Norm | None
-    activation: Activation
-    gated: bool
+    decoder: Stack
     tied: bool  # the output head is the token embedding
-    learned_positions: bool = False
-    biased: frozenset[str] = frozenset()  # the roles that have a bias, such as "query"
-    wiring: Wiring = "pre"
-    head_norms: bool = False  # on each head's query and key
-    final_norm: bool = True
-    embedding_scale: float = 1.0
+    encoder: Stack | None = None
     output_scale: float = 1.0  # of the head's input
-    encoder: tuple[Attention, ...] = ()
 
-    def tensor_shapes(self) -> Shapes:
-        """Every tensor that the forward pass reads. Matrices are (outputs, inputs)."""
-        shapes: Shapes = {"embedding": (self.vocab_size, self.width)}
-        if self.learned_positions:
-            shapes["positions"] = (self.context_length, self.width)
-        for stack, layers in ("encoder.", self.encoder), ("", self.layers):
-            roles = self._layer_shapes(crosses=bool(self.encoder) and not stack)
-            for index, attention in enumerate(layers):
-                shapes |= {f"{stack}{index}.{role}": shape for role, shape in roles.items()}
-                if attention.bias:
-                    shapes[attention.bias.table] = (max(attention.bias.buckets) + 1, self.heads)
-            if layers and self.norm and self.final_norm:
-                shapes[f"{stack}final_norm"] = (self.width,)
-        if not self.tied:
-            shapes["head"] = (self.vocab_size, self.width)
-        for name, shape in list(shapes.items()):
-            if name.rpartition(".")[2] in self.biased:
-                shapes[f"{name}.bias"] = shape[:1]
-        return shapes
+    def __post_init__(self) -> None:
+        self.decoder = self.decoder.at(self.scope)
+        self.encoder = self.encoder and self.encoder.at(self.scope.inside("encoder."))
+        # Four bits in the head alone add more than half to a model's error. After a LayerNorm a
+        # few of its inputs dwarf the rest, and even 8 bits lose those.
+        norm, shape = self.decoder.norm, (self.vocab_size, self.decoder.hidden_size)
+        least: Precision = "bfloat16" if norm and norm.kind == "layer" else "int8"
+        self.embedding = Parameter("embedding", shape, least=least if self.tied else "int8")
+        head = self.embedding if self.tied else Parameter("head", shape, least=least)
+        self.head = Linear([head]) if self.scope.rank == 0 else None
 
-    def _layer_shapes(self, *, crosses: bool) -> Shapes:
-        width, inner = self.width, self.feed_forward_width
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        shapes: Shapes = {
-            "attention_norm": (width,),
-            "query": (queries, width),
-            "key": (keys, width),
-            "value": (keys, width),
-            "attention_out": (width, queries),
-        }
-        if crosses:
-            shapes |= {f"cross_{role}": shape for role, shape in shapes.items()}
-        if self.head_norms:
-            shapes |= {"query_norm": (self.head_size,), "key_norm": (self.head_size,)}
-        if self.wiring == "sandwich":
-            shapes |= {"attention_out_norm": (width,), "down_norm": (width,)}
-        if self.gated:
-            shapes["gate"] = (inner, width)
-        shapes |= {"feed_forward_norm": (width,), "up": (inner, width), "down": (width, inner)}
-        return {role: s for role, s in shapes.items() if self.norm or not role.endswith("_norm")}
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return {each.name: each for each in [self.embedding, *self.find(Parameter)]}
+
+    @property
+    def caches(self) -> list[KVSpec]:
+        """What each page holds."""
+        return list(dict.fromkeys(self.find(KVSpec)))
+
+    def forward(self, ops: Ops[Value]) -> Value:
+        """Logits for the batch's selected rows: [selected, vocabulary]. Only rank 0 has them."""
+        x = _scaled(ops, self.decoder.forward(ops, self.embedding, select=True), self.output_scale)
+        return ops.linear(x, self.head) if self.head else x
+
+    def encode(self, ops: Ops[Value]) -> None:
+        """Read whole inputs, and cache in their pages what the decoder will attend to."""
+        assert self.encoder
+        encoded = self.encoder.forward(ops, self.embedding)
+        for layer in self.decoder.layers:
+            if layer.cross:
+                layer.cross.store_source(ops, encoded)
+
+
+def _normed(ops: Ops[Value], x: Value, norm: Norm | None) -> Value:
+    return ops.norm(x, norm) if norm else x
+
+
+def _scaled(ops: Ops[Value], x: Value, factor: float) -> Value:
+    return x if factor == 1 else ops.scale(x, factor)

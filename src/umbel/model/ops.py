@@ -3,39 +3,43 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from umbel.model.architecture import Activation, Attention, Norm, Rotary
+from umbel.model.declarations import (
+    Activation,
+    AttentionSpec,
+    KVSpec,
+    Linear,
+    Norm,
+    Parameter,
+    Rotary,
+)
 
 Value = TypeVar("Value")
 
 
 class Ops(Protocol[Value]):
-    """Operations on one batch. A value is [rows, width], with a row for each new token.
+    """Operations on one batch. A value is [rows, size], with a row for each new token."""
 
-    Weights go by name. A norm or matrix called `name` has the bias `name.bias`, if that exists.
-    """
+    def embed_tokens(self, table: Parameter) -> Value: ...
 
-    def embed_tokens(self, name: str) -> Value: ...
+    def embed_positions(self, table: Parameter) -> Value: ...
 
-    def embed_positions(self, name: str) -> Value: ...
+    def norm(self, x: Value, norm: Norm) -> Value: ...
 
-    def norm(self, x: Value, name: str, norm: Norm) -> Value: ...
+    def linear(self, x: Value, linear: Linear, residual: Value | None = None) -> Value:
+        """linear(x) + residual"""
 
-    def linear(self, x: Value, name: str, plus: Value | None = None) -> Value:
-        """name(x) + plus"""
+    def linears(self, x: Value, linear: Linear) -> Sequence[Value]:
+        """A result for each of its matrices."""
 
-    def linears(self, x: Value, *names: str) -> Sequence[Value]:
-        """Several linear layers on one input, which a back end may run as one."""
+    def activate(self, x: Value, linear: Linear, kind: Activation, *, wide: bool = False) -> Value:
+        """kind(up(x)), or kind(gate(x)) * up(x). A `wide` result can pass float16's range."""
 
-    def rotary(self, x: Value, rotary: Rotary) -> Value: ...
+    def rotary(self, x: Value, rotary: Rotary, head_size: int) -> Value: ...
 
-    def store(self, k: Value, v: Value, layer: int) -> None:
-        """Write each row's keys and values to its slot in a layer's cache."""
+    def store(self, k: Value, v: Value, cache: KVSpec) -> None:
+        """Write each row's keys and values to its slot."""
 
-    def attention(self, q: Value, layer: int, attention: Attention) -> Value:
-        """Attend to what a layer's cache holds."""
-
-    def expand(self, x: Value, kind: Activation, up: str, gate: str | None = None) -> Value:
-        """kind(up(x)) or, with a gate, kind(gate(x)) * up(x)"""
+    def attention(self, q: Value, spec: AttentionSpec) -> Value: ...
 
     def add(self, a: Value, b: Value) -> Value: ...
 

@@ -21,6 +21,8 @@ class Tensor:
     read: Callable[[int, int], NDArray[Any]]  # rows [start, stop); in float32 if they were edited
     sliceable: bool = True  # False if a slice costs as much to read as the whole
     narrow: Callable[[int, int], "Tensor"] | None = None  # `columns`, without reading the others
+    # Gives it as a torch tensor, if it is one already. A back end may use that in place of a copy.
+    resident: Callable[[], Any] | None = None
 
     def whole(self) -> NDArray[Any]:
         return self.read(0, self.shape[0])
@@ -47,7 +49,7 @@ class Tensor:
         if self.narrow:
             return self.narrow(first, count)
         shape, which = (self.shape[0], count), slice(first, first + count)
-        return replace(self, shape=shape, read=lambda a, b: self.read(a, b)[:, which])
+        return Tensor(shape, self.dtype, lambda a, b: self.read(a, b)[:, which], self.sliceable)
 
     def take(self, rows: NDArray[np.intp]) -> "Tensor":
         shape = (len(rows), *self.shape[1:])
@@ -69,5 +71,5 @@ class Tensor:
             yield start, self.read(start, min(start + step, self.shape[0]))
 
 
-# By the names of `Architecture.tensor_shapes`.
+# By the names of `Architecture.parameters`.
 Weights: TypeAlias = Mapping[str, Tensor]

@@ -30,13 +30,13 @@ class Dtype(enum.Enum):
     int8 = 3
     int4 = 4
 
-class Activation(enum.Enum):
+class NativeActivation(enum.Enum):
     silu = 0
     gelu = 1
     gelu_tanh = 2
     relu = 3
 
-class Sees(enum.Enum):
+class NativeSees(enum.Enum):
     past = 0
     all = 1
     source = 2
@@ -54,9 +54,8 @@ class Matrix:
     def fill(self, first: int, rows: NDArray[Any]) -> None: ...
 
 class KvLayout:
-    def __init__(
-        self, cpu: Cpu, layers: int, kv_heads: int, head_size: int, dtype: Dtype, /
-    ) -> None: ...
+    # For each layer: its KV heads, and their size.
+    def __init__(self, cpu: Cpu, layers: Sequence[tuple[int, int]], dtype: Dtype, /) -> None: ...
     @property
     def page_bytes(self) -> int: ...
 
@@ -78,8 +77,8 @@ class Program:
         x: _View,
         weights: Matrix,
         bias: _Vector | None,
-        plus: int | None,
-        activation: Activation | None,
+        residual: int | None,
+        activation: NativeActivation | None,
         /,
     ) -> None: ...
     def turns(self, out: int, frequencies: _Vector, amplitude: float, /) -> None: ...
@@ -90,7 +89,7 @@ class Program:
         q: _View,
         layer: int,
         scale: float,
-        sees: Sees,
+        sees: NativeSees,
         window: int | None,
         bias: Sequence[_Vector],  # empty, or [heads][distances from -d to d]
         /,

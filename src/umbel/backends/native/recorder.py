@@ -8,7 +8,15 @@ from itertools import accumulate
 
 from umbel.backends.native import _kernels
 from umbel.backends.native.packing import PackedWeights
-from umbel.model.architecture import Activation, Attention, Norm, Rotary
+from umbel.model.declarations import (
+    Activation,
+    AttentionSpec,
+    KVSpec,
+    Linear,
+    Norm,
+    Parameter,
+    Rotary,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,56 +39,65 @@ class Columns:
 
 
 class Recorder:
-    def __init__(self, program: _kernels.Program, weights: PackedWeights, head_size: int) -> None:
+    def __init__(
+        self, program: _kernels.Program, weights: PackedWeights, caches: Sequence[KVSpec]
+    ) -> None:
+        """`caches` are the layers of the program's KV cache, in order."""
         self._program = program
         self._weights = weights
-        self._head_size = head_size
+        self._caches = caches
         self._spare: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
         self._turns: dict[Rotary, Columns] = {}
 
-    def embed_tokens(self, name: str) -> Columns:
-        return self._embed(name, by_position=False)
+    def embed_tokens(self, table: Parameter) -> Columns:
+        return self._embed(table, by_position=False)
 
-    def embed_positions(self, name: str) -> Columns:
-        return self._embed(name, by_position=True)
+    def embed_positions(self, table: Parameter) -> Columns:
+        return self._embed(table, by_position=True)
 
-    def norm(self, x: Columns, name: str, norm: Norm) -> Columns:
-        out = self._like(x)
-        gain, bias = self._weights.vector(name), self._weights.bias(name)
-        centre = norm.kind == "layer"
-        self._program.norm(out.buffer.number, x.view, gain, bias, norm.epsilon, centre)
+    def norm(self, x: Columns, norm: Norm) -> Columns:
+        out, gain = self._like(x), self._weights.vector([norm.gain])
+        bias = self._weights.vector([norm.bias]) if norm.bias else None
+        centre = norm.spec.kind == "layer"
+        self._program.norm(out.buffer.number, x.view, gain, bias, norm.spec.epsilon, centre)
         return out
 
-    def linear(self, x: Columns, name: str, plus: Columns | None = None) -> Columns:
-        return self._product(x, [name], plus=plus)
+    def linear(self, x: Columns, linear: Linear, residual: Columns | None = None) -> Columns:
+        return self._product(x, linear, residual, None)
 
-    def linears(self, x: Columns, *names: str) -> list[Columns]:
-        out = self._product(x, names).buffer
-        widths = [self._weights.shape(name)[0] for name in names]
-        ends = accumulate(widths)
-        return [Columns(out, end - width, width) for end, width in zip(ends, widths, strict=True)]
+    def linears(self, x: Columns, linear: Linear) -> list[Columns]:
+        out, ends = self.linear(x, linear).buffer, accumulate(linear.sizes)
+        return [Columns(out, end - n, n) for end, n in zip(ends, linear.sizes, strict=True)]
 
-    def expand(self, x: Columns, kind: Activation, up: str, gate: str | None = None) -> Columns:
-        return self._product(x, [gate, up] if gate else [up], activation=_kernels.Activation[kind])
+    def activate(
+        self, x: Columns, linear: Linear, kind: Activation, *, wide: bool = False
+    ) -> Columns:
+        """Activations are float32, so any result fits."""
+        return self._product(x, linear, None, kind)
 
-    def rotary(self, x: Columns, rotary: Rotary) -> Columns:
+    def rotary(self, x: Columns, rotary: Rotary, head_size: int) -> Columns:
         if rotary not in self._turns:
             self._turns[rotary] = self._new(2 * len(rotary.frequencies), selected=False)
             self._program.turns(
                 self._turns[rotary].buffer.number, rotary.frequencies, rotary.amplitude
             )
         out = self._like(x)
-        self._program.rotary(out.buffer.number, x.view, self._turns[rotary].view, self._head_size)
+        self._program.rotary(out.buffer.number, x.view, self._turns[rotary].view, head_size)
         return out
 
-    def store(self, k: Columns, v: Columns, layer: int) -> None:
-        self._program.store(k.view, v.view, layer)
+    def store(self, k: Columns, v: Columns, cache: KVSpec) -> None:
+        self._program.store(k.view, v.view, self._caches.index(cache))
 
-    def attention(self, q: Columns, layer: int, attention: Attention) -> Columns:
-        out, sees = self._like(q), _kernels.Sees[attention.sees]
-        bias = self._weights.position_bias(attention.bias) if attention.bias else []
+    def attention(self, q: Columns, spec: AttentionSpec) -> Columns:
+        out, layer, sees = (
+            self._like(q),
+            self._caches.index(spec.cache),
+            _kernels.NativeSees[spec.sees],
+        )
+        # [heads][distances]
+        bias = self._weights.floats(spec.bias)[list(spec.buckets)].T.tolist() if spec.bias else []
         self._program.attention(
-            out.buffer.number, q.view, layer, attention.scale, sees, attention.window, bias
+            out.buffer.number, q.view, layer, spec.scale, sees, spec.window, bias
         )
         return out
 
@@ -100,23 +117,23 @@ class Recorder:
         return out
 
     def _product(
-        self,
-        x: Columns,
-        names: Sequence[str],
-        plus: Columns | None = None,
-        activation: _kernels.Activation | None = None,
+        self, x: Columns, linear: Linear, residual: Columns | None, kind: Activation | None
     ) -> Columns:
-        gated = activation is not None and len(names) == 2
-        width = sum(self._weights.shape(name)[0] for name in names[gated:])
-        out = self._new(width, x.buffer.selected)
-        matrix, bias = self._weights.matrix(*names, gated=gated), self._weights.bias(*names)
-        addend = plus.buffer.number if plus else None
-        self._program.linear(out.buffer.number, x.view, matrix, bias, addend, activation)
+        gated = kind is not None and len(linear.weights) == 2
+        out = self._new(sum(linear.sizes[gated:]), x.buffer.selected)
+        self._program.linear(
+            out.buffer.number,
+            x.view,
+            self._weights.matrix(*linear.weights, gated=gated),
+            self._weights.vector(linear.biases) or None,
+            residual.buffer.number if residual else None,
+            _kernels.NativeActivation[kind] if kind else None,
+        )
         return out
 
-    def _embed(self, name: str, *, by_position: bool) -> Columns:
-        out = self._new(self._weights.shape(name)[1], selected=False)
-        self._program.embed(out.buffer.number, self._weights.matrix(name), by_position)
+    def _embed(self, table: Parameter, *, by_position: bool) -> Columns:
+        out = self._new(table.shape[1], selected=False)
+        self._program.embed(out.buffer.number, self._weights.matrix(table), by_position)
         return out
 
     def _like(self, x: Columns) -> Columns:

@@ -7,11 +7,10 @@ import numpy as np
 from umbel import host
 from umbel.backends.native import _kernels
 from umbel.backends.native.logits import NativeLogits
-from umbel.backends.native.packing import PackedWeights, cache_dtype, unquantisable
+from umbel.backends.native.packing import PackedWeights, cache_dtype
 from umbel.backends.native.recorder import Recorder
 from umbel.errors import OptionError
 from umbel.model.architecture import Architecture
-from umbel.model.forward import encode, forward
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, Limits
 
@@ -34,9 +33,9 @@ class NativeRunner:
         self.isa = _instruction_set()
         self.threads = threads or host.default_threads()
         self._cpu = _kernels.Cpu(self.isa, self.threads)
-        layout = _kernels.KvLayout(
-            self._cpu, len(model.layers), model.kv_heads, model.head_size, cache_dtype(dtype)
-        )
+        caches = model.caches
+        shapes = [(cache.heads, cache.head_size) for cache in caches]
+        layout = _kernels.KvLayout(self._cpu, shapes, cache_dtype(dtype))
         pages = _page_count(cache_memory, layout.page_bytes, model.context_length)
         self.limits = Limits(_kernels.PAGE_SIZE, pages, BATCH_ROWS, FREE_ROWS)
         self.cache_bytes = pages * layout.page_bytes
@@ -46,12 +45,11 @@ class NativeRunner:
             raise OptionError(
                 f"The system refused a KV cache of {self.cache_bytes} bytes. Lower cache_memory."
             ) from None
-        packed = PackedWeights(self._cpu, weights, dtype, unquantisable(model))
+        packed = PackedWeights(self._cpu, weights, dtype)
         self._program, self._encoder = (_kernels.Program(self._cpu, cache) for _ in range(2))
-        logits = forward(Recorder(self._program, packed, model.head_size), model)
-        self._output = logits.buffer.number
+        self._output = model.forward(Recorder(self._program, packed, caches)).buffer.number
         if model.encoder:
-            encode(Recorder(self._encoder, packed, model.head_size), model)
+            model.encode(Recorder(self._encoder, packed, caches))
         self.weight_bytes = packed.bytes
         self._vocab_size = model.vocab_size
         self._logits = np.empty((0, self._program.stride_for(model.vocab_size)), np.float32)

@@ -1,4 +1,4 @@
-"""Attention over the pool's pages, a stack of tiles at a time."""
+"""Attention over the pool's pages, a group of tiles at a time."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from umbel.backends.pytorch.layout import Stack
+from umbel.backends.pytorch.layout import TileGroup
 from umbel.backends.pytorch.tiling import PAGE_SIZE
 
 
@@ -17,7 +17,7 @@ def kernels_for(device: torch.device) -> AbstractContextManager[object]:
 
 
 def mask_of(
-    stack: Stack,
+    tiles: TileGroup,
     positions: torch.Tensor,
     window: int | None,
     bias: torch.Tensor | None,  # [KV heads, group, distances]
@@ -26,12 +26,12 @@ def mask_of(
 ) -> torch.Tensor:
     """What to add to the scores: [tiles, 1 or KV heads, group * rows, keys]."""
     device = positions.device
-    reader = torch.arange(stack.rows.shape[1], device=device)[:, None]
-    holds = (stack.first_readers[:, None] <= reader) & (reader < stack.reader_ends[:, None])
+    reader = torch.arange(tiles.rows.shape[1], device=device)[:, None]
+    holds = (tiles.first_readers[:, None] <= reader) & (reader < tiles.reader_ends[:, None])
     # Keys are [tiles, 1, pages, slots], and queries [tiles, rows, 1, 1].
-    key_at = stack.depths[:, None, :, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=device)
-    query_at = positions[stack.rows][..., None, None]
-    seen = holds[..., None] & (key_at <= stack.reach[..., None, None])
+    key_at = tiles.depths[:, None, :, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=device)
+    query_at = positions[tiles.rows][..., None, None]
+    seen = holds[..., None] & (key_at <= tiles.reach[..., None, None])
     if window:
         seen = seen & (key_at > query_at - window)
     hidden = ~seen.flatten(2)[:, None, None]
@@ -47,18 +47,18 @@ def mask_of(
 def attend(
     q: torch.Tensor,  # [rows, heads * head size]
     cache: torch.Tensor,  # [pages, slots, 2, KV heads, head size]
-    stack: Stack,
+    tiles: TileGroup,
     mask: torch.Tensor,
     scale: float,
 ) -> torch.Tensor:
     """[tiles * rows, heads * head size]"""
-    (tiles, rows), (kv_heads, size) = stack.rows.shape, cache.shape[3:]
-    gathered = cache.index_select(0, stack.pages.flatten()).view(tiles, -1, 2, kv_heads, size)
+    (count, rows), (kv_heads, size) = tiles.rows.shape, cache.shape[3:]
+    gathered = cache.index_select(0, tiles.pages.flatten()).view(count, -1, 2, kv_heads, size)
     k, v = gathered.permute(2, 0, 3, 1, 4).unbind()
     # The heads that share keys go in as more rows. With enable_gqa and a mask, CUDA would take its
     # unfused path, which copies the keys for each head.
-    queries = q.index_select(0, stack.rows.flatten()).view(tiles, rows, kv_heads, -1, size)
+    queries = q.index_select(0, tiles.rows.flatten()).view(count, rows, kv_heads, -1, size)
     queries = queries.permute(0, 2, 3, 1, 4).flatten(2, 3)
     mixed = functional.scaled_dot_product_attention(queries, k, v, mask, scale=scale)
     by_head = torch.unflatten(mixed, 2, (-1, rows))
-    return by_head.permute(0, 3, 1, 2, 4).reshape(tiles * rows, -1)
+    return by_head.permute(0, 3, 1, 2, 4).reshape(count * rows, -1)

@@ -13,16 +13,16 @@ from umbel.backends.pytorch.tiling import (
     TILE_ROWS,
     Piece,
     Tile,
+    groups_of,
     pieces_of,
     round_up,
-    stacks_of,
     tiles_of,
     tiles_that_fit,
 )
 from umbel.protocols import Batch, Span
 
 Numbers: TypeAlias = NDArray[np.int64]
-StackSize: TypeAlias = tuple[int, int, int]  # tiles, and the rows and pages of each
+GroupSize: TypeAlias = tuple[int, int, int]  # tiles, and the rows and pages of each
 
 # Two pages stand before the engine's: padding reads the first and writes the second.
 ZEROS, SCRATCH, SPARE_PAGES = 0, 1, 2
@@ -32,8 +32,8 @@ _DECODE_ROWS = 16  # of one sequence in a decode step: a token, and guesses
 class Shape(NamedTuple):
     rows: int
     selected: int
-    own: tuple[StackSize, ...]  # for attention to a row's own sequence
-    source: tuple[StackSize, ...]  # and to the encoder's input
+    own: tuple[GroupSize, ...]  # for attention to a row's own sequence
+    source: tuple[GroupSize, ...]  # and to the encoder's input
     bucketed: bool  # padded to one of a few sizes
 
 
@@ -48,7 +48,7 @@ class Step(NamedTuple):
     decoder: Layout
 
 
-class Stack(NamedTuple):
+class TileGroup(NamedTuple):
     """The fields of `Tile`: two of [tiles, rows], then four of [tiles, pages]."""
 
     rows: torch.Tensor
@@ -59,9 +59,9 @@ class Stack(NamedTuple):
     reader_ends: torch.Tensor
 
 
-class Stacks(NamedTuple):
-    members: list[Stack]
-    places: torch.Tensor  # [rows]: where each row is among the rows of all the stacks
+class TileGroups(NamedTuple):
+    members: list[TileGroup]
+    places: torch.Tensor  # [rows]: where each row is among the rows of all the groups
 
 
 class Inputs(NamedTuple):
@@ -69,8 +69,8 @@ class Inputs(NamedTuple):
     positions: torch.Tensor
     slots: torch.Tensor  # in the pool
     selected: torch.Tensor
-    own: Stacks
-    source: Stacks
+    own: TileGroups
+    source: TileGroups
 
 
 def plan(batch: Batch, *, bucket: bool = False) -> Step:
@@ -93,16 +93,16 @@ def unpack(numbers: torch.Tensor, shape: Shape) -> Inputs:
         taken += count
         return numbers[taken - count : taken]
 
-    def stacks(sizes: Sequence[StackSize]) -> Stacks:
+    def groups(sizes: Sequence[GroupSize]) -> TileGroups:
         members = [
-            Stack(*[take(tiles * n).view(tiles, n) for n in (rows, rows, *[pages] * 4)])
+            TileGroup(*[take(tiles * n).view(tiles, n) for n in (rows, rows, *[pages] * 4)])
             for tiles, rows, pages in sizes
         ]
-        return Stacks(members, take(shape.rows if sizes else 0))
+        return TileGroups(members, take(shape.rows if sizes else 0))
 
     tokens, positions, slots = take(shape.rows), take(shape.rows), take(shape.rows)
     selected = take(shape.selected)
-    return Inputs(tokens, positions, slots, selected, stacks(shape.own), stacks(shape.source))
+    return Inputs(tokens, positions, slots, selected, groups(shape.own), groups(shape.source))
 
 
 def _moves(copies: Sequence[tuple[int, int]], spans: Sequence[Span]) -> Numbers:
@@ -135,32 +135,32 @@ def _layout(
     views = tiles_of(own), tiles_of(source)
 
     rows, wanted = len(tokens), len(selected)
-    stacks = [[tiles] if tiles else [] for tiles in views]
-    sizes = [[_bucket(tiles) for tiles in view] for view in stacks] if bucket else []
+    groups = [[tiles] if tiles else [] for tiles in views]
+    sizes = [[_bucket(tiles) for tiles in view] for view in groups] if bucket else []
     bucket = bucket and rows <= TILE_ROWS
     bucket = bucket and all(size[0] <= tiles_that_fit(*size[1:]) for size in chain(*sizes))
     if bucket:
         rows = wanted = round_up(rows, 4)
     else:
-        stacks = [stacks_of(tiles) for tiles in views]
-        sizes = [[_size(tiles) for tiles in view] for view in stacks]
+        groups = [groups_of(tiles) for tiles in views]
+        sizes = [[_size(tiles) for tiles in view] for view in groups]
     parts = [
         _padded(tokens, rows, 0),
         _padded(list(chain(*ranges)), rows, 0),
         _padded(slots, rows, SCRATCH * PAGE_SIZE),
         _padded(selected, wanted, 0),
-        *_numbers(stacks[0], sizes[0], rows),
-        *_numbers(stacks[1], sizes[1], rows),
+        *_numbers(groups[0], sizes[0], rows),
+        *_numbers(groups[1], sizes[1], rows),
     ]
     shape = Shape(rows, wanted, tuple(sizes[0]), tuple(sizes[1]), bucket)
     return Layout(shape, np.concatenate(parts, axis=None))
 
 
-def _size(tiles: Sequence[Tile]) -> StackSize:
+def _size(tiles: Sequence[Tile]) -> GroupSize:
     return len(tiles), max(len(t.rows) for t in tiles), max(len(t.pages) for t in tiles)
 
 
-def _bucket(tiles: Sequence[Tile]) -> StackSize:
+def _bucket(tiles: Sequence[Tile]) -> GroupSize:
     count, rows, pages = _size(tiles)
     return round_up(count, 4), round_up(rows, 4), round_up(pages, 2, least=16)
 
@@ -169,10 +169,10 @@ def _padded(values: Sequence[int], length: int, filler: int) -> Numbers:
     return np.array([*values, *[filler] * (length - len(values))], np.int64)
 
 
-def _numbers(stacks: list[list[Tile]], sizes: list[StackSize], total: int) -> Iterator[Numbers]:
-    """The fields of `Stacks`. Padding repeats a real row or tile, so every query sees some key."""
-    places, start = np.zeros(total if stacks else 0, np.int64), 0
-    for tiles, (count, rows, pages) in zip(stacks, sizes, strict=True):
+def _numbers(groups: list[list[Tile]], sizes: list[GroupSize], total: int) -> Iterator[Numbers]:
+    """The fields of `TileGroups`. Padding repeats a real row or tile, so each query sees a key."""
+    places, start = np.zeros(total if groups else 0, np.int64), 0
+    for tiles, (count, rows, pages) in zip(groups, sizes, strict=True):
         by_row = np.empty((2, count, rows), np.int64)
         by_page = np.zeros((4, count, pages), np.int64)
         for index, tile in enumerate(tiles):

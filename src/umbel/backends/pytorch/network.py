@@ -16,7 +16,8 @@ from umbel.backends.pytorch.tiling import MAX_KEYS, MAX_PAIRS, PAGE_SIZE
 from umbel.backends.pytorch.weights import DeviceWeights
 from umbel.errors import CapacityError, OptionError
 from umbel.model.architecture import Architecture
-from umbel.model.forward import encode, forward
+from umbel.model.attention import Attention
+from umbel.model.declarations import Linear
 from umbel.model.weights import Weights
 
 _MOST_TOKENS = 1 << 21  # by default: a small model has no use for all of a large GPU
@@ -31,19 +32,17 @@ class Network:
         device: torch.device,
         *,
         compile: bool = False,
-        has_head: bool = True,
-        total: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        all_reduce: Callable[[torch.Tensor], torch.Tensor] = lambda x: x,
     ) -> None:
         self.model, self.device = model, device
         # A GPU needs many rows to be busy. On a CPU, more only delays other streams.
         self.batch_rows = 512 if device.type == "cpu" else 2048
-        self._dtype, self._has_head = devices.DTYPES[dtype], has_head
-        self._slot = 2, model.kv_heads, model.head_size
-        self._slot_bytes = 2 * model.kv_heads * model.head_size * self._dtype.itemsize
-        self.page_bytes = len(model.layers) * PAGE_SIZE * self._slot_bytes
+        self._dtype, self._specs = devices.DTYPES[dtype], model.caches
+        self._slot_bytes = [2 * s.heads * s.head_size * self._dtype.itemsize for s in self._specs]
+        self.page_bytes = PAGE_SIZE * sum(self._slot_bytes)
         self.compiled = CompiledSteps() if compile else None
-        self._total = total
-        self._caches: list[torch.Tensor] = []  # by layer: [pages, slots, 2, KV heads, head size]
+        self._all_reduce = all_reduce
+        self._caches: list[torch.Tensor] = []  # by spec: [pages, slots, 2, KV heads, head size]
         self.load(weights)
 
     @property
@@ -58,12 +57,7 @@ class Network:
         way_out = "Use a narrower dtype or tensor_parallel, or lower another model's cache_memory"
         with memory_for("the weights", self.device, way_out):
             self._weights = DeviceWeights(
-                self.model,
-                weights,
-                self._dtype,
-                self.device,
-                has_head=self._has_head,
-                compile=bool(self.compiled),
+                self.model, weights, self._dtype, self.device, compile=bool(self.compiled)
             )
 
     def pages_in(self, cache_memory: int | None, *, modest: bool = False) -> int:
@@ -84,12 +78,10 @@ class Network:
 
     def allocate(self, pages: int) -> None:
         """Pages are wiped as they are begun, so on a CPU they take memory only when used."""
-        shape = pages + SPARE_PAGES, PAGE_SIZE, *self._slot
+        shapes = [(pages + SPARE_PAGES, PAGE_SIZE, 2, s.heads, s.head_size) for s in self._specs]
         what = f"a KV cache of {pages * self.page_bytes} bytes"
         with memory_for(what, self.device, "Lower cache_memory"):
-            self._caches = [
-                torch.empty(shape, dtype=self._dtype, device=self.device) for _ in self.model.layers
-            ]
+            self._caches = [torch.empty(s, dtype=self._dtype, device=self.device) for s in shapes]
         for cache in self._caches:
             cache[ZEROS] = 0
 
@@ -108,7 +100,7 @@ class Network:
             state = [*self._caches, *self._weights.tensors.values()]
             if step.encoder:
                 numbers = upload(step.encoder.numbers, np.int64, self.device)
-                encode(self._ops(step.encoder.shape, numbers, state), self.model)
+                self.model.encode(self._ops(step.encoder.shape, numbers, state))
             numbers, shape = upload(step.decoder.numbers, np.int64, self.device), step.decoder.shape
             if self.compiled and self.compiled.takes(shape):
                 return self.compiled.run(self._decode, shape, numbers, state)
@@ -120,20 +112,21 @@ class Network:
         context = -(-self.model.context_length // PAGE_SIZE) * self.page_bytes
         if modest:
             return max(min(2 << 30, free // 4), min(context, free // 2))
-        model = self.model
         # A step's logits, its activations, and one call of attention, each with its temporaries.
-        work = self.batch_rows * (8 * model.vocab_size + 24 * model.feed_forward_width)
-        work += 2 * MAX_KEYS * self._slot_bytes + 8 * MAX_PAIRS * model.heads
+        widest = max(linear.weights[0].shape[1] for linear in self.model.find(Linear))
+        heads = max(attention.heads for attention in self.model.find(Attention))
+        work = self.batch_rows * (8 * self.model.vocab_size + 24 * widest)
+        work += 2 * MAX_KEYS * max(self._slot_bytes) + 8 * MAX_PAIRS * heads
         enough = max(_MOST_TOKENS // PAGE_SIZE * self.page_bytes, context)
         return min(max(free * 9 // 10 - work, free // 4), enough)
 
     def _decode(
         self, shape: Shape, numbers: torch.Tensor, state: list[torch.Tensor]
     ) -> torch.Tensor:
-        return forward(self._ops(shape, numbers, state), self.model).float()
+        return self.model.forward(self._ops(shape, numbers, state)).float()
 
     def _ops(self, shape: Shape, numbers: torch.Tensor, state: list[torch.Tensor]) -> TorchOps:
         """All tensors come as arguments, so that a compiled step holds on to none."""
-        layers = len(self.model.layers)
-        weights, inputs = self._weights.holding(state[layers:]), unpack(numbers, shape)
-        return TorchOps(self.model, weights, state[:layers], inputs, self._total)
+        caches = dict(zip(self._specs, state, strict=False))
+        weights = self._weights.holding(state[len(caches) :])
+        return TorchOps(weights, caches, unpack(numbers, shape), self._all_reduce)

@@ -1,6 +1,6 @@
 """`Ops` on torch tensors. The residual stream and the norms are float32 whatever the weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -9,9 +9,16 @@ from torch.nn import functional
 from umbel.backends.pytorch import onednn
 from umbel.backends.pytorch.attention import attend, mask_of
 from umbel.backends.pytorch.layout import Inputs
-from umbel.backends.pytorch.sharding import is_summed
 from umbel.backends.pytorch.weights import DeviceWeights
-from umbel.model.architecture import Activation, Architecture, Attention, Norm, Rotary
+from umbel.model.declarations import (
+    Activation,
+    AttentionSpec,
+    KVSpec,
+    Linear,
+    Norm,
+    Parameter,
+    Rotary,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -24,104 +31,99 @@ _WIDEN_ELEMENTS = 1 << 21
 
 
 class TorchOps:
-    """For one forward pass. `total` sums a tensor over the ranks, if `model` is a shard."""
+    """For one forward pass. `all_reduce` sums a tensor over the ranks of a split model."""
 
     def __init__(
         self,
-        model: Architecture,
         weights: DeviceWeights,
-        caches: Sequence[torch.Tensor],
+        caches: Mapping[KVSpec, torch.Tensor],
         inputs: Inputs,
-        total: Callable[[torch.Tensor], torch.Tensor] | None,
+        all_reduce: Callable[[torch.Tensor], torch.Tensor],
     ) -> None:
-        self._model, self._weights, self._caches = model, weights, caches
-        self._inputs, self._total = inputs, total
+        self._weights, self._tensors, self._caches = weights, weights.tensors, caches
+        self._inputs, self._all_reduce = inputs, all_reduce
         # Layers share these.
         self._turns: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._masks: dict[tuple[str, int | None, str | None], list[torch.Tensor]] = {}
+        self._masks: dict[object, list[torch.Tensor]] = {}
 
-    def embed_tokens(self, name: str) -> torch.Tensor:
-        return self._weights.tensors[name].index_select(0, self._inputs.tokens).float()
+    def embed_tokens(self, table: Parameter) -> torch.Tensor:
+        return self._tensors[table.name].index_select(0, self._inputs.tokens).float()
 
-    def embed_positions(self, name: str) -> torch.Tensor:
-        return self._weights.tensors[name].index_select(0, self._inputs.positions).float()
+    def embed_positions(self, table: Parameter) -> torch.Tensor:
+        return self._tensors[table.name].index_select(0, self._inputs.positions).float()
 
-    def norm(self, x: torch.Tensor, name: str, norm: Norm) -> torch.Tensor:
-        gain, bias = self._weights.tensors[name], self._weights.tensors.get(f"{name}.bias")
+    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        gain = self._tensors[norm.gain.name]
+        bias = self._tensors[norm.bias.name] if norm.bias else None
         if (size := gain.shape[0]) < x.shape[1]:
-            return self.norm(x.reshape(-1, size), name, norm).view(x.shape)
-        if norm.kind == "layer":
-            return functional.layer_norm(x.float(), [size], gain, bias, norm.epsilon)
-        y = functional.rms_norm(x.float(), [size], gain, norm.epsilon)
+            return self.norm(x.reshape(-1, size), norm).view(x.shape)
+        if norm.spec.kind == "layer":
+            return functional.layer_norm(x.float(), [size], gain, bias, norm.spec.epsilon)
+        y = functional.rms_norm(x.float(), [size], gain, norm.spec.epsilon)
         return y if bias is None else y + bias
 
-    def linear(self, x: torch.Tensor, name: str, plus: torch.Tensor | None = None) -> torch.Tensor:
-        if name in ("embedding", "head") and not self._weights.has_head:
-            return x
-        matrix, bias = self._weights.tensors[name], self._weights.tensors.get(f"{name}.bias")
-        if self._weights.widens and len(x) >= _WIDEN_FROM:
-            y = _widened(x, matrix, bias)
-        elif self._weights.uses_onednn:
-            y = onednn.linear(x, matrix, bias)
-        else:
-            y = functional.linear(x.to(matrix.dtype), matrix, bias)
-        if self._total and is_summed(name):
-            y = self._total(y.float())
-        return y if plus is None else plus + y
+    def linear(
+        self, x: torch.Tensor, linear: Linear, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        (y,) = self.linears(x, linear)
+        if linear.all_reduce:
+            y = self._all_reduce(y.float())
+        return y if residual is None else residual + y
 
-    def linears(self, x: torch.Tensor, *names: str) -> Sequence[torch.Tensor]:
-        stacked = "+".join(names)
-        if stacked in self._weights.widths:
-            return self.linear(x, stacked).split_with_sizes(self._weights.widths[stacked], dim=1)
-        return [self.linear(x, name) for name in names]
+    def linears(self, x: torch.Tensor, linear: Linear) -> Sequence[torch.Tensor]:
+        results = [self._product(x, *keys) for keys in self._weights.products[linear.name]]
+        is_fused = len(results) < len(linear.sizes)
+        return results[0].split_with_sizes(linear.sizes, dim=1) if is_fused else results
 
-    def rotary(self, x: torch.Tensor, rotary: Rotary) -> torch.Tensor:
+    def activate(
+        self, x: torch.Tensor, linear: Linear, kind: Activation, *, wide: bool = False
+    ) -> torch.Tensor:
+        *gates, ups = self.linears(x, linear)
+        if not gates:
+            return _ACTIVATIONS[kind](ups)
+        dtype = self._weights.wide_dtype if wide else self._weights.dtype
+        return _ACTIVATIONS[kind](gates[0].to(dtype)) * ups
+
+    def rotary(self, x: torch.Tensor, rotary: Rotary, head_size: int) -> torch.Tensor:
         kind, half = self._weights.rotaries.index(rotary), len(rotary.frequencies)
         if kind not in self._turns:
-            frequencies = self._weights.tensors[f"frequencies.{kind}"]
+            frequencies = self._tensors[f"frequencies.{kind}"]
             angles = self._inputs.positions[:, None, None] * frequencies
             cos, sin = angles.cos() * rotary.amplitude, angles.sin() * rotary.amplitude
             self._turns[kind] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         cos, sin = self._turns[kind]
-        heads = torch.unflatten(x, 1, (-1, self._model.head_size))
-        is_whole = 2 * half == self._model.head_size
+        heads = torch.unflatten(x, 1, (-1, head_size))
+        is_whole = 2 * half == head_size
         part = heads if is_whole else heads[..., : 2 * half]
         turned = torch.addcmul(part * cos, part.roll(half, -1), sin)
         if not is_whole:
             turned = torch.cat([turned, heads[..., 2 * half :].float()], -1)
         return turned.flatten(1)
 
-    def store(self, k: torch.Tensor, v: torch.Tensor, layer: int) -> None:
-        cache = self._caches[layer]
-        rows = torch.cat([k.to(cache.dtype), v.to(cache.dtype)], 1)
-        cache.view(-1, rows.shape[1]).index_put_((self._inputs.slots,), rows)
+    def store(self, k: torch.Tensor, v: torch.Tensor, cache: KVSpec) -> None:
+        pool = self._caches[cache]
+        rows = torch.cat([k.to(pool.dtype), v.to(pool.dtype)], 1)
+        pool.view(-1, rows.shape[1]).index_put_((self._inputs.slots,), rows)
 
-    def attention(self, q: torch.Tensor, layer: int, attention: Attention) -> torch.Tensor:
-        model, cache = self._model, self._caches[layer]
-        stacks = self._inputs.source if attention.sees == "source" else self._inputs.own
-        group = model.heads // model.kv_heads
-        table = attention.bias.table if attention.bias else None
-        kind = attention.sees, attention.window, table
+    def attention(self, q: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
+        cache, group = (
+            self._caches[spec.cache],
+            q.shape[1] // spec.cache.heads // spec.cache.head_size,
+        )
+        groups = self._inputs.source if spec.sees == "source" else self._inputs.own
+        kind = spec.sees, spec.window, spec.bias, group
         if kind not in self._masks:
-            bias = self._weights.tensors[table] if table else None
+            bias = self._tensors[spec.bias.name] if spec.bias else None
             self._masks[kind] = [
-                mask_of(stack, self._inputs.positions, attention.window, bias, group, cache.dtype)
-                for stack in stacks.members
+                mask_of(tiles, self._inputs.positions, spec.window, bias, group, cache.dtype)
+                for tiles in groups.members
             ]
         q = q.to(cache.dtype)
         parts = [
-            attend(q, cache, stack, mask, attention.scale)
-            for stack, mask in zip(stacks.members, self._masks[kind], strict=True)
+            attend(q, cache, tiles, mask, spec.scale)
+            for tiles, mask in zip(groups.members, self._masks[kind], strict=True)
         ]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).index_select(0, stacks.places)
-
-    def expand(
-        self, x: torch.Tensor, kind: Activation, up: str, gate: str | None = None
-    ) -> torch.Tensor:
-        if gate is None:
-            return _ACTIVATIONS[kind](self.linear(x, up))
-        gates, ups = self.linears(x, gate, up)
-        return _ACTIVATIONS[kind](gates.to(self._weights.down_dtype)) * ups
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).index_select(0, groups.places)
 
     def add(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a + b
@@ -131,6 +133,14 @@ class TorchOps:
 
     def select_rows(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self._inputs.selected)
+
+    def _product(self, x: torch.Tensor, matrix_key: str, bias_key: str | None) -> torch.Tensor:
+        matrix, bias = self._tensors[matrix_key], self._tensors[bias_key] if bias_key else None
+        if self._weights.widens and len(x) >= _WIDEN_FROM:
+            return _widened(x, matrix, bias)
+        if self._weights.uses_onednn:
+            return onednn.linear(x, matrix, bias)
+        return functional.linear(x.to(matrix.dtype), matrix, bias)
 
 
 def _widened(x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -148,7 +148,7 @@ def _load(ranks: Ranks, load: Callable[[], Network]) -> Network:
         ranks.drop_graphs = network.compiled.forget_addresses
     # NCCL connects, and takes its memory, at the first sum. So that comes before the pool.
     with devices.current(network.device):
-        ranks.total()(torch.zeros(1, device=network.device)).item()
+        ranks.all_reducer()(torch.zeros(1, device=network.device)).item()
     return network
 
 

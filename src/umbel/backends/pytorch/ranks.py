@@ -41,9 +41,9 @@ class Ranks:
         if device.type == "cuda":
             self._nccl = _nccl(distributed.PrefixStore("sums", store), rank, size, loopback)
 
-    def total(self) -> Callable[[torch.Tensor], torch.Tensor]:
+    def all_reducer(self) -> Callable[[torch.Tensor], torch.Tensor]:
         number = self._number
-        return lambda x: _total(x, number)
+        return lambda x: _all_reduce(x, number)
 
     def add_up(self, x: torch.Tensor) -> None:
         (self._nccl if x.is_cuda else self._control).allreduce([x]).wait()
@@ -112,14 +112,14 @@ def _nccl(store: Any, rank: int, size: int, loopback: bool) -> Any:
 
 
 # An operator, so that torch.compile takes the sum into its graph.
-@torch.library.custom_op("umbel::total", mutates_args=())
-def _total(x: torch.Tensor, ranks: int) -> torch.Tensor:
+@torch.library.custom_op("umbel::all_reduce", mutates_args=())
+def _all_reduce(x: torch.Tensor, ranks: int) -> torch.Tensor:
     result = x.clone(memory_format=torch.contiguous_format)
     if result.numel():
         _by_number[ranks].add_up(result)
     return result
 
 
-@_total.register_fake
+@_all_reduce.register_fake
 def _(x: torch.Tensor, ranks: int) -> torch.Tensor:
     return x.new_empty(x.shape)

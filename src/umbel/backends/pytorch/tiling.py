@@ -81,16 +81,16 @@ def tiles_of(pieces: Iterable[Piece]) -> list[Tile]:
     return tiles
 
 
-def stacks_of(tiles: Iterable[Tile]) -> list[list[Tile]]:
-    """A stack is one call of attention. Its tiles are padded to one size, so they are alike."""
+def groups_of(tiles: Iterable[Tile]) -> list[list[Tile]]:
+    """A group is one call of attention. Its tiles are padded to one size, so they are alike."""
     alike: defaultdict[tuple[int, int], list[Tile]] = defaultdict(list)
     for tile in tiles:
         alike[round_up(len(tile.rows), 4), round_up(len(tile.pages), 2, least=8)].append(tile)
-    stacks = []
+    groups = []
     for (rows, pages), members in alike.items():
         count = max(tiles_that_fit(rows, pages), 1)
-        stacks += [members[start : start + count] for start in range(0, len(members), count)]
-    return stacks
+        groups += [members[start : start + count] for start in range(0, len(members), count)]
+    return groups
 
 
 def tiles_that_fit(rows: int, pages: int) -> int:

@@ -1,4 +1,4 @@
-"""Named weights, on a device."""
+"""A model's weights, on a device."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,12 +9,9 @@ import torch
 
 from umbel.backends.pytorch import onednn
 from umbel.backends.pytorch.devices import multiplies_slowly, upload
-from umbel.checkpoints.live.tensors import LiveTensor
 from umbel.model.architecture import Architecture
+from umbel.model.declarations import AttentionSpec, Linear, Norm, Parameter, Rotary
 from umbel.model.weights import Tensor, Weights
-
-# Matrices that read one input, so that one product serves them all.
-_STACKED = ("query", "key", "value"), ("gate", "up"), ("cross_key", "cross_value")
 
 
 class DeviceWeights:
@@ -25,36 +22,29 @@ class DeviceWeights:
         dtype: torch.dtype,
         device: torch.device,
         *,
-        has_head: bool = True,
         compile: bool = False,
     ) -> None:
-        self.has_head = has_head
         self.tensors: dict[str, torch.Tensor] = {}
-        self.widths: dict[str, list[int]] = {}  # of the parts of a stack, named "a+b"
-        # T5 was trained in bfloat16, and its feed-forward's output passes float16's range.
-        self.down_dtype = torch.float32 if model.encoder and dtype == torch.float16 else dtype
+        # For each `Linear`, the keys of its matrices and biases: one pair if they are fused.
+        self.products: dict[str, list[tuple[str, str | None]]] = {}
+        self.dtype = dtype
+        self.wide_dtype = torch.float32 if dtype == torch.float16 else dtype
         self.widens = multiplies_slowly(dtype, device)
         self.uses_onednn = not compile and onednn.suits(dtype, device)
-        self._dtype, self._device = dtype, device
+        self._device = device
 
-        rest = dict(weights)
-        for names in _stacks(weights):
-            self._stack(names, rest)
-        for name, tensor in rest.items():
-            self.tensors[name] = self._load([tensor], self._dtype_of(name))
-        layers = *model.encoder, *model.layers
-        biases = {layer.bias for layer in layers if layer.bias}
-        if self.uses_onednn and not isinstance(weights["embedding"], LiveTensor):
-            tables = {"embedding", "positions", *(bias.table for bias in biases)}
-            for name, matrix in self.tensors.items():
-                if matrix.ndim == 2 and name not in tables:
-                    self.tensors[name] = onednn.pack(matrix)
-        for bias in biases:
-            by_head = self.tensors[bias.table][upload(bias.buckets, np.int64, device)].T
-            self.tensors[bias.table] = torch.unflatten(
-                by_head, 0, (model.kv_heads, -1)
-            ).contiguous()
-        self.rotaries = list(dict.fromkeys(layer.rotary for layer in layers if layer.rotary))
+        rest = model.parameters
+        for linear in model.find(Linear):
+            self._add_linear(weights, linear, packs=linear.weights != [model.embedding])
+            for parameter in linear.weights + linear.biases:
+                del rest[parameter.name]
+        in_norms = {p for norm in model.find(Norm) for p in (norm.gain, norm.bias)}
+        for parameter in rest.values():
+            self._add(weights, [parameter], torch.float32 if parameter in in_norms else dtype)
+        for name, spec in {s.bias.name: s for s in model.find(AttentionSpec) if s.bias}.items():
+            by_head = self.tensors[name][upload(spec.buckets, np.int64, device)].T
+            self.tensors[name] = torch.unflatten(by_head, 0, (spec.cache.heads, -1)).contiguous()
+        self.rotaries = list(dict.fromkeys(model.find(Rotary)))
         for kind, rotary in enumerate(self.rotaries):
             self.tensors[f"frequencies.{kind}"] = upload(rotary.frequencies, np.float32, device)
 
@@ -68,23 +58,29 @@ class DeviceWeights:
     def bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def _dtype_of(self, name: str) -> torch.dtype:
-        role = name.removesuffix(".bias")
-        if role.endswith("_norm"):
-            return torch.float32
-        return self.down_dtype if role.endswith(".down") else self._dtype
+    def _add_linear(self, weights: Weights, linear: Linear, *, packs: bool) -> None:
+        """Matrices that are torch tensors already stay as they are: any change would copy them."""
+        resident = any(weights[weight.name].resident for weight in linear.weights)
+        groups = [slice(i, i + 1) for i in range(len(linear.sizes))] if resident else [slice(None)]
+        dtype = self.wide_dtype if linear.wide else self.dtype
+        self.products[linear.name] = []
+        for group in groups:
+            matrix = self._add(weights, linear.weights[group], dtype)
+            bias = self._add(weights, linear.biases[group], dtype) if linear.biases else None
+            self.products[linear.name].append((matrix, bias))
+            if packs and self.uses_onednn and not resident:
+                self.tensors[matrix] = onednn.pack(self.tensors[matrix])
 
-    def _stack(self, names: Sequence[str], rest: dict[str, Tensor]) -> None:
-        stacked = "+".join(names)
-        self.widths[stacked] = [rest[name].shape[0] for name in names]
-        for leaf in "", ".bias":
-            if names[0] + leaf in rest:
-                parts = [rest.pop(name + leaf) for name in names]
-                self.tensors[stacked + leaf] = self._load(parts, self._dtype)
+    def _add(self, weights: Weights, parts: Sequence[Parameter], dtype: torch.dtype) -> str:
+        """Loads the parts, stacked. Returns their key."""
+        key = "+".join(part.name for part in parts)
+        self.tensors[key] = self._load([weights[part.name] for part in parts], dtype)
+        return key
 
     def _load(self, parts: Sequence[Tensor], dtype: torch.dtype) -> torch.Tensor:
-        if isinstance(parts[0], LiveTensor):  # with no copy, if it is already as it should be
-            return parts[0].value().to(self._device, dtype)
+        if parts[0].resident and len(parts) == 1:
+            borrowed: torch.Tensor = parts[0].resident()
+            return borrowed.to(self._device, dtype)
         shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
         whole, offset = torch.empty(shape, dtype=dtype, device=self._device), 0
         for part in parts:
@@ -98,15 +94,3 @@ class DeviceWeights:
                 whole[offset + start : offset + start + len(rows)] = values.to(dtype)
             offset += part.shape[0]
         return whole
-
-
-def _stacks(weights: Weights) -> list[list[str]]:
-    """A live module's matrices stay apart: stacking would copy them."""
-    layers = dict.fromkeys(name.rpartition(".")[0] for name in weights)
-    candidates = ([f"{layer}.{role}" for role in roles] for layer in layers for roles in _STACKED)
-    return [
-        names
-        for names in candidates
-        if all(name in weights and not isinstance(weights[name], LiveTensor) for name in names)
-        and len({f"{name}.bias" in weights for name in names}) == 1
-    ]

@@ -129,7 +129,7 @@ def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
         # In training, a change to one of the two left the other as it was.
         tensors = {embedding: tied, head: tied} | tensors
     adapter.check_targets(tensors)
-    places = map(family.place_of, family.architecture().tensor_shapes())
+    places = map(family.place_of, family.architecture().parameters)
     transposed = {place.name for place in places if place.transposed}
     for name, parts in adapter.parts.items():
         if _WHOLE in parts:

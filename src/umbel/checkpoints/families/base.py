@@ -8,7 +8,8 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import BeforeValidator, Field, field_validator
 
 from umbel.checkpoints.files import Fields
-from umbel.model.architecture import Activation, Architecture
+from umbel.model.architecture import Architecture
+from umbel.model.declarations import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -54,6 +55,7 @@ class Family(TokenIds):
     ignored: ClassVar[str] = "(?!)"  # a pattern for saved buffers that are not weights
     places: ClassVar[Mapping[str, Stored]]  # by role; {} is the layer, and .weight is left off
     copies: ClassVar[Mapping[str, str]] = {}  # names under which some files repeat a tensor
+    any_length: ClassVar[bool] = False  # its context's length is a habit, and no limit
 
     quantization_config: Any = None
 
@@ -68,7 +70,7 @@ class Family(TokenIds):
         """Raises ValueError if the fields do not fit together."""
 
     def place_of(self, name: str) -> Stored:
-        """For a name of `Architecture.tensor_shapes`."""
+        """For a name of `Architecture.parameters`."""
         leaf = "bias" if name.endswith(".bias") else "weight"
         place = self.places[re.sub(r"\d+\.|\.bias$", "", name)]
         stem = place.name.format(*re.findall(r"\d+", name))

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import ClassVar, Literal
 
 from umbel.checkpoints.families.base import HubActivation, LayerCount, Positive, Size, Stored
-from umbel.checkpoints.families.llama import ATTENTION_MATRICES, LayerType, LlamaLayout
+from umbel.checkpoints.families.llama import LayerType, LlamaLayout
 from umbel.checkpoints.families.rope import Rope, first_rope
-from umbel.model.architecture import Architecture, Attention
+from umbel.model.architecture import Layer, Stack
+from umbel.model.attention import Attention
 
 
 class _RopeByLayer(Rope):
@@ -16,8 +17,8 @@ class _RopeByLayer(Rope):
 
 _PLACES = LlamaLayout.places | {
     "attention_out_norm": Stored("layers.{}.post_attention_layernorm"),
-    "feed_forward_norm": Stored("layers.{}.pre_feedforward_layernorm"),
-    "down_norm": Stored("layers.{}.post_feedforward_layernorm"),
+    "mlp_norm": Stored("layers.{}.pre_feedforward_layernorm"),
+    "mlp_out_norm": Stored("layers.{}.post_feedforward_layernorm"),
 }
 
 
@@ -54,7 +55,7 @@ class Gemma3(LlamaLayout):
         counts = range(1, self.num_hidden_layers + 1)
         return [self.sliding_window if n % self.sliding_window_pattern else None for n in counts]
 
-    def architecture(self) -> Architecture:
+    def attention(self, window: int | None) -> Attention:
         by_layer = self.rope_parameters or _RopeByLayer.model_validate({})
         if by_layer.model_fields_set - {"full_attention", "sliding_attention"}:
             raise ValueError(
@@ -64,13 +65,18 @@ class Gemma3(LlamaLayout):
         theta = first_rope(by_layer.full_attention).rope_theta or self.rope_theta
         far = first_rope(self.rope_scaling, by_layer.full_attention).rotary(theta, *shape)
         near = first_rope(by_layer.sliding_attention).rotary(self.rope_local_base_freq, *shape)
-        scale = self.query_pre_attn_scalar**-0.5
         return replace(
-            super().architecture(),
-            layers=tuple(Attention(scale, near if w else far, w) for w in self.windows()),
-            activation=self.hidden_activation,
-            biased=ATTENTION_MATRICES if self.attention_bias else frozenset(),
-            wiring="sandwich",
-            head_norms=True,
-            embedding_scale=self.hidden_size**0.5,
+            super().attention(window),
+            scale=self.query_pre_attn_scalar**-0.5,
+            rotary=near if window else far,
+            head_norm=self.norm,
+            qkv_bias=self.attention_bias,
+            out_bias=self.attention_bias,
         )
+
+    def layer(self, window: int | None) -> Layer:
+        mlp = replace(self.mlp(), activation=self.hidden_activation)
+        return Layer(self.attention(window), mlp, self.norm, "sandwich")
+
+    def decoder(self) -> Stack:
+        return replace(super().decoder(), embedding_scale=self.hidden_size**0.5)

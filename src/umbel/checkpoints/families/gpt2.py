@@ -11,7 +11,10 @@ from umbel.checkpoints.families.base import (
     Stored,
     head_size_of,
 )
-from umbel.model.architecture import Architecture, Attention, Norm
+from umbel.model.architecture import Architecture, Layer, Stack
+from umbel.model.attention import Attention
+from umbel.model.declarations import NormSpec
+from umbel.model.mlp import Dense
 
 
 class Gpt2(Family):
@@ -23,7 +26,7 @@ class Gpt2(Family):
         "attention_norm": Stored("h.{}.ln_1"),
         **dict.fromkeys(("query", "key", "value"), Stored("h.{}.attn.c_attn", transposed=True)),
         "attention_out": Stored("h.{}.attn.c_proj", transposed=True),
-        "feed_forward_norm": Stored("h.{}.ln_2"),
+        "mlp_norm": Stored("h.{}.ln_2"),
         "up": Stored("h.{}.mlp.c_fc", transposed=True),
         "down": Stored("h.{}.mlp.c_proj", transposed=True),
         "final_norm": Stored("ln_f"),
@@ -43,26 +46,18 @@ class Gpt2(Family):
     add_cross_attention: Literal[False] = False
     tie_word_embeddings: bool = True
 
-    def architecture(self) -> Architecture:
-        head_size = head_size_of(self.n_embd, self.n_head)
+    def architecture(self, *, bias: bool = True) -> Architecture:
+        size, heads = self.n_embd, self.n_head
+        head_size = head_size_of(size, heads)
         scale = head_size**-0.5 if self.scale_attn_weights else 1.0
+        norm = NormSpec("layer", self.layer_norm_epsilon, bias)
+        mlp = Dense(size, self.n_inner or 4 * size, self.activation_function, bias=bias)
+        layers = []
+        for count in range(1, self.n_layer + 1):
+            own = scale / count if self.scale_attn_by_inverse_layer_idx else scale
+            attention = Attention(size, heads, heads, head_size, own, qkv_bias=bias, out_bias=bias)
+            layers.append(Layer(attention, mlp, norm))
+        decoder = Stack(size, layers, norm, learned_positions=self.n_positions)
         return Architecture(
-            family="gpt2",
-            vocab_size=self.vocab_size,
-            context_length=self.n_positions,
-            width=self.n_embd,
-            heads=self.n_head,
-            kv_heads=self.n_head,
-            head_size=head_size,
-            feed_forward_width=self.n_inner or 4 * self.n_embd,
-            layers=tuple(
-                Attention(scale / (layer + 1) if self.scale_attn_by_inverse_layer_idx else scale)
-                for layer in range(self.n_layer)
-            ),
-            norm=Norm("layer", self.layer_norm_epsilon),
-            activation=self.activation_function,
-            gated=False,
-            learned_positions=True,
-            tied=self.tie_word_embeddings,
-            biased=frozenset(self.places) - {"embedding", "positions", "head"},
+            "gpt2", self.vocab_size, self.n_positions, decoder, self.tie_word_embeddings
         )

@@ -11,7 +11,10 @@ from umbel.checkpoints.families.base import (
     Stored,
     head_size_of,
 )
-from umbel.model.architecture import Architecture, Attention, Norm
+from umbel.model.architecture import Architecture, Layer, Stack
+from umbel.model.attention import Attention
+from umbel.model.declarations import NormSpec
+from umbel.model.mlp import Dense
 
 
 class GptNeo(Family):
@@ -25,7 +28,7 @@ class GptNeo(Family):
         "key": Stored("h.{}.attn.attention.k_proj"),
         "value": Stored("h.{}.attn.attention.v_proj"),
         "attention_out": Stored("h.{}.attn.attention.out_proj"),
-        "feed_forward_norm": Stored("h.{}.ln_2"),
+        "mlp_norm": Stored("h.{}.ln_2"),
         "up": Stored("h.{}.mlp.c_fc"),
         "down": Stored("h.{}.mlp.c_proj"),
         "final_norm": Stored("ln_f"),
@@ -51,22 +54,14 @@ class GptNeo(Family):
         kinds = [kind for pattern, repeats in self.attention_types for kind in pattern * repeats]
         if len(kinds) != self.num_layers:
             raise ValueError(f"attention_types has {len(kinds)} layers, unlike num_layers")
-        windows = {"global": None, "local": self.window_size}
-        return Architecture(
-            family="gpt_neo",
-            vocab_size=self.vocab_size,
-            context_length=self.max_position_embeddings,
-            width=self.hidden_size,
-            heads=self.num_heads,
-            kv_heads=self.num_heads,
-            head_size=head_size_of(self.hidden_size, self.num_heads),
-            feed_forward_width=self.intermediate_size or 4 * self.hidden_size,
-            layers=tuple(Attention(1.0, window=windows[kind]) for kind in kinds),
-            norm=Norm("layer", self.layer_norm_epsilon),
-            activation=self.activation_function,
-            gated=False,
-            learned_positions=True,
-            tied=self.tie_word_embeddings,
-            biased=frozenset(self.places)
-            - {"embedding", "positions", "head", "query", "key", "value"},
-        )
+        size, heads, context = self.hidden_size, self.num_heads, self.max_position_embeddings
+        sizes = size, heads, heads, head_size_of(size, heads)
+        mixers = {
+            "global": Attention(*sizes, scale=1.0, out_bias=True),
+            "local": Attention(*sizes, scale=1.0, out_bias=True, window=self.window_size),
+        }
+        mlp = Dense(size, self.intermediate_size or 4 * size, self.activation_function, bias=True)
+        norm = NormSpec("layer", self.layer_norm_epsilon, bias=True)
+        layers = [Layer(mixers[kind], mlp, norm) for kind in kinds]
+        decoder = Stack(size, layers, norm, learned_positions=context)
+        return Architecture("gpt_neo", self.vocab_size, context, decoder, self.tie_word_embeddings)

@@ -1,4 +1,4 @@
-"""GPT-NeoX and Pythia: attention beside the feed-forward part, and RoPE on part of each head."""
+"""GPT-NeoX and Pythia: attention beside the MLP, and RoPE on part of each head."""
 
 from typing import ClassVar
 
@@ -11,9 +11,11 @@ from umbel.checkpoints.families.base import (
     Stored,
     head_size_of,
 )
-from umbel.checkpoints.families.llama import ATTENTION_MATRICES
 from umbel.checkpoints.families.rope import Rope, Share, first_rope
-from umbel.model.architecture import Architecture, Attention, Norm
+from umbel.model.architecture import Architecture, Layer, Stack
+from umbel.model.attention import Attention
+from umbel.model.declarations import NormSpec
+from umbel.model.mlp import Dense
 
 _FUSED = Stored("layers.{}.attention.query_key_value", per_head=True)
 
@@ -27,7 +29,7 @@ class GptNeoX(Family):
         "attention_norm": Stored("layers.{}.input_layernorm"),
         **dict.fromkeys(("query", "key", "value"), _FUSED),
         "attention_out": Stored("layers.{}.attention.dense"),
-        "feed_forward_norm": Stored("layers.{}.post_attention_layernorm"),
+        "mlp_norm": Stored("layers.{}.post_attention_layernorm"),
         "up": Stored("layers.{}.mlp.dense_h_to_4h"),
         "down": Stored("layers.{}.mlp.dense_4h_to_h"),
         "final_norm": Stored("final_layer_norm"),
@@ -51,27 +53,20 @@ class GptNeoX(Family):
     rotary_emb_base: Positive = 10000.0
 
     def architecture(self) -> Architecture:
-        head_size = head_size_of(self.hidden_size, self.num_attention_heads)
+        size, heads, bias = self.hidden_size, self.num_attention_heads, self.attention_bias
+        head_size = head_size_of(size, heads)
         base = first_rope(self.rope_parameters)
         rope = first_rope(self.rope_scaling, base)
         share = rope.partial_rotary_factor or base.partial_rotary_factor or self.rotary_pct
         theta = base.rope_theta or self.rotary_emb_base
         rotary = rope.rotary(theta, int(head_size * share), self.max_position_embeddings)
-        unbiased = {"embedding", "head", *(() if self.attention_bias else ATTENTION_MATRICES)}
-        return Architecture(
-            family="gpt_neox",
-            vocab_size=self.vocab_size,
-            context_length=rope.stretched(self.max_position_embeddings),
-            width=self.hidden_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_attention_heads,
-            head_size=head_size,
-            feed_forward_width=self.intermediate_size,
-            layers=(Attention(head_size**-0.5, rotary),) * self.num_hidden_layers,
-            norm=Norm("layer", self.layer_norm_eps),
-            activation=self.hidden_act,
-            gated=False,
-            tied=self.tie_word_embeddings,
-            biased=frozenset(self.places) - unbiased,
-            wiring="parallel" if self.use_parallel_residual else "pre",
+        norm = NormSpec("layer", self.layer_norm_eps, bias=True)
+        layer = Layer(
+            Attention(size, heads, heads, head_size, rotary=rotary, qkv_bias=bias, out_bias=bias),
+            Dense(size, self.intermediate_size, self.hidden_act, bias=True),
+            norm,
+            "parallel" if self.use_parallel_residual else "pre",
         )
+        decoder = Stack(size, [layer] * self.num_hidden_layers, norm)
+        context = rope.stretched(self.max_position_embeddings)
+        return Architecture("gpt_neox", self.vocab_size, context, decoder, self.tie_word_embeddings)

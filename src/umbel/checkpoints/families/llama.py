@@ -13,10 +13,12 @@ from umbel.checkpoints.families.base import (
     kv_heads_of,
 )
 from umbel.checkpoints.families.rope import Rope, Share, first_rope
-from umbel.model.architecture import Architecture, Attention, Norm
+from umbel.model.architecture import Architecture, Layer, Stack
+from umbel.model.attention import Attention
+from umbel.model.declarations import NormSpec
+from umbel.model.mlp import Dense
 
 LayerType = Literal["full_attention", "sliding_attention"]
-ATTENTION_MATRICES = frozenset({"query", "key", "value", "attention_out"})
 
 
 class LlamaLayout(Family):
@@ -31,7 +33,7 @@ class LlamaLayout(Family):
         "query_norm": Stored("layers.{}.self_attn.q_norm"),
         "key_norm": Stored("layers.{}.self_attn.k_norm"),
         "attention_out": Stored("layers.{}.self_attn.o_proj"),
-        "feed_forward_norm": Stored("layers.{}.post_attention_layernorm"),
+        "mlp_norm": Stored("layers.{}.post_attention_layernorm"),
         "gate": Stored("layers.{}.mlp.gate_proj"),
         "up": Stored("layers.{}.mlp.up_proj"),
         "down": Stored("layers.{}.mlp.down_proj"),
@@ -77,35 +79,43 @@ class LlamaLayout(Family):
             raise ValueError("layer_types has sliding_attention, but there is no sliding_window")
         return [window if kind == "sliding_attention" else None for kind in types]
 
-    def architecture(self) -> Architecture:
+    @property
+    def norm(self) -> NormSpec:
+        return NormSpec("rms", self.rms_norm_eps)
+
+    def attention(self, window: int | None) -> Attention:
         share = self.rope.partial_rotary_factor or self.partial_rotary_factor or 1
         if share != 1 and not self.turns_part_of_a_head:
             raise ValueError(f"partial_rotary_factor is not supported for {self.model_type}")
         # A scaling that was added by hand to a config of transformers 5 leaves theta where it was.
         theta = first_rope(self.rope_parameters).rope_theta or self.rope_theta
         rotary = self.rope.rotary(theta, int(self.head_size * share), self.max_position_embeddings)
-        return Architecture(
-            family=self.model_type,
-            vocab_size=self.vocab_size,
-            context_length=self.rope.stretched(self.max_position_embeddings),
-            width=self.hidden_size,
-            heads=self.num_attention_heads,
-            kv_heads=kv_heads_of(self.num_attention_heads, self.num_key_value_heads),
-            head_size=self.head_size,
-            feed_forward_width=self.intermediate_size,
-            layers=tuple(Attention(self.head_size**-0.5, rotary, w) for w in self.windows()),
-            norm=Norm("rms", self.rms_norm_eps),
-            activation=self.hidden_act,
-            gated=True,
-            tied=self.tie_word_embeddings,
-        )
+        heads = self.num_attention_heads
+        sizes = self.hidden_size, heads, kv_heads_of(heads, self.num_key_value_heads)
+        return Attention(*sizes, self.head_size, rotary=rotary, window=window)
+
+    def mlp(self) -> Dense:
+        return Dense(self.hidden_size, self.intermediate_size, self.hidden_act, gated=True)
+
+    def layer(self, window: int | None) -> Layer:
+        return Layer(self.attention(window), self.mlp(), self.norm)
+
+    def decoder(self) -> Stack:
+        kinds = {window: self.layer(window) for window in set(self.windows())}
+        return Stack(self.hidden_size, [kinds[window] for window in self.windows()], self.norm)
+
+    def architecture(self) -> Architecture:
+        context, tied = self.rope.stretched(self.max_position_embeddings), self.tie_word_embeddings
+        return Architecture(self.model_type, self.vocab_size, context, self.decoder(), tied)
 
 
 class Llama(LlamaLayout):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def architecture(self) -> Architecture:
-        biased = ATTENTION_MATRICES if self.attention_bias else frozenset()
-        biased |= {"gate", "up", "down"} if self.mlp_bias else set()
-        return replace(super().architecture(), biased=biased)
+    def attention(self, window: int | None) -> Attention:
+        bias = self.attention_bias
+        return replace(super().attention(window), qkv_bias=bias, out_bias=bias)
+
+    def mlp(self) -> Dense:
+        return replace(super().mlp(), bias=self.mlp_bias)

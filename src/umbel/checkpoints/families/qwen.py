@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from umbel.checkpoints.families.base import Size
-from umbel.checkpoints.families.llama import ATTENTION_MATRICES, LayerType, LlamaLayout
-from umbel.model.architecture import Architecture
+from umbel.checkpoints.families.llama import LayerType, LlamaLayout
+from umbel.model.attention import Attention
 
 
 class _Qwen(LlamaLayout):
@@ -26,14 +26,14 @@ class _Qwen(LlamaLayout):
 
 
 class Qwen2(_Qwen):
-    def architecture(self) -> Architecture:
-        return replace(super().architecture(), biased=frozenset({"query", "key", "value"}))
+    def attention(self, window: int | None) -> Attention:
+        return replace(super().attention(window), qkv_bias=True)
 
 
 class Qwen3(_Qwen):
     head_dim: Size | None = 128
     attention_bias: bool = False
 
-    def architecture(self) -> Architecture:
-        biased = ATTENTION_MATRICES if self.attention_bias else frozenset()
-        return replace(super().architecture(), biased=biased, head_norms=True)
+    def attention(self, window: int | None) -> Attention:
+        bias = self.attention_bias
+        return replace(super().attention(window), head_norm=self.norm, qkv_bias=bias, out_bias=bias)

@@ -1,6 +1,7 @@
 """T5 and Flan-T5: an encoder and a decoder, with learned biases in place of positions."""
 
 import math
+from functools import partial
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -14,28 +15,32 @@ from umbel.checkpoints.families.base import (
     Size,
     Stored,
 )
-from umbel.model.architecture import Activation, Architecture, Attention, Norm, PositionBias
+from umbel.model.architecture import Architecture, Layer, Stack
+from umbel.model.attention import Attention, PositionBias
+from umbel.model.declarations import Activation, NormSpec
+from umbel.model.mlp import Dense
 
 _MATRICES = {"query": "q", "key": "k", "value": "v", "attention_out": "o"}
 
 
-def _stack(stack: str, feed_forward_at: int) -> dict[str, Stored]:
+def _stack(stack: str, mlp_at: int) -> dict[str, Stored]:
     attention = f"{stack}.block.{{}}.layer.0"
-    feed_forward = f"{stack}.block.{{}}.layer.{feed_forward_at}"
+    mlp = f"{stack}.block.{{}}.layer.{mlp_at}"
     return {
         "position_bias": Stored(f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"),
         "attention_norm": Stored(f"{attention}.layer_norm"),
         **{role: Stored(f"{attention}.SelfAttention.{name}") for role, name in _MATRICES.items()},
-        "feed_forward_norm": Stored(f"{feed_forward}.layer_norm"),
-        "gate": Stored(f"{feed_forward}.DenseReluDense.wi_0"),
-        "up": Stored(f"{feed_forward}.DenseReluDense.wi_1"),
-        "down": Stored(f"{feed_forward}.DenseReluDense.wo"),
+        "mlp_norm": Stored(f"{mlp}.layer_norm"),
+        "gate": Stored(f"{mlp}.DenseReluDense.wi_0"),
+        "up": Stored(f"{mlp}.DenseReluDense.wi_1"),
+        "down": Stored(f"{mlp}.DenseReluDense.wo"),
         "final_norm": Stored(f"{stack}.final_layer_norm"),
     }
 
 
 class T5(Family):
     ignored = r"EncDecAttention\.relative_attention_bias"
+    any_length = True
     copies: ClassVar[dict[str, str]] = {
         f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")
     }
@@ -81,24 +86,23 @@ class T5(Family):
     def architecture(self) -> Architecture:
         scaled = self.scale_decoder_outputs
         scaled = self.tie_word_embeddings if scaled is None else scaled
-        decoder = Attention(1.0, bias=PositionBias("position_bias", self._buckets("past")))
-        encoder_bias = PositionBias("encoder.position_bias", self._buckets("all"))
+        size, norm = self.d_model, NormSpec("rms", self.layer_norm_epsilon)
+        attention = partial(Attention, size, self.num_heads, self.num_heads, self.d_kv, scale=1.0)
+        behind = PositionBias("position_bias", self._buckets("past"))
+        around = PositionBias("encoder.position_bias", self._buckets("all"))
+        # T5 was trained in bfloat16, which has the range of float32.
+        activation = self.dense_act_fn or self._activation()
+        mlp = Dense(size, self.d_ff, activation, self._gated, wide=True)
+        writing = Layer(attention(position_bias=behind), mlp, norm, cross=attention(sees="source"))
+        reading = Layer(attention(position_bias=around, sees="all"), mlp, norm)
         return Architecture(
             family="t5",
             vocab_size=self.vocab_size,
             context_length=self.n_positions,
-            width=self.d_model,
-            heads=self.num_heads,
-            kv_heads=self.num_heads,
-            head_size=self.d_kv,
-            feed_forward_width=self.d_ff,
-            layers=(decoder,) * (self.num_decoder_layers or self.num_layers),
-            encoder=(Attention(1.0, bias=encoder_bias, sees="all"),) * self.num_layers,
-            norm=Norm("rms", self.layer_norm_epsilon),
-            activation=self.dense_act_fn or self._activation(),
-            gated=self._gated,
+            decoder=Stack(size, [writing] * (self.num_decoder_layers or self.num_layers), norm),
+            encoder=Stack(size, [reading] * self.num_layers, norm),
             tied=self.tie_word_embeddings,
-            output_scale=self.d_model**-0.5 if scaled else 1.0,
+            output_scale=size**-0.5 if scaled else 1.0,
         )
 
     def _activation(self) -> Activation:

@@ -22,7 +22,7 @@ from umbel.checkpoints.training.run_directory import RunModel
 from umbel.checkpoints.training.run_names import by_role
 from umbel.checkpoints.weight_files import Contents
 from umbel.errors import CheckpointError
-from umbel.model.architecture import Architecture, Attention
+from umbel.model.architecture import Architecture, Stack
 from umbel.model.weights import Tensor
 
 _HEADS = "num_heads", "n_heads", "n_head", "num_attention_heads"
@@ -39,9 +39,11 @@ class Opaque(TokenIds):
     has_encoder: bool
 
     def architecture(self) -> Architecture:
-        sizes = self.vocab_size, self.context_length, 0, 0, 0, 0, 0
-        encoder = (Attention(1.0, sees="all"),) * self.has_encoder
-        return Architecture(self.name, *sizes, (), None, "relu", False, False, encoder=encoder)
+        unknown = Stack(0, [], None)
+        encoder = unknown if self.has_encoder else None
+        return Architecture(
+            self.name, self.vocab_size, self.context_length, unknown, False, encoder
+        )
 
 
 def is_hub_model(module: object) -> bool:
@@ -65,7 +67,7 @@ def recognise(module: torch.nn.Module, text: TokenizerFiles) -> SavedModel:
         bare_tensors(config, tensors, origin),
         lambda: text,
         token_ids=_token_ids(getattr(model, "generation_config", None)),
-        conventions=Conventions(any_length=bool(config.architecture().encoder)),
+        conventions=Conventions(any_length=config.any_length),
     )
 
 

@@ -13,10 +13,9 @@ from umbel.model.weights import Tensor
 
 @dataclass(frozen=True)
 class LiveTensor(Tensor):
-    """The PyTorch back end takes `value`, so nothing passes through the host, and what needs no
-    rearranging is not even copied."""
+    """Rearranged where it lives, so that nothing passes through the host."""
 
-    value: Callable[[], torch.Tensor] = field(kw_only=True)
+    resident: Callable[[], torch.Tensor] = field(kw_only=True)
 
     @classmethod
     def of(cls, like: torch.Tensor, value: Callable[[], torch.Tensor] | None = None) -> Tensor:
@@ -25,15 +24,15 @@ class LiveTensor(Tensor):
         return _live(tuple(like.shape), dtype, value or like.detach, sliceable=value is None)
 
     def transposed(self) -> Tensor:
-        return _live(self.shape[::-1], self.dtype, lambda: self.value().T, self.sliceable)
+        return _live(self.shape[::-1], self.dtype, lambda: self.resident().T, self.sliceable)
 
     def rows(self, first: int, count: int) -> Tensor:
         shape, which = (count, *self.shape[1:]), slice(first, first + count)
-        return _live(shape, self.dtype, lambda: self.value()[which], self.sliceable)
+        return _live(shape, self.dtype, lambda: self.resident()[which], self.sliceable)
 
     def take(self, rows: NDArray[np.intp]) -> Tensor:
         shape = len(rows), *self.shape[1:]
-        return _live(shape, self.dtype, lambda: self.value()[rows.tolist()], sliceable=False)
+        return _live(shape, self.dtype, lambda: self.resident()[rows.tolist()], sliceable=False)
 
     def edited(self, edit: Callable[[NDArray[np.float32], slice], NDArray[Any]]) -> Tensor:
         return Tensor(self.shape, self.dtype, self.read, self.sliceable).edited(edit)
@@ -46,4 +45,4 @@ def _live(
         rows = value()[start:stop].cpu()
         return (rows.view(torch.uint16) if rows.dtype == torch.bfloat16 else rows).numpy()
 
-    return LiveTensor(shape, dtype, read, sliceable, value=value)
+    return LiveTensor(shape, dtype, read, sliceable, resident=value)

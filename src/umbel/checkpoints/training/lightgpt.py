@@ -13,7 +13,10 @@ from umbel.checkpoints.naming import bare_tensors
 from umbel.checkpoints.saved import Conventions, SavedModel
 from umbel.checkpoints.training.base import TrainingConfig
 from umbel.checkpoints.weight_files import Contents
-from umbel.model.architecture import Architecture, Attention, Norm
+from umbel.model.architecture import Architecture, Layer, Stack
+from umbel.model.attention import Attention
+from umbel.model.declarations import NormSpec
+from umbel.model.mlp import Dense
 
 
 class LightGpt(TrainingConfig):
@@ -22,7 +25,7 @@ class LightGpt(TrainingConfig):
         "attention_norm": Stored("body.{}.norm1"),
         **dict.fromkeys(("query", "key", "value"), Stored("body.{}.attention.in_proj_")),
         "attention_out": Stored("body.{}.attention.out_proj"),
-        "feed_forward_norm": Stored("body.{}.norm2"),
+        "mlp_norm": Stored("body.{}.norm2"),
         "up": Stored("body.{}.mlp.layers.0"),
         "down": Stored("body.{}.mlp.layers.2"),
         "final_norm": Stored("output_norm"),
@@ -37,22 +40,13 @@ class LightGpt(TrainingConfig):
     eos_index: int | None = None
 
     def architecture(self) -> Architecture:
-        head_size = head_size_of(self.embedding_dimensions, self.num_heads)
-        return Architecture(
-            family="lightgpt",
-            vocab_size=self.vocabulary_size,
-            context_length=1024,  # it stores none, and this is what its scripts use
-            width=self.embedding_dimensions,
-            heads=self.num_heads,
-            kv_heads=self.num_heads,
-            head_size=head_size,
-            feed_forward_width=self.feed_forward_ratio * self.embedding_dimensions,
-            layers=(Attention(head_size**-0.5),) * self.num_layers,
-            norm=Norm("rms", float(np.finfo(np.float32).eps)),
-            activation="silu",
-            gated=False,
-            tied=True,
-        )
+        size, heads = self.embedding_dimensions, self.num_heads
+        norm = NormSpec("rms", float(np.finfo(np.float32).eps))
+        attention = Attention(size, heads, heads, head_size_of(size, heads))
+        layer = Layer(attention, Dense(size, self.feed_forward_ratio * size, "silu"), norm)
+        decoder = Stack(size, [layer] * self.num_layers, norm)
+        context = 1024  # it stores none, and this is what its scripts use
+        return Architecture("lightgpt", self.vocabulary_size, context, decoder, tied=True)
 
 
 def open_lightgpt(path: Path, contents: Contents) -> SavedModel:

@@ -21,7 +21,10 @@ from umbel.checkpoints.tokenizer_files import TokenizerFiles, read_tokenizer
 from umbel.checkpoints.training.base import TrainingConfig, files_near
 from umbel.checkpoints.weight_files import Contents
 from umbel.errors import CheckpointError
-from umbel.model.architecture import Architecture, Attention, Norm
+from umbel.model.architecture import Architecture, Layer, Stack
+from umbel.model.attention import Attention
+from umbel.model.declarations import NormSpec
+from umbel.model.mlp import Dense
 
 _BOS, _EOS = 1, 2
 
@@ -35,7 +38,7 @@ class Llama2c(TrainingConfig):
         "key": Stored("layers.{}.attention.wk", interleaved=True),
         "value": Stored("layers.{}.attention.wv"),
         "attention_out": Stored("layers.{}.attention.wo"),
-        "feed_forward_norm": Stored("layers.{}.ffn_norm"),
+        "mlp_norm": Stored("layers.{}.ffn_norm"),
         "gate": Stored("layers.{}.feed_forward.w1"),
         "down": Stored("layers.{}.feed_forward.w2"),
         "up": Stored("layers.{}.feed_forward.w3"),
@@ -53,22 +56,12 @@ class Llama2c(TrainingConfig):
     norm_eps: Positive = 1e-5
 
     def architecture(self) -> Architecture:
-        head_size = head_size_of(self.dim, self.n_heads)
-        return Architecture(
-            family="llama2.c",
-            vocab_size=self.vocab_size,
-            context_length=self.max_seq_len,
-            width=self.dim,
-            heads=self.n_heads,
-            kv_heads=kv_heads_of(self.n_heads, self.n_kv_heads),
-            head_size=head_size,
-            feed_forward_width=self.hidden_dim,
-            layers=(Attention(head_size**-0.5, plain_rotary(10000, head_size)),) * self.n_layers,
-            norm=Norm("rms", self.norm_eps),
-            activation="silu",
-            gated=True,
-            tied=True,
-        )
+        size, heads, norm = self.dim, self.n_heads, NormSpec("rms", self.norm_eps)
+        head_size, kv_heads = head_size_of(size, heads), kv_heads_of(heads, self.n_kv_heads)
+        mixer = Attention(size, heads, kv_heads, head_size, rotary=plain_rotary(10000, head_size))
+        layer = Layer(mixer, Dense(size, self.hidden_dim, "silu", gated=True), norm)
+        decoder = Stack(size, [layer] * self.n_layers, norm)
+        return Architecture("llama2.c", self.vocab_size, self.max_seq_len, decoder, tied=True)
 
 
 def open_llama2c(path: Path, contents: Contents) -> SavedModel:

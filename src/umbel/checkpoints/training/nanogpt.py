@@ -32,10 +32,8 @@ class NanoGpt(TrainingConfig):
 
     def architecture(self) -> Architecture:
         sizes = self.model_dump(include={"vocab_size", "n_embd", "n_layer", "n_head"})
-        model = Gpt2(
-            **sizes, n_positions=self.block_size, activation_function="gelu"
-        ).architecture()
-        return replace(model, family="nanogpt", biased=model.biased if self.bias else frozenset())
+        gpt2 = Gpt2(**sizes, n_positions=self.block_size, activation_function="gelu")
+        return replace(gpt2.architecture(bias=self.bias), family="nanogpt")
 
 
 def open_nanogpt(path: Path, contents: Contents) -> SavedModel:

@@ -18,13 +18,16 @@ from umbel.checkpoints.training.base import TrainingConfig, files_near
 from umbel.checkpoints.training.run_names import by_role
 from umbel.checkpoints.weight_files import Contents
 from umbel.errors import CheckpointError
-from umbel.model.architecture import Architecture, Attention, Norm
+from umbel.model.architecture import Architecture, Layer, Stack
+from umbel.model.attention import Attention
+from umbel.model.declarations import NormSpec
+from umbel.model.mlp import Dense
 
 _ABLATIONS = ("remove_rmsnorm", "use_post_norm", "remove_rope", "ffn_type")
 _CONFIGS = ("run_config.json", "model_config.json")
 _SECTIONS = ("model_config", "model_args", "config", "args")
 _OPTIMIZER = {"lr", "learning_rate", "weight_decay", "betas", "beta1"}
-_IN_A_LAYER = "attention_norm", "value", "attention_out", "feed_forward_norm", "gate", "up", "down"
+_IN_A_LAYER = "attention_norm", "value", "attention_out", "mlp_norm", "gate", "up", "down"
 
 
 class _Run(Fields):
@@ -65,25 +68,18 @@ class RunModel(TrainingConfig):
         return None if self.remove_rope else self.rope_theta
 
     def architecture(self) -> Architecture:
-        head_size = head_size_of(self.d_model, self.num_heads)
+        size, heads = self.d_model, self.num_heads
+        head_size = head_size_of(size, heads)
         rotary = plain_rotary(self._theta, head_size) if self._theta else None
-        return Architecture(
-            family="cs336",
-            vocab_size=self.vocab_size,
-            context_length=self.context_length,
-            width=self.d_model,
-            heads=self.num_heads,
-            kv_heads=self.num_heads,
-            head_size=head_size,
-            feed_forward_width=self.d_ff,
-            layers=(Attention(head_size**-0.5, rotary),) * self.num_layers,
-            norm=None if self.remove_rmsnorm else Norm("rms", self.eps),
-            activation="silu",
-            gated=self.ffn_type != "silu",
-            tied=self.tied,
-            wiring="post" if self.use_post_norm else "pre",
-            final_norm=self.has_final_norm,
+        norm = None if self.remove_rmsnorm else NormSpec("rms", self.eps)
+        layer = Layer(
+            Attention(size, heads, heads, head_size, rotary=rotary),
+            Dense(size, self.d_ff, "silu", gated=self.ffn_type != "silu"),
+            norm,
+            "post" if self.use_post_norm else "pre",
         )
+        decoder = Stack(size, [layer] * self.num_layers, norm if self.has_final_norm else None)
+        return Architecture("cs336", self.vocab_size, self.context_length, decoder, self.tied)
 
 
 def open_run_directory(folder: Path, weights: Path, contents: Contents) -> SavedModel | None:

@@ -15,12 +15,12 @@ _LEAF = re.compile(r"\.(weights?|w|gain|gamma|g|scale|matrix)$")
 # The patterns see a name in lower case, without its leaf and its underscores.
 _NORM = r"(?:rms|layer)?(?:ln|norm|rms)"
 _ATTENTION = r"(?:.*(?:attn|attention|mha|mhsa).*\.)?"
-_FEED_FORWARD = r"(?:.*(?:ff|feedforward|mlp|swiglu).*\.)?"
+_MLP = r"(?:.*(?:ff|feedforward|mlp|swiglu).*\.)?"
 _PROJECTION = r"(?:proj|projection|linear)?(?:weight)?"
 _IN_A_LAYER = {  # by the number of dimensions
     1: {
         "attention_norm": rf"{_NORM}1|(?:attn|attention|input){_NORM}",
-        "feed_forward_norm": rf"{_NORM}2|(?:ffn?|mlp|feedforward){_NORM}",
+        "mlp_norm": rf"{_NORM}2|(?:ffn?|mlp|feedforward){_NORM}",
     },
     2: {
         "query": rf"{_ATTENTION}w?(?:q|query){_PROJECTION}",
@@ -28,8 +28,8 @@ _IN_A_LAYER = {  # by the number of dimensions
         "value": rf"{_ATTENTION}w?(?:v|value){_PROJECTION}",
         "qkv": rf"{_ATTENTION}w?qkv{_PROJECTION}",
         "attention_out": rf"{_ATTENTION}w?(?:o|out|output){_PROJECTION}",
-        **{f"w{n}": rf"{_FEED_FORWARD}(?:w|fc|linear){n}(?:weight)?" for n in "123"},
-        **{role: rf"{_FEED_FORWARD}w?{role}{_PROJECTION}" for role in ("gate", "up", "down")},
+        **{f"w{n}": rf"{_MLP}(?:w|fc|linear){n}(?:weight)?" for n in "123"},
+        **{role: rf"{_MLP}w?{role}{_PROJECTION}" for role in ("gate", "up", "down")},
     },
 }
 _OUTSIDE = {
@@ -43,7 +43,7 @@ _OUTSIDE = {
 
 
 def by_role(tensors: Mapping[str, Tensor], origin: Path) -> dict[str, Tensor]:
-    """Under the names of `Architecture.tensor_shapes`, each with .weight after it."""
+    """Under the names of `Architecture.parameters`, each with .weight after it."""
     found: dict[str, Tensor] = {}
     claims: dict[str | None, list[str]] = {}
     for name, tensor in tensors.items():
@@ -62,7 +62,7 @@ def by_role(tensors: Mapping[str, Tensor], origin: Path) -> dict[str, Tensor]:
         for index, role in enumerate(("query", "key", "value")):
             found[layer + role] = fused.rows(index * fused.shape[0] // 3, fused.shape[0] // 3)
     for layer in {name.removesuffix("w1") for name in found if name.endswith(".w1")}:
-        _name_feed_forward(found, layer, origin)
+        _name_mlp(found, layer, origin)
     return {f"{role}.weight": tensor for role, tensor in found.items()}
 
 
@@ -75,7 +75,7 @@ def _role(name: str, dimensions: int) -> str | None:
     return None
 
 
-def _name_feed_forward(found: dict[str, Tensor], layer: str, origin: Path) -> None:
+def _name_mlp(found: dict[str, Tensor], layer: str, origin: Path) -> None:
     """w1 comes first. Of w2 and w3, the one with its shape is the other way in."""
     w1, w2, w3 = (found.get(f"{layer}w{number}") for number in "123")
     roles = {"w1": "up", "w2": "down"}

@@ -1,0 +1,91 @@
+"""Attention, to a token's own sequence or to an encoder's input."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from umbel.model.declarations import (
+    AttentionSpec,
+    Block,
+    KVSpec,
+    NormSpec,
+    Parameter,
+    Rotary,
+    Sees,
+    Shard,
+    share,
+)
+from umbel.model.ops import Ops, Value
+
+
+class PositionBias(NamedTuple):
+    """A learned number for each head and distance. Layers that name one table share it."""
+
+    table: str
+    buckets: tuple[int, ...]  # as in `AttentionSpec`
+
+
+@dataclass
+class Attention(Block):
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float | None = None  # of the scores; by default 1 / sqrt(head_size)
+    rotary: Rotary | None = None
+    window: int | None = None
+    position_bias: PositionBias | None = None
+    sees: Sees = "past"
+    head_norm: NormSpec | None = None  # on each head's query and key
+    qkv_bias: bool = False
+    out_bias: bool = False
+
+    def __post_init__(self) -> None:
+        scope, size, (heads, kv_heads) = self.scope, self.head_size, self._own_heads()
+        queries, keys = (range(own.start * size, own.stop * size) for own in (heads, kv_heads))
+        roles = {"query": queries, "key": keys, "value": keys}
+        if self.sees == "source":  # the query and the other two then read different inputs
+            self.query = scope.column_parallel(
+                self.hidden_size, {"query": roles.pop("query")}, bias=self.qkv_bias
+            )
+        self.qkv = scope.column_parallel(self.hidden_size, roles, bias=self.qkv_bias)
+        self.query_norm = scope.norm("query_norm", self.head_norm, size)
+        self.key_norm = scope.norm("key_norm", self.head_norm, size)
+        self.out = scope.row_parallel(
+            "attention_out", queries, self.hidden_size, bias=self.out_bias
+        )
+        # Nothing reads an encoder layer's keys once it has run, so all use the first's memory.
+        cache = KVSpec(0 if self.sees == "all" else scope.layer, len(kv_heads), size)
+        table, buckets = self.position_bias or ("", (0,))
+        bias = Parameter(table, (max(buckets) + 1, len(heads)), Shard(1, heads.start))
+        scale = size**-0.5 if self.scale is None else self.scale
+        self.spec = AttentionSpec(
+            cache, scale, self.sees, self.window, bias if table else None, buckets
+        )
+
+    def forward(self, ops: Ops[Value], x: Value) -> Value:
+        """The input of `out`: [rows, heads * head_size]."""
+        if self.sees == "source":
+            return ops.attention(ops.linear(x, self.query), self.spec)
+        q, k, v = ops.linears(x, self.qkv)
+        if self.query_norm and self.key_norm:
+            q, k = ops.norm(q, self.query_norm), ops.norm(k, self.key_norm)
+        if self.rotary:
+            q, k = (ops.rotary(each, self.rotary, self.head_size) for each in (q, k))
+        ops.store(k, v, self.spec.cache)
+        return ops.attention(q, self.spec)
+
+    def store_source(self, ops: Ops[Value], encoded: Value) -> None:
+        """Cache the keys and values that `forward` will see, in the pages of the source."""
+        k, v = ops.linears(encoded, self.qkv)
+        ops.store(k, v, self.spec.cache)
+
+    def _own_heads(self) -> tuple[range, range]:
+        """This rank's query heads and KV heads. With few KV heads, several ranks copy one."""
+        rank, ranks, group = self.scope.rank, self.scope.ranks, self.heads // self.kv_heads
+        if ranks <= self.kv_heads:
+            own = share(self.kv_heads, rank, ranks)
+            return range(own.start * group, own.stop * group), own
+        teams = [share(ranks, head, self.kv_heads) for head in range(self.kv_heads)]
+        head, team = next((head, team) for head, team in enumerate(teams) if rank in team)
+        own = share(group, team.index(rank), len(team))
+        return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
