@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from umbel.api.branch import Branch
     from umbel.api.info import ModelInfo
     from umbel.api.language_model import LanguageModel
-    from umbel.api.live_loading import from_torch
     from umbel.api.loading import load
     from umbel.api.statistics import Statistics
     from umbel.api.stream import Stream
+    from umbel.live import from_torch
 
 __version__ = "0.1.0"
 
@@ -40,14 +40,14 @@ __all__ = [
 
 # Imported on first use, so that `import umbel` and `umbel --help` stay quick.
 _MODULE_OF = {
-    "AsyncStream": "async_stream",
-    "Branch": "branch",
-    "LanguageModel": "language_model",
-    "ModelInfo": "info",
-    "Statistics": "statistics",
-    "Stream": "stream",
-    "from_torch": "live_loading",
-    "load": "loading",
+    "AsyncStream": "api.async_stream",
+    "Branch": "api.branch",
+    "LanguageModel": "api.language_model",
+    "ModelInfo": "api.info",
+    "Statistics": "api.statistics",
+    "Stream": "api.stream",
+    "from_torch": "live",
+    "load": "api.loading",
 }
 
 if not TYPE_CHECKING:  # a type checker would take every misspelt name for an attribute
@@ -55,7 +55,7 @@ if not TYPE_CHECKING:  # a type checker would take every misspelt name for an at
     def __getattr__(name: str) -> Any:
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'umbel' has no attribute {name!r}")
-        return getattr(import_module(f"umbel.api.{_MODULE_OF[name]}"), name)
+        return getattr(import_module(f"umbel.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

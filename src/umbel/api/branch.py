@@ -4,14 +4,11 @@ import threading
 import weakref
 from dataclasses import dataclass
 from operator import index
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from umbel.decoding.task import Prompt
 from umbel.errors import OptionError
 from umbel.protocols import Row
-
-if TYPE_CHECKING:
-    from umbel.api.language_model import LanguageModel
 
 
 @dataclass(frozen=True)
@@ -31,10 +28,8 @@ class Branch:
 
     _family_lock = threading.Lock()
 
-    def __init__(
-        self, model: "LanguageModel", snapshot: Snapshot, parent: "Branch | None" = None
-    ) -> None:
-        self._model = model
+    def __init__(self, model: object, snapshot: Snapshot, parent: "Branch | None" = None) -> None:
+        self._model = model  # which it keeps alive, and alone can use it
         self._snapshot: Snapshot | None = snapshot
         # Marks, not branches: a descendant must not keep its ancestors' pages alive.
         self._lineage: tuple[object, ...] = (*(parent._lineage if parent else ()), object())
@@ -78,7 +73,7 @@ class Branch:
         state = f"{len(self._snapshot.prompt.tokens)} tokens" if self._snapshot else "released"
         return f"<Branch: {state}>"
 
-    def _state(self, model: "LanguageModel") -> Snapshot:
+    def _state(self, model: object) -> Snapshot:
         snapshot = self._snapshot
         if snapshot is None:
             raise OptionError("The branch was released. Fork it first to keep a copy.")

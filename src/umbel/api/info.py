@@ -1,6 +1,11 @@
 """Facts about a loaded model."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from umbel.checkpoints.checkpoint import Checkpoint
+from umbel.options import LoadOptions
+from umbel.protocols import Runner
 
 
 @dataclass(frozen=True)
@@ -34,3 +39,54 @@ class ModelInfo:
     device: str = "cpu"
     tensor_parallel: int = 1  # the sizes in bytes are then rank 0's
     compiled: bool = False
+
+
+class LoadedRunner(NamedTuple):
+    """A runner, and what `ModelInfo` says of it."""
+
+    runner: Runner
+    backend: str
+    dtype: str
+    device: str
+    instruction_set: str
+    threads: int
+    weight_bytes: int
+    cache_bytes: int
+
+
+def describe(
+    source: str, checkpoint: Checkpoint, settings: LoadOptions, loaded: LoadedRunner
+) -> ModelInfo:
+    model, limits = checkpoint.architecture, loaded.runner.limits
+    layers = model.decoder.layers  # none are known of a module that runs its own forward pass
+    return ModelInfo(
+        source=source,
+        folder=str(checkpoint.folder),
+        family=model.family,
+        parameters=checkpoint.parameters,
+        dtype=loaded.dtype,
+        checkpoint_dtype=checkpoint.dtype,
+        weight_bytes=loaded.weight_bytes,
+        layers=len(layers),
+        width=model.decoder.hidden_size,
+        feed_forward_width=layers[0].mlp.intermediate_size if layers else 0,
+        heads=layers[0].mixer.heads if layers else 0,
+        kv_heads=layers[0].mixer.kv_heads if layers else 0,
+        head_size=layers[0].mixer.head_size if layers else 0,
+        context_length=model.context_length,
+        vocab_size=model.vocab_size,
+        tokenizer=checkpoint.tokenizer.description,
+        bos_token_id=checkpoint.bos_token_id,
+        eos_token_ids=checkpoint.eos_token_ids,
+        has_chat_template=checkpoint.chat_template is not None,
+        backend=loaded.backend,
+        instruction_set=loaded.instruction_set,
+        threads=loaded.threads,
+        cache_bytes=loaded.cache_bytes,
+        cache_tokens=limits.page_count * limits.page_size if loaded.cache_bytes else 0,
+        encoder_layers=max(len(model.encoder.layers), 1) if model.encoder else 0,
+        adapter=str(checkpoint.adapter) if checkpoint.adapter else None,
+        device=loaded.device,
+        tensor_parallel=settings.tensor_parallel,
+        compiled=settings.compile,
+    )

@@ -1,24 +1,24 @@
-"""Starts the PyTorch back end, on one device or several. Run as a program, it is one rank."""
+"""Starts the PyTorch back end, on one device or several."""
 
 import json
 import os
 import sys
-import threading
-import warnings
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from umbel.api.loading import Started
+from umbel import tp_worker
+from umbel.api.info import LoadedRunner
 from umbel.backends.pytorch import devices, launch
 from umbel.backends.pytorch.network import Network
 from umbel.backends.pytorch.parallel import ParallelRunner, Team, follow
 from umbel.backends.pytorch.ranks import Ranks
 from umbel.backends.pytorch.runner import TorchRunner
-from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from umbel.errors import OptionError, UmbelWarning
+from umbel.checkpoints.checkpoint import Checkpoint
+from umbel.errors import OptionError
 from umbel.host import default_threads
-from umbel.model.sharding import check_divisible, shard
+from umbel.model.sharding import check_divisible
 from umbel.options import LoadOptions
 
 
@@ -42,7 +42,7 @@ def check_devices(settings: LoadOptions, name: str) -> torch.device:
 
 def start(
     source: str, checkpoint: Checkpoint, settings: LoadOptions, name: str, dtype: str, modest: bool
-) -> Started:
+) -> LoadedRunner:
     device, size = check_devices(settings, name), settings.tensor_parallel
     if dtype == "bfloat16" and not devices.has_bfloat16(device):
         dtype = "float32"  # float16 could overflow
@@ -57,12 +57,8 @@ def start(
         check_divisible(checkpoint.architecture, size)
         settled = settings.model_copy(update={"dtype": dtype, "device": name})
         runner = _lead(source, checkpoint, settled, device)
-    where = devices.describe(device), instruction_set(), runner.threads
-    return Started(runner, "torch", dtype, *where, runner.weight_bytes, runner.cache_bytes)
-
-
-def instruction_set() -> str:
-    return torch.backends.cpu.get_cpu_capability().lower()
+    where = devices.describe(device), devices.instruction_set(), runner.threads
+    return LoadedRunner(runner, "torch", dtype, *where, runner.weight_bytes, runner.cache_bytes)
 
 
 def _lead(
@@ -72,53 +68,16 @@ def _lead(
     neighbours = int(os.environ["LOCAL_WORLD_SIZE"]) if launch.under_torchrun() else size
     threads = settings.threads or max(default_threads() // neighbours, 1)
 
-    def lead(team: Team) -> ParallelRunner:
-        load = partial(_shard, checkpoint, settings, device, team.ranks)
-        return ParallelRunner(team, load, settings.cache_memory, threads)
+    def loader(ranks: Ranks) -> Callable[[], Network]:
+        return partial(tp_worker.TPWorker(settings, device, ranks).load, checkpoint)
 
     if not launch.under_torchrun():
         orders = json.dumps([source, settings.model_dump() | {"threads": threads}])
-        with launch.start(__name__, orders, size, device) as (ranks, processes):
-            return lead(Team(ranks, processes))
+        with launch.start(tp_worker.__name__, orders, size, device) as (ranks, processes):
+            team = Team(ranks, processes)
+            return ParallelRunner(team, loader(ranks), settings.cache_memory, threads)
     ranks = launch.join_torchrun(size, device)
     if ranks.rank == 0:
-        return lead(Team(ranks))
-    load = partial(_shard, checkpoint, settings, device, ranks)
-    follow(ranks, load, settings.cache_memory, threads)
+        return ParallelRunner(Team(ranks), loader(ranks), settings.cache_memory, threads)
+    follow(ranks, loader(ranks), settings.cache_memory, threads)
     sys.exit(0)  # the rest of the user's program is rank 0's
-
-
-def _shard(
-    checkpoint: Checkpoint, settings: LoadOptions, device: torch.device, ranks: Ranks
-) -> Network:
-    return Network(
-        *shard(checkpoint.architecture, checkpoint.weights, ranks.rank, ranks.size),
-        settings.dtype,
-        device,
-        compile=settings.compile,
-        all_reduce=ranks.all_reducer(),
-    )
-
-
-def _run_rank(rank: int, folder: str) -> None:
-    def end_with_rank_0() -> None:
-        while os.read(0, 1):  # it holds the pipe open for as long as it lives
-            pass
-        os._exit(1)
-
-    source, options = json.loads(sys.stdin.readline())
-    threading.Thread(target=end_with_rank_0, daemon=True).start()
-    warnings.simplefilter("ignore", UmbelWarning)  # rank 0 has given them
-    settings = LoadOptions.parse(options)
-    device = launch.rank_device(settings.device, rank, settings.tensor_parallel)
-    ranks = launch.join_started(folder, rank, settings.tensor_parallel, device)
-
-    def load() -> Network:
-        return _shard(open_checkpoint(source, settings), settings, device, ranks)
-
-    follow(ranks, load, settings.cache_memory, options["threads"])
-    os._exit(0)  # rank 0 is waiting, and PyTorch takes a second to unload
-
-
-if __name__ == "__main__":
-    _run_rank(int(sys.argv[1]), sys.argv[2])

@@ -3,9 +3,8 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
-Result = TypeVar("Result")
+from umbel.protocols import Result
 
 _ALWAYS_THERE = 256 << 10  # macOS gives a thread twice this
 _SETTING = threading.Lock()  # the size is a setting of the whole process

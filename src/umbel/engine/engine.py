@@ -53,11 +53,12 @@ class Engine:
             self._hand_back(plan)
         self.running = [request for request in self.running if not request.ended]
 
-    def forget(self) -> None:
-        """Drop all that is cached, since the weights have changed. Between steps only."""
+    def swap_runner(self, renew: Callable[[], Runner]) -> None:
+        """Go on with other weights. Requests carry on, but all that was cached is computed anew."""
         for branch in chain(self.leases, *(request.branches for request in self.running)):
             branch.drop_pages()
         self.pool.clear_index()
+        self.runner = renew()
 
     def shut_down(self, error: BaseException) -> None:
         for request in chain(self.running, *self._waiting.values()):

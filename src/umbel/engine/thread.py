@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
@@ -13,35 +13,54 @@ from umbel.engine.engine import Engine
 from umbel.errors import UmbelError
 from umbel.protocols import Method, Result, Runner
 
-_Requests: TypeAlias = list[tuple[Method[Any], Future[Any]]]
+# What another thread wants done with the engine, and the futures that wait for it.
+_Message: TypeAlias = tuple[Callable[[Engine], object], Sequence[Future[Any]]]
 
 
 class EngineThread:
     def __init__(self, runner: Runner) -> None:
         # SimpleQueue.put is reentrant, so finalisers may call it. None ends the thread.
-        self._inbox: SimpleQueue[_Requests | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_Message | None] = SimpleQueue()
         self._gate = threading.Lock()  # no request slips in after the last look at the inbox
         self._ended: str | None = None
         self._process = os.getpid()
         # Let go at the end, and the model with it.
-        self.engine: Engine | None = Engine(runner, wake=partial(self._inbox.put, []))
+        self.engine: Engine | None = Engine(
+            runner, wake=partial(self._inbox.put, (lambda _: None, ()))
+        )
         self._thread = threading.Thread(target=self._serve, name="umbel-engine", daemon=True)
         self._thread.start()
         # The interpreter must not shut down under a step that has let go of the GIL.
         atexit.register(self.close)
 
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def submit(self, methods: Sequence[Method[Result]]) -> list[Future[Result]]:
         """Start methods together. Cancelling a future stops its method before the next step."""
-        if os.getpid() != self._process:
-            raise UmbelError("A model does not survive a fork. Load it in the child process.")
-        if threading.current_thread() is self._thread:
-            raise UmbelError("A processor cannot call its own model, which is waiting for it.")
         futures: list[Future[Result]] = [Future() for _ in methods]
-        with self._gate:
-            if self._ended:
-                raise UmbelError(self._ended)
-            self._inbox.put(list(zip(methods, futures, strict=True)))
+
+        def add(engine: Engine) -> None:
+            call = object()
+            for method, future in zip(methods, futures, strict=True):
+                engine.add(method, future, call)
+
+        self._post((add, futures))
         return futures
+
+    def between_steps(self, action: Callable[[Engine], Result]) -> Future[Result]:
+        """Do something to the engine on its own thread, once the step under way has ended."""
+        future: Future[Result] = Future()
+
+        def act(engine: Engine) -> None:
+            try:
+                future.set_result(action(engine))
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._post((act, [future]))
+        return future
 
     def stop(self) -> None:
         """Fail the requests that are left, and end after this step. Safe in a finaliser."""
@@ -50,8 +69,18 @@ class EngineThread:
     def close(self) -> None:
         """Stop, and wait for it."""
         self.stop()
-        if os.getpid() == self._process and threading.current_thread() is not self._thread:
+        if os.getpid() == self._process and not self.is_current:
             self._thread.join()
+
+    def _post(self, message: _Message) -> None:
+        if os.getpid() != self._process:
+            raise UmbelError("A model does not survive a fork. Load it in the child process.")
+        if self.is_current:
+            raise UmbelError("A processor cannot call its own model, which is waiting for it.")
+        with self._gate:
+            if self._ended:
+                raise UmbelError(self._ended)
+            self._inbox.put(message)
 
     def _serve(self) -> None:
         engine = self.engine
@@ -67,7 +96,9 @@ class EngineThread:
             with self._gate:
                 self._ended = reason
             while not self._inbox.empty():
-                self._receive(engine)
+                _, futures = self._inbox.get() or (None, ())
+                for future in filter(Future.set_running_or_notify_cancel, futures):
+                    future.set_exception(UmbelError(reason))
             engine.shut_down(UmbelError(reason))
             self.engine = None
 
@@ -78,8 +109,6 @@ class EngineThread:
 
     def _receive(self, engine: Engine) -> bool:
         """Wait for one message and act on it. False if it says to end."""
-        message = self._inbox.get()
-        call = object()
-        for method, future in message or ():
-            engine.add(method, future, call)
+        if message := self._inbox.get():
+            message[0](engine)
         return message is not None

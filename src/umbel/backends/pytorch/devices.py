@@ -58,6 +58,10 @@ def describe(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if is_cuda else str(device)
 
 
+def instruction_set() -> str:
+    return torch.backends.cpu.get_cpu_capability().lower()
+
+
 def free_bytes(device: torch.device) -> int:
     """Of a GPU."""
     if device.type == "mps":

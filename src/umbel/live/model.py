@@ -9,19 +9,17 @@ from typing import Any
 from weakref import WeakSet
 
 from umbel.api.branch import Branch, Snapshot
-from umbel.api.futures import gather, wait
+from umbel.api.info import describe
 from umbel.api.language_model import LanguageModel
-from umbel.api.live_module import LiveModule
-from umbel.api.loading import describe
 from umbel.api.preparation import Call
 from umbel.api.prompts import AnyPrompts
 from umbel.api.stream import Start, Stream
 from umbel.backends.pytorch.runner import TorchRunner
 from umbel.decoding.task import Prompt
-from umbel.engine.engine import Engine
 from umbel.engine.thread import EngineThread
 from umbel.errors import CheckpointError, UmbelError
-from umbel.protocols import Lease, Runner, Steps, Tree
+from umbel.live.module import LiveModule
+from umbel.protocols import Lease, Runner
 
 
 class LiveModel(LanguageModel):
@@ -31,10 +29,10 @@ class LiveModel(LanguageModel):
         self._current: WeakSet[Lease] = WeakSet()  # of branches whose logits are of these weights
         known = live.recognised()
         checkpoint = known or live.opaque()
-        started = live.start(checkpoint) if known else live.start_itself(checkpoint)
+        loaded = live.start(checkpoint) if known else live.start_itself(checkpoint)
         self._architecture = checkpoint.architecture
-        info = describe(live.name, checkpoint, live.settings, started)
-        super().__init__(checkpoint, started.runner, info)
+        info = describe(live.name, checkpoint, live.settings, loaded)
+        super().__init__(checkpoint, loaded.runner, info)
 
     def refresh(self) -> None:
         """Read the module's weights again, and forget all that was computed from them."""
@@ -67,7 +65,7 @@ class LiveModel(LanguageModel):
         return done
 
     def _follow(self, *, always: bool = False) -> None:
-        if threading.current_thread() is self._thread._thread:
+        if self._thread.is_current:
             return  # a processor may call `encode`, while another thread waits for the engine
         with self._following:
             now = self._live.fingerprint()
@@ -76,8 +74,8 @@ class LiveModel(LanguageModel):
             if (engine := self._thread.engine) is None:
                 raise UmbelError("The model is closed. Call from_torch again.")
             self._seen = None  # until it has worked
-            swap = partial(_swap, engine, self._renewal(engine.runner))
-            wait(gather(self._thread.submit([swap])))
+            renew = self._renewal(engine.runner)
+            self._thread.between_steps(lambda engine: engine.swap_runner(renew)).result()
             self._seen, self._current = now, WeakSet()
 
     def _renewal(self, runner: Runner) -> Callable[[], Runner]:
@@ -86,16 +84,16 @@ class LiveModel(LanguageModel):
         known = live.recognised()
         checkpoint = known or live.opaque()
         if known is None:
-            started = live.start_itself(checkpoint)
+            loaded = live.start_itself(checkpoint)
         elif replace(known.architecture, tied=self._architecture.tied) != self._architecture:
             raise CheckpointError(f"{live.name}'s shape has changed. Call from_torch again.")
         elif isinstance(runner, TorchRunner) and known.architecture == self._architecture:
             return partial(live.reload, runner, known)  # which keeps its pool and what it compiled
         else:
-            started = live.start(known, dtype=self.info.dtype, cache_memory=self.info.cache_bytes)
+            loaded = live.start(known, dtype=self.info.dtype, cache_memory=self.info.cache_bytes)
         self._architecture = checkpoint.architecture
-        self.info = describe(live.name, checkpoint, live.settings, started)
-        return lambda: started.runner
+        self.info = describe(live.name, checkpoint, live.settings, loaded)
+        return lambda: loaded.runner
 
 
 class _LiveStream(Stream):
@@ -108,15 +106,4 @@ class _LiveStream(Stream):
     def close(self) -> None:
         super().close()
         with suppress(UmbelError):  # the model is closed, or this is the engine's own thread
-            wait(gather(self._thread.submit([_nothing])))
-
-
-def _nothing(_: Tree) -> Steps[None]:
-    yield from ()
-
-
-def _swap(engine: Engine, renew: Callable[[], Runner], _: Tree) -> Steps[None]:
-    """A method, so that it runs between two steps."""
-    engine.forget()
-    engine.runner = renew()
-    yield from ()
+            self._thread.between_steps(lambda _: None).result()

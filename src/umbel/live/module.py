@@ -6,19 +6,19 @@ from typing import Any
 import torch
 
 from umbel.api.backend_choice import place
-from umbel.api.loading import Started, start
-from umbel.api.torch_loading import instruction_set
-from umbel.backends.pytorch import devices, probing
-from umbel.backends.pytorch.dialects import Dialect
-from umbel.backends.pytorch.module_runner import ModuleRunner, device_of, evaluating
+from umbel.api.info import LoadedRunner
+from umbel.api.loading import start
+from umbel.backends.pytorch import devices
 from umbel.backends.pytorch.runner import TorchRunner
 from umbel.checkpoints.checkpoint import Checkpoint, assemble
-from umbel.checkpoints.live import recognition
-from umbel.checkpoints.live.tensors import LiveTensor
-from umbel.checkpoints.live.tokenizers import adopt
-from umbel.checkpoints.live.weights import fingerprint, unwrapped, without_peft
 from umbel.checkpoints.naming import match_weights
 from umbel.errors import CheckpointError, OptionError, warn
+from umbel.live import probing, recognition
+from umbel.live.dialects import Dialect
+from umbel.live.runner import ModuleRunner, device_of, evaluating
+from umbel.live.tensors import LiveTensor
+from umbel.live.tokenizers import adopt
+from umbel.live.weights import fingerprint, unwrapped, without_peft
 from umbel.options import LoadOptions
 
 
@@ -62,7 +62,7 @@ class LiveModule:
         warn(f"{self.name} runs its own forward pass, which is slower: {reason}.")
         return None
 
-    def start(self, checkpoint: Checkpoint, **changes: object) -> Started:
+    def start(self, checkpoint: Checkpoint, **changes: object) -> LoadedRunner:
         settings = self.settings.model_copy(update=changes)
         with evaluating(self._module):  # a parametrisation may have dropout
             return start(self.name, checkpoint, settings, self._placement, modest=True)
@@ -80,7 +80,7 @@ class LiveModule:
         model = saved.config.architecture()
         return assemble(saved.origin.parent, saved, None, self.settings, model, weights)
 
-    def start_itself(self, checkpoint: Checkpoint) -> Started:
+    def start_itself(self, checkpoint: Checkpoint) -> LoadedRunner:
         if self._dialect is None:
             if self.settings.dtype not in ("auto", checkpoint.dtype):
                 self._refuse(
@@ -95,9 +95,9 @@ class LiveModule:
                 )
         backend = "the module" if self._dialect.caches else "the module, with no cache"
         device, threads = devices.describe(device_of(self._module)), self.settings.threads
-        where = device, instruction_set(), threads or torch.get_num_threads()
+        where = device, devices.instruction_set(), threads or torch.get_num_threads()
         runner = ModuleRunner(self._dialect, threads)
-        return Started(runner, backend, checkpoint.dtype, *where, 0, 0)
+        return LoadedRunner(runner, backend, checkpoint.dtype, *where, 0, 0)
 
     def _must_run_itself(self, reason: str) -> None:
         """Refuses the options that only Umbel's forward pass can honour."""

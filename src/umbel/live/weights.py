@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 
-from umbel.checkpoints.live.tensors import LiveTensor
 from umbel.errors import CheckpointError
+from umbel.live.tensors import LiveTensor
 from umbel.model.weights import Tensor
 
 _WRAPPERS = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel

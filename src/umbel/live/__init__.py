@@ -1,4 +1,4 @@
-"""`from_torch`: a model that exists as a module in memory."""
+"""`from_torch`: a model that exists as a module in memory. The other files import PyTorch."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def from_torch(module: Any, tokenizer: Any, **options: Any) -> LanguageModel:
             "or open files with umbel.load."
         )
     require("torch", "from_torch", OptionError)
-    from umbel.api.live_model import LiveModel
-    from umbel.api.live_module import LiveModule
+    from umbel.live.model import LiveModel
+    from umbel.live.module import LiveModule
 
     return LiveModel(LiveModule(module, tokenizer, settings))

@@ -11,7 +11,6 @@ import torch
 from umbel.checkpoints import families
 from umbel.checkpoints.families import FAMILIES, parse_config
 from umbel.checkpoints.families.base import Family, TokenIds
-from umbel.checkpoints.live.weights import live_weights, without_peft
 from umbel.checkpoints.naming import bare_name, bare_tensors
 from umbel.checkpoints.saved import Conventions, SavedModel
 from umbel.checkpoints.tokenizer_files import TokenizerFiles
@@ -22,6 +21,7 @@ from umbel.checkpoints.training.run_directory import RunModel
 from umbel.checkpoints.training.run_names import by_role
 from umbel.checkpoints.weight_files import Contents
 from umbel.errors import CheckpointError
+from umbel.live.weights import live_weights, without_peft
 from umbel.model.architecture import Architecture, Stack
 from umbel.model.weights import Tensor
 

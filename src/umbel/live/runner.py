@@ -16,9 +16,9 @@ import torch
 
 from umbel.backends.pytorch import devices
 from umbel.backends.pytorch.devices import upload
-from umbel.backends.pytorch.dialects import Call, Dialect
 from umbel.backends.pytorch.logits import TorchLogits
 from umbel.backends.pytorch.tiling import round_up
+from umbel.live.dialects import Dialect, ModuleInputs
 from umbel.protocols import Batch, Limits
 
 _Tokens: TypeAlias = tuple[int, ...]
@@ -117,7 +117,9 @@ class ModuleRunner:
         # Counted from the end, where sequences of any length line up.
         picks = [(i, at - len(n.tokens)) for i, n in enumerate(needs) for at, _ in n.logits]
         wanted = -min(back for _, back in picks)
-        call = Call(upload(ids, np.int64, device), mask, any(padding), source, cache, step, wanted)
+        call = ModuleInputs(
+            upload(ids, np.int64, device), mask, any(padding), source, cache, step, wanted
+        )
         logits, cache = self.dialect(call)
         if self.dialect.caches:
             keys = {(need.source, need.tokens): row for row, need in enumerate(needs)}

@@ -11,7 +11,7 @@ import torch
 _CACHE_NAMES = "cache", "cache_params", "past_key_values"  # transformers' own, newest first
 
 
-class Call(NamedTuple):
+class ModuleInputs(NamedTuple):
     ids: torch.Tensor  # [sequences, new tokens]
     mask: torch.Tensor  # [sequences, all tokens]: 0 for padding, which is on the left
     padded: bool
@@ -31,7 +31,7 @@ class Dialect:
     chunks: bool = False  # several tokens can follow a cache at once
     pads: bool = False  # sequences of unequal length can share a call
 
-    def __call__(self, call: Call) -> tuple[Any, Any]:
+    def __call__(self, call: ModuleInputs) -> tuple[Any, Any]:
         """Logits, and the cache."""
         return _logits_in(self.module(call.ids)), None
 
@@ -44,7 +44,7 @@ class Dialect:
 class Timestep(Dialect):
     masks_past: bool = True  # the mask is for cached tokens too
 
-    def __call__(self, call: Call) -> tuple[Any, Any]:
+    def __call__(self, call: ModuleInputs) -> tuple[Any, Any]:
         logits, caches = self.module(
             input_ids=call.ids,
             attention_mask=call.mask if self.masks_past else torch.ones_like(call.ids),
@@ -62,7 +62,7 @@ class Timestep(Dialect):
 class Transformers(Dialect):
     takes: frozenset[str] = frozenset()  # the parameters of its forward
 
-    def __call__(self, call: Call) -> tuple[Any, Any]:
+    def __call__(self, call: ModuleInputs) -> tuple[Any, Any]:
         past, encoded = call.cache or (None, None)
         slot = next((name for name in _CACHE_NAMES if name in self.takes), _CACHE_NAMES[-1])
         arguments: dict[str, Any] = {"use_cache": self.caches, "return_dict": True}

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from umbel.backends.pytorch.devices import is_out_of_memory
-from umbel.backends.pytorch.dialects import Call, Dialect, Timestep, Transformers, parameters_of
-from umbel.backends.pytorch.module_runner import ModuleRunner, device_of, evaluating
 from umbel.backends.pytorch.network import Network
 from umbel.backends.pytorch.runner import TorchRunner
 from umbel.backends.pytorch.tiling import PAGE_SIZE
 from umbel.errors import CapacityError, OptionError
+from umbel.live.dialects import Dialect, ModuleInputs, Timestep, Transformers, parameters_of
+from umbel.live.runner import ModuleRunner, device_of, evaluating
 from umbel.model.architecture import Architecture
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, Source, Span
@@ -41,7 +41,7 @@ def first_call(module: Any, hub_model: Any | None) -> tuple[Dialect, int]:
     source = ids if hub_model is not None and hub_model.config.is_encoder_decoder else None
     try:
         with evaluating(module):
-            logits = torch.as_tensor(dialect(Call(ids, ids, False, source, None, 0, 2))[0])
+            logits = torch.as_tensor(dialect(ModuleInputs(ids, ids, False, source, None, 0, 2))[0])
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
         raise OptionError(f"Cannot get logits from {name} ({cause}). {_SIGNATURES}.") from error

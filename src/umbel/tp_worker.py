@@ -1,0 +1,59 @@
+"""One rank of a tensor-parallel model. Run as a program, it is a rank that rank 0 has started."""
+
+import json
+import os
+import sys
+import threading
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from umbel.backends.pytorch import launch
+from umbel.backends.pytorch.network import Network
+from umbel.backends.pytorch.parallel import follow
+from umbel.backends.pytorch.ranks import Ranks
+from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from umbel.errors import UmbelWarning
+from umbel.model.sharding import shard
+from umbel.options import LoadOptions
+
+
+class TPWorker(NamedTuple):
+    settings: LoadOptions
+    device: torch.device
+    ranks: Ranks
+
+    def load(self, checkpoint: Checkpoint) -> Network:
+        """This rank's shard."""
+        own = shard(checkpoint.architecture, checkpoint.weights, self.ranks.rank, self.ranks.size)
+        options, all_reduce = self.settings, self.ranks.all_reducer()
+        return Network(
+            *own, options.dtype, self.device, compile=options.compile, all_reduce=all_reduce
+        )
+
+
+def _end_with_rank_0() -> None:
+    while os.read(0, 1):  # rank 0 holds the pipe open for as long as it lives
+        pass
+    os._exit(1)
+
+
+def main(rank: int, folder: str) -> None:
+    source, options = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_rank_0, daemon=True).start()
+    warnings.simplefilter("ignore", UmbelWarning)  # rank 0 has given them
+    settings = LoadOptions.parse(options)
+    device = launch.rank_device(settings.device, rank, settings.tensor_parallel)
+    ranks = launch.join_started(folder, rank, settings.tensor_parallel, device)
+    worker = TPWorker(settings, device, ranks)
+
+    def load() -> Network:
+        return worker.load(open_checkpoint(source, settings))
+
+    follow(ranks, load, settings.cache_memory, options["threads"])
+    os._exit(0)  # rank 0 is waiting, and PyTorch takes a second to unload
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])
