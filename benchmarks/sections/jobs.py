@@ -46,13 +46,13 @@ def timed_job(engine: Any, workload: Workload, prompts: Prompts) -> tuple[float,
     """In the worker, on its loaded model: the seconds to hash that, and from file to file."""
     from contextlib import nullcontext
 
-    from umbel.jobs.job import ThisProcess, Work, run_job
+    from umbel.jobs.job import JobSpec, ThisProcess, run_job
     from umbel.jobs.output import Output
-    from umbel.jobs.reading.source import Source
+    from umbel.jobs.reading.input_file import InputFile
     from umbel.jobs.recipe import Recipe
 
     recipe = Recipe({"max_tokens": workload.new_tokens, "ignore_eos": True, "speculate": 0})
-    work = Work(engine.lm.info.source, {}, recipe)
+    work = JobSpec(engine.lm.info.source, {}, recipe)
     with tempfile.TemporaryDirectory() as folder:
         rows, results = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         rows.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
@@ -60,7 +60,7 @@ def timed_job(engine: Any, workload: Workload, prompts: Prompts) -> tuple[float,
         workers = ThisProcess(engine.lm, work)
         ready = time.perf_counter()
         with Output(results, rows) as output:
-            run_job(Source(rows, recipe.wanted), output, work, 0, lambda _: nullcontext(workers))
+            run_job(InputFile(rows, recipe.wanted), output, work, 0, lambda _: nullcontext(workers))
         ended = time.perf_counter()
         records = map(json.loads, results.read_bytes().splitlines())
         lengths = [len(record["completions"][0]["tokens"]) for record in records]

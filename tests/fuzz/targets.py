@@ -18,10 +18,10 @@ from tests.support.hub_models import gpt2, llama_like, save, t5
 from umbel.checkpoints.families import read_config
 from umbel.checkpoints.families.rope import Rope
 from umbel.checkpoints.tokenizer_files import read_tokenizer
-from umbel.jobs.job import ThisProcess, Work, run_job
+from umbel.jobs.job import JobSpec, ThisProcess, run_job
 from umbel.jobs.manifest import Manifest, read_manifest
 from umbel.jobs.output import Output
-from umbel.jobs.reading.source import Source
+from umbel.jobs.reading.input_file import InputFile
 from umbel.jobs.recipe import Recipe
 from umbel.options import Options
 from umbel.text.byte_alphabet import spelled
@@ -186,7 +186,7 @@ def batch_input(folder):
         Recipe({"max_tokens": 2}, template="{id}: {prompt}", chat=True, system="S"),
         Recipe({}, labels=["a", "b"]),
     ]
-    crews = [ThisProcess(model, Work(model.info.source, {}, recipe, 2)) for recipe in recipes]
+    crews = [ThisProcess(model, JobSpec(model.info.source, {}, recipe, 2)) for recipe in recipes]
 
     def attempt(draw):
         name = draw.choice([*writers, "in.parquet"])
@@ -201,12 +201,12 @@ def batch_input(folder):
         (folder / name).write_bytes(data)
         recipe, crew = draw.choice([*zip(recipes, crews, strict=True)])
         source, path = (
-            Source(folder / name, recipe.wanted),
+            InputFile(folder / name, recipe.wanted),
             folder / draw.choice(["o", "o.parquet"]),
         )
         with Output(path, folder / name, overwrite=True) as output:
             try:
-                run_job(source, output, Work("", {}, recipe), 0, lambda _: nullcontext(crew))
+                run_job(source, output, JobSpec("", {}, recipe), 0, lambda _: nullcontext(crew))
             except umbel.UmbelError as error:
                 raise AssertionError("a row ended the job") from error
         if path.suffix:

@@ -15,7 +15,7 @@ from tests.fuzz.targets import TARGETS, survives
 from tests.support import tiny
 from tests.support.refusals import refusal
 from umbel.errors import warn
-from umbel.jobs.reading.source import Source
+from umbel.jobs.reading.input_file import InputFile
 from umbel.jobs.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -58,7 +58,7 @@ def test_what_csv_and_json_write_is_read_back(
     lines = (json.dumps(row, ensure_ascii=False) for row in rows)
     (folder / "a.jsonl").write_text("\n".join(lines), encoding)
     for name in "a.csv", "a.json", "a.jsonl":
-        assert list(Source(folder / name, Recipe({}).wanted).rows()) == list(enumerate(rows))
+        assert list(InputFile(folder / name, Recipe({}).wanted).rows()) == list(enumerate(rows))
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import pytest
 import umbel
 from umbel.cli.prompt_input import read_prompt
 from umbel.jobs.reading import json_rows
+from umbel.jobs.reading.input_file import InputFile
 from umbel.jobs.reading.rows import Unreadable, field
-from umbel.jobs.reading.source import Source
 from umbel.jobs.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::umbel.UmbelWarning")
@@ -67,7 +67,7 @@ ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32",
 def read(tmp_path):
     def rows(name, data, format=None, encoding=None, **recipe):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        source = Source(tmp_path / name, Recipe({}, **recipe).wanted, format, encoding)
+        source = InputFile(tmp_path / name, Recipe({}, **recipe).wanted, format, encoding)
         numbered = list(source.rows())
         assert [number for number, _ in numbered] == list(range(source.count))
         return [fields for _, fields in numbered]
@@ -206,7 +206,7 @@ def test_parquet_values_become_those_of_json(read):
 
 def test_an_input_that_changes_ends_the_job(tmp_path):
     (path := tmp_path / "a.txt").write_text("a\nb\n")
-    rows = Source(path, Recipe({}).wanted).rows()
+    rows = InputFile(path, Recipe({}).wanted).rows()
     next(rows)
     path.write_text("a\nb\nc\n")
     with pytest.raises(umbel.UmbelError, match="changed"):

@@ -16,7 +16,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from umbel.server.running import Server, listen
-from umbel.server.settings import Settings
+from umbel.server.settings import ServerConfig
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -118,7 +118,7 @@ def in_thread(model, **settings):
     """For tests that watch the engine."""
     with listen("127.0.0.1", 0) as listener:
         site = Site(listener.getsockname()[1])
-        server = Server(model, Settings(shutdown_timeout=0, **settings), "127.0.0.1")
+        server = Server(model, ServerConfig(shutdown_timeout=0, **settings), "127.0.0.1")
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

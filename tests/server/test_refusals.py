@@ -13,7 +13,7 @@ from tests.support import tiny
 from tests.support.shell import run
 from umbel.server import running
 from umbel.server.options import OPTIONS
-from umbel.server.settings import Settings
+from umbel.server.settings import ServerConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 
@@ -228,10 +228,10 @@ def test_a_key_other_hosts_and_cors(llama_folder):
 
 def test_an_open_address_without_a_key_warns(recwarn):
     for address, key in ("127.0.0.1", None), ("::1", None), ("0.0.0.0", "sesame"):
-        running.warn_if_exposed(address, Settings(api_key=key))
+        running.warn_if_exposed(address, ServerConfig(api_key=key))
     assert not recwarn
     with pytest.warns(umbel.UmbelWarning, match="--api-key"):
-        running.warn_if_exposed("0.0.0.0", Settings())
+        running.warn_if_exposed("0.0.0.0", ServerConfig())
 
 
 def test_a_sequence_that_the_cache_cannot_hold(llama_folder):

@@ -60,9 +60,9 @@ def batch(input_path: Path, output_path: Path, **flags: Any) -> None:
     batch requests. After an interruption, the same command finishes the job.
     """
     from umbel.cli.batch_progress import BatchProgress  # other commands pay for none of these
-    from umbel.jobs.job import Work, run_job
+    from umbel.jobs.job import JobSpec, run_job
     from umbel.jobs.output import Output
-    from umbel.jobs.reading.source import Source
+    from umbel.jobs.reading.input_file import InputFile
     from umbel.jobs.recipe import Recipe
 
     options = given(flags)
@@ -70,11 +70,11 @@ def batch(input_path: Path, output_path: Path, **flags: Any) -> None:
     Options.parse({"seed": seed})
     wrap("", flags["chat"], flags["system"])  # refuses --system without --chat
     asked = {name: flags[name] for name in ("column", "template", "chat", "system", "labels")}
-    work = Work(*model_and_options(flags), Recipe(options, **asked))
+    work = JobSpec(*model_and_options(flags), Recipe(options, **asked))
     work = work._replace(concurrency=flags["concurrency"] or work.concurrency)
     hire = _hiring(flags)
     with Output(output_path, input_path, overwrite=flags["overwrite"]) as output:
-        source = Source(input_path, work.recipe.wanted, flags["format"], flags["encoding"])
+        source = InputFile(input_path, work.recipe.wanted, flags["format"], flags["encoding"])
         with BatchProgress(source.count) as progress:
             tally = run_job(source, output, work, seed, hire, progress.show)
     click.echo(progress.summary(output_path), err=True)

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from umbel.cli.flags import checked, given, load_model, model_flags, option_flags
-from umbel.cli.prompt_flags import Prompts, prompt_flags
-from umbel.cli.samples import Sample, print_in_order
+from umbel.cli.prompt_flags import PromptInput, prompt_flags
+from umbel.cli.samples import SampleText, print_in_order
 from umbel.cli.stats import Clock, stats_flag
-from umbel.cli.views import View, view_flags
+from umbel.cli.views import OutputFormat, view_flags
 from umbel.results import Generation
 
 _WIDTH, _CANDIDATES = 16, 3
@@ -28,7 +28,7 @@ def beam(**flags: Any) -> None:
     options = {"width": _WIDTH} | given(flags)
     options.setdefault("n", max(min(_CANDIDATES, options["width"]), 1))
     checked("beam_search", options)
-    view, prompts = View(flags, options), Prompts(flags, ask_if_none=True)
+    view, prompts = OutputFormat(flags, options), PromptInput(flags, ask_if_none=True)
 
     def run(texts: list[str]) -> None:
         clock = Clock()
@@ -53,5 +53,5 @@ def _print(generations: list[Generation]) -> None:
         for number, completion in enumerate(generation.completions, 1):
             heading = f"=== Prompt {prompt} ===\n" if len(generations) > 1 and number == 1 else ""
             heading += f"Sequence #{number} (score {completion.score:.4f})\n"
-            sequences.append(Sample(heading, "", completion.text, finished=True))
+            sequences.append(SampleText(heading, "", completion.text, finished=True))
     print_in_order(sequences, ())

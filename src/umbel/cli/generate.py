@@ -6,11 +6,11 @@ from typing import Any
 import click
 
 from umbel.cli.flags import checked, given, load_model, model_flags, option_flags
-from umbel.cli.prompt_flags import Prompts, prompt_flags
+from umbel.cli.prompt_flags import PromptInput, prompt_flags
 from umbel.cli.samples import blank_samples, grow, print_in_order
 from umbel.cli.stats import Clock, stats_flag
 from umbel.cli.strategy import apply_strategy, strategy_flag
-from umbel.cli.views import View, view_flags
+from umbel.cli.views import OutputFormat, view_flags
 
 
 @click.command(
@@ -32,7 +32,7 @@ def generate(**flags: Any) -> None:
     """Continue each PROMPT, or the one on a pipe. With none, start from BOS."""
     options = apply_strategy(flags["strategy"], given(flags))
     n = checked("generate", options).n
-    view, prompts = View(flags, options), Prompts(flags)
+    view, prompts = OutputFormat(flags, options), PromptInput(flags)
 
     def run(texts: list[str]) -> None:
         continues = not model.info.encoder_layers

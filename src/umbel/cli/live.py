@@ -7,12 +7,12 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from umbel.cli.samples import Sample, print_in_order, visible
+from umbel.cli.samples import SampleText, print_in_order, visible
 
 _SECONDS_PER_FRAME = 0.08  # drawing shares the cores with the model
 
 
-def watch(samples: Sequence[Sample], updates: Iterable[None]) -> None:
+def watch(samples: Sequence[SampleText], updates: Iterable[None]) -> None:
     console = Console()
     next_frame = 0.0
     try:
@@ -25,7 +25,7 @@ def watch(samples: Sequence[Sample], updates: Iterable[None]) -> None:
         print_in_order([sample for sample in samples if sample.text or sample.finished], ())
 
 
-def _frame(samples: Sequence[Sample], console: Console) -> Group:
+def _frame(samples: Sequence[SampleText], console: Console) -> Group:
     """The last lines of as many samples as fit."""
     room = console.height - 2
     fit = max(room // 4, 1)

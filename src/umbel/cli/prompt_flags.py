@@ -36,7 +36,7 @@ def wrap(text: str, chat: bool, system: str | None) -> str | list[dict[str, str]
     return [*opening, {"role": "user", "content": text}] if chat else text
 
 
-class Prompts:
+class PromptInput:
     def __init__(self, flags: Mapping[str, Any], *, ask_if_none: bool = False) -> None:
         self._chat, self._system = flags["chat"], flags["system"]
         self.wrap("")  # refuses --system without --chat before the model loads

@@ -11,7 +11,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass
-class Sample:
+class SampleText:
     heading: str
     echo: str
     text: str = ""
@@ -28,16 +28,16 @@ def quoted(text: str) -> str:
     return '"' + visible(text).replace("\n", "\\n").replace("\t", "\\t") + '"'
 
 
-def blank_samples(echoes: Sequence[str], n: int) -> list[Sample]:
+def blank_samples(echoes: Sequence[str], n: int) -> list[SampleText]:
     """`echoes` has what to print before the completions of each prompt."""
     return [
-        Sample(_heading(prompt, len(echoes), index, n), echo)
+        SampleText(_heading(prompt, len(echoes), index, n), echo)
         for prompt, echo in enumerate(echoes)
         for index in range(n)
     ]
 
 
-def grow(samples: Sequence[Sample], events: Iterable[Event], n: int) -> Iterator[None]:
+def grow(samples: Sequence[SampleText], events: Iterable[Event], n: int) -> Iterator[None]:
     """Apply the events, yielding after each."""
     for event in events:
         assert event.index is not None
@@ -47,7 +47,7 @@ def grow(samples: Sequence[Sample], events: Iterable[Event], n: int) -> Iterator
         yield
 
 
-def print_in_order(samples: Sequence[Sample], updates: Iterable[None]) -> None:
+def print_in_order(samples: Sequence[SampleText], updates: Iterable[None]) -> None:
     """The first unfinished sample streams, and the later ones wait their turn."""
     more = iter(updates)
     next(more, None)  # a request that fails at once prints nothing

@@ -10,7 +10,7 @@ from umbel.cli.flags import checked, given, load_model, model_flags, option_flag
 from umbel.cli.prompt_flags import chat_flags, wrap
 from umbel.cli.prompt_input import read_text
 from umbel.cli.samples import quoted
-from umbel.cli.views import View, view_flags
+from umbel.cli.views import OutputFormat, view_flags
 from umbel.results import Generation
 
 
@@ -37,7 +37,7 @@ def score(texts: tuple[str, ...], file: BinaryIO | None, chat: bool, **flags: An
     if len(texts) < 2:
         raise click.UsageError("Give a PROMPT and at least one CONTINUATION, or --file.")
     checked("score", options)
-    view, prompt = View(flags, options), wrap(texts[0], chat, flags["system"])
+    view, prompt = OutputFormat(flags, options), wrap(texts[0], chat, flags["system"])
     with load_model(flags) as model:
         generation = model.score(prompt, texts[1:], **options)
         view.show(model, texts[:1], [generation]) if view else _print(generation)

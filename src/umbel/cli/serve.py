@@ -8,7 +8,7 @@ import click
 
 from umbel.cli.flags import load_model, model_flags
 from umbel.extras import require
-from umbel.server.settings import Settings
+from umbel.server.settings import ServerConfig
 
 
 def _seconds(text: str) -> float:
@@ -60,28 +60,28 @@ def _key(_: click.Context, __: click.Parameter, key: str | None) -> str | None:
 )
 @click.option(
     "--max-body",
-    default=Settings.max_body,
+    default=ServerConfig.max_body,
     type=click.IntRange(1),
     metavar="BYTES",
     help="The largest request.",
 )
 @click.option(
     "--max-queue",
-    default=Settings.max_queue,
+    default=ServerConfig.max_queue,
     type=click.IntRange(1),
     metavar="N",
     help="Requests in progress at most.",
 )
 @click.option(
     "--client-timeout",
-    default=Settings.client_timeout,
+    default=ServerConfig.client_timeout,
     type=_seconds,
     metavar="SECONDS",
     help="Drop a request whose client stops sending or reading for this long; 0 never does.",
 )
 @click.option(
     "--shutdown-timeout",
-    default=Settings.shutdown_timeout,
+    default=ServerConfig.shutdown_timeout,
     type=_seconds,
     metavar="SECONDS",
     help="How long running requests may go on after SIGTERM or Ctrl-C.",
@@ -91,7 +91,7 @@ def serve(host: str, port: int, **flags: Any) -> None:
     require("serve", "The server")
     from umbel.server import running
 
-    settings = Settings(**{field.name: flags[field.name] for field in fields(Settings)})
+    settings = ServerConfig(**{field.name: flags[field.name] for field in fields(ServerConfig)})
     with running.listen(host, port) as listener:  # a port that is taken shows before the wait
         address, port = listener.getsockname()[:2]
         running.warn_if_exposed(address, settings)

@@ -20,7 +20,7 @@ def view_flags() -> list[click.Parameter]:
     return [click.Option([f"--{name}"], is_flag=True, help=text) for name, text in _HELP.items()]
 
 
-class View:
+class OutputFormat:
     """False if the command is to print in its own way."""
 
     def __init__(self, flags: Mapping[str, Any], options: dict[str, Any]) -> None:

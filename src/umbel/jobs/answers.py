@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from umbel.decoding.randomness import prompt_seed
 from umbel.errors import CapacityError, CheckpointError, DeviceMemoryError, OptionError
-from umbel.jobs.reading.rows import Fields, Row, Unreadable
+from umbel.jobs.reading.rows import NumberedRow, RowData, Unreadable
 from umbel.jobs.recipe import Question, Recipe
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def answers(
     model: "LanguageModel",
     recipe: Recipe,
     seed: int,
-    rows: Iterable[Row],
+    rows: Iterable[NumberedRow],
     concurrency: int = CONCURRENCY,
 ) -> Iterator[Record]:
     """A row starts whenever another ends. If this is left early, close the model to stop them."""
@@ -52,7 +52,7 @@ def answers(
     freed: SimpleQueue[int] = SimpleQueue()
     room = 2 * concurrency
 
-    def run(result: Future[Record], row: Row, question: Question | str, share: int) -> None:
+    def run(result: Future[Record], row: NumberedRow, question: Question | str, share: int) -> None:
         try:
             result.set_result(_record(model, recipe, prompt_seed(seed, row[0]), *row, question))
         except BaseException as error:
@@ -74,7 +74,7 @@ def answers(
         yield waiting.popleft().result()
 
 
-def _question(recipe: Recipe, fields: Fields) -> Question | str:
+def _question(recipe: Recipe, fields: RowData) -> Question | str:
     """Or why there is none."""
     try:
         return fields.reason if isinstance(fields, Unreadable) else recipe.question(fields)
@@ -87,7 +87,7 @@ def _record(
     recipe: Recipe,
     seed: int,
     number: int,
-    fields: Fields,
+    fields: RowData,
     question: Question | str,
 ) -> Record:
     result: Record

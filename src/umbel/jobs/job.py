@@ -12,11 +12,11 @@ from umbel.jobs.fingerprint import fingerprint
 from umbel.jobs.lines import Tally, to_line
 from umbel.jobs.manifest import Manifest
 from umbel.jobs.output import Output
-from umbel.jobs.reading.source import Source
+from umbel.jobs.reading.input_file import InputFile
 from umbel.jobs.recipe import Recipe
 
 
-class Work(NamedTuple):
+class JobSpec(NamedTuple):
     model: str
     load: dict[str, Any]  # the options of `umbel.load`
     recipe: Recipe
@@ -26,33 +26,33 @@ class Work(NamedTuple):
 class Workers(Protocol):
     fingerprint: dict[str, str]  # of their model
 
-    def lines(self, source: Source, start: int, seed: int) -> Iterator[bytes]:
+    def lines(self, source: InputFile, start: int, seed: int) -> Iterator[bytes]:
         """The output from row `start` on, in order."""
 
 
 class ThisProcess:
-    def __init__(self, model: "umbel.LanguageModel", work: Work) -> None:
+    def __init__(self, model: "umbel.LanguageModel", work: JobSpec) -> None:
         rehearse(model, work.recipe)
         self.model, self._work = model, work
         self.fingerprint = fingerprint(model.info, work.load)
 
-    def lines(self, source: Source, start: int, seed: int) -> Iterator[bytes]:
+    def lines(self, source: InputFile, start: int, seed: int) -> Iterator[bytes]:
         recipe, concurrency = self._work.recipe, self._work.concurrency
         return map(to_line, answers(self.model, recipe, seed, source.rows(start), concurrency))
 
 
 @contextmanager
-def this_process(work: Work) -> Iterator[ThisProcess]:
+def this_process(work: JobSpec) -> Iterator[ThisProcess]:
     with umbel.load(work.model, **work.load) as model:
         yield ThisProcess(model, work)
 
 
 def run_job(
-    source: Source,
+    source: InputFile,
     output: Output,
-    work: Work,
+    work: JobSpec,
     seed: int | None = None,
-    hire: Callable[[Work], AbstractContextManager[Workers]] = this_process,
+    hire: Callable[[JobSpec], AbstractContextManager[Workers]] = this_process,
     report: Callable[[Tally], None] = lambda _: None,
 ) -> Tally:
     """`report` is called once at the start, with what an earlier run did, and after each row."""

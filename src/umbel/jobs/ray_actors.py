@@ -9,7 +9,7 @@ from typing import Any
 import umbel
 from umbel.errors import CheckpointError
 from umbel.jobs.answers import answers
-from umbel.jobs.job import ThisProcess, Work, this_process
+from umbel.jobs.job import JobSpec, ThisProcess, this_process
 from umbel.jobs.lines import to_line
 
 
@@ -37,7 +37,7 @@ class _Warnings:
             return taken
 
 
-def probe(work: Work) -> tuple[dict[str, str], list[str]]:
+def probe(work: JobSpec) -> tuple[dict[str, str], list[str]]:
     """Tries the job, and fills the node's cache before the actors race to."""
     heard = _Warnings()
     with this_process(work) as workers:
@@ -45,7 +45,7 @@ def probe(work: Work) -> tuple[dict[str, str], list[str]]:
 
 
 class Worker:
-    def __init__(self, work: Work, seed: int, fingerprint: dict[str, str]) -> None:
+    def __init__(self, work: JobSpec, seed: int, fingerprint: dict[str, str]) -> None:
         self._work, self._seed, self._heard = work, seed, _Warnings()
         self._model = umbel.load(work.model, **work.load)
         self._is_the_jobs = ThisProcess(self._model, work).fingerprint == fingerprint

@@ -15,9 +15,9 @@ from umbel.errors import OptionError, UmbelError, warn
 from umbel.host import default_threads
 from umbel.jobs import ray_actors
 from umbel.jobs.answers import weight
-from umbel.jobs.job import Work
+from umbel.jobs.job import JobSpec
 from umbel.jobs.ray_session import ray_session
-from umbel.jobs.reading.source import Source
+from umbel.jobs.reading.input_file import InputFile
 
 _CPUS_PER_WORKER = 4
 _CALLS = 2  # at once in an actor, so that one chunk's last rows do not leave the engine idle
@@ -35,7 +35,7 @@ class RayOptions(NamedTuple):
 
 
 @contextmanager
-def ray_pool(options: RayOptions, work: Work) -> Iterator["RayPool"]:
+def ray_pool(options: RayOptions, work: JobSpec) -> Iterator["RayPool"]:
     device = str(work.load.get("device", "auto"))
     if device.startswith("cuda") and not options.gpus_per_worker:
         raise OptionError(f"device={device!r} on Ray needs --gpus-per-worker.")
@@ -53,7 +53,7 @@ def ray_pool(options: RayOptions, work: Work) -> Iterator["RayPool"]:
 
 
 class RayPool:
-    def __init__(self, options: RayOptions, work: Work) -> None:
+    def __init__(self, options: RayOptions, work: JobSpec) -> None:
         import ray
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -80,7 +80,7 @@ class RayPool:
         self.fingerprint, heard = ray.get(as_task(ray_actors.probe).remote(self._work))
         _tell(heard)
 
-    def lines(self, source: Source, start: int, seed: int) -> Iterator[bytes]:
+    def lines(self, source: InputFile, start: int, seed: int) -> Iterator[bytes]:
         import ray.data
 
         context = ray.data.DataContext.get_current()
@@ -141,7 +141,7 @@ def _quieten(context: Any) -> None:
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # they cap the retries
 
 
-def _chunks(source: Source, start: int, size: int) -> Iterator[bytes]:
+def _chunks(source: InputFile, start: int, size: int) -> Iterator[bytes]:
     """Pickled, since Arrow would force the fields of all rows into one shape."""
     rows = source.rows(start)
     while chunk := list(islice(rows, size)):

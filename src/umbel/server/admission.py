@@ -7,11 +7,11 @@ from starlette.types import Receive, Scope, Send
 from umbel.server.errors import HttpError
 from umbel.server.exchange import Exchange, Handler
 from umbel.server.metrics import Metrics
-from umbel.server.settings import Settings
+from umbel.server.settings import ServerConfig
 
 
 class Admission:
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, settings: ServerConfig, metrics: Metrics) -> None:
         self._settings, self._metrics = settings, metrics
         self._admitted: set[Exchange] = set()
         metrics.in_progress.set_function(self._admitted.__len__)

@@ -17,11 +17,11 @@ from umbel.server.growing import Growing
 from umbel.server.guards import HostGuard, KeyGuard
 from umbel.server.metrics import Metrics
 from umbel.server.page import playground_files
-from umbel.server.settings import Settings
+from umbel.server.settings import ServerConfig
 from umbel.server.tokenizing import Tokenizing
 
 
-def create_app(model: "umbel.LanguageModel", settings: Settings, *, loopback: bool) -> FastAPI:
+def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback: bool) -> FastAPI:
     """`app.state.admission` has the requests in progress."""
     app = FastAPI(openapi_url=None)  # its documentation pages would load from a CDN
     name, metrics = settings.name or model.info.source, Metrics(model)

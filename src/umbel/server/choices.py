@@ -11,7 +11,7 @@ from umbel.text.incremental import IncrementalDecoder
 from umbel.text.tokenizer import Tokenizer
 
 
-class Choice(ABC):
+class ChoiceWriter(ABC):
     id_prefix: ClassVar[str]
     answer_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -40,7 +40,7 @@ class Choice(ABC):
         return choice
 
 
-class ChatChoice(Choice):
+class ChatWriter(ChoiceWriter):
     id_prefix, answer_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def opening(self) -> Json:
@@ -59,7 +59,7 @@ class ChatChoice(Choice):
         return logprobs.chat_logprobs(logprobs.generated(part), self._tokenizer)
 
 
-class TextChoice(Choice):
+class TextWriter(ChoiceWriter):
     id_prefix, answer_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, order: Order, index: int, prompt: Generation, tokenizer: Tokenizer) -> None:

@@ -10,7 +10,7 @@ import umbel
 from umbel import Completion, Generation
 from umbel.compatibility import TAKES
 from umbel.server.bodies import Json
-from umbel.server.choices import ChatChoice, Choice, TextChoice
+from umbel.server.choices import ChatWriter, ChoiceWriter, TextWriter
 from umbel.server.errors import bad_field
 from umbel.server.exchange import Exchange
 from umbel.server.metrics import Metrics
@@ -34,7 +34,7 @@ class Completions:
                 "echo with logprobs scores the prompt, which an encoder-decoder model does not "
                 "predict. Leave either out.",
             )
-        await self._answer(exchange, order, TextChoice)
+        await self._answer(exchange, order, TextWriter)
 
     async def chat(self, exchange: Exchange) -> None:
         order = await exchange.read(chat_order)
@@ -44,9 +44,9 @@ class Completions:
                 "The model has no chat template, so it cannot take messages. Use /v1/completions, "
                 "or start the server with --chat-template.",
             )
-        await self._answer(exchange, order, ChatChoice)
+        await self._answer(exchange, order, ChatWriter)
 
-    async def _answer(self, exchange: Exchange, order: Order, kind: type[Choice]) -> None:
+    async def _answer(self, exchange: Exchange, order: Order, kind: type[ChoiceWriter]) -> None:
         head = {
             "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
             "object": kind.chunk_object if order.stream else kind.answer_object,
@@ -57,7 +57,7 @@ class Completions:
         await (self._stream if order.stream else self._whole)(exchange, order, kind, head)
 
     async def _whole(
-        self, exchange: Exchange, order: Order, kind: type[Choice], head: Json
+        self, exchange: Exchange, order: Order, kind: type[ChoiceWriter], head: Json
     ) -> None:
         async with self._model.astream(order.prompts, **order.options) as stream:
             async for _ in self._metrics.watch(stream, exchange.started):
@@ -76,7 +76,7 @@ class Completions:
         await exchange.send_json(answer)
 
     async def _stream(
-        self, exchange: Exchange, order: Order, kind: type[Choice], head: Json
+        self, exchange: Exchange, order: Order, kind: type[ChoiceWriter], head: Json
     ) -> None:
         head = head | {"usage": None} if order.stream_usage else head
         prompts = await self._read_prompts(order, kind)
@@ -104,16 +104,18 @@ class Completions:
         usage = head | {"choices": [], "usage": _usage(generations)}
         await exchange.send_events([usage] if order.stream_usage else [], last=True)
 
-    async def _read_prompts(self, order: Order, kind: type[Choice]) -> list[Generation]:
+    async def _read_prompts(self, order: Order, kind: type[ChoiceWriter]) -> list[Generation]:
         """A stream's events do not have the prompts' tokens and scores, so those come first."""
-        if not (order.prompt_logprobs or (order.logprobs and kind is TextChoice)):
+        if not (order.prompt_logprobs or (order.logprobs and kind is TextWriter)):
             return [Generation([], [], 0, 0)] * len(order.prompts)
         options = {name: order.options[name] for name in order.options.keys() & _PROMPT_OPTIONS}
         read: list[Generation] = await self._model.agenerate(order.prompts, max_tokens=0, **options)
         return read
 
 
-async def _open(exchange: Exchange, head: Json, choices: list[Choice], *, in_thread: bool) -> None:
+async def _open(
+    exchange: Exchange, head: Json, choices: list[ChoiceWriter], *, in_thread: bool
+) -> None:
     await exchange.send_events([])
     for choice in choices:
         if opening := await asyncio.to_thread(choice.opening) if in_thread else choice.opening():

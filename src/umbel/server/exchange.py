@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from umbel.server.bodies import Json, parse_body
 from umbel.server.errors import HttpError, as_http_error
-from umbel.server.settings import Settings
+from umbel.server.settings import ServerConfig
 
 Parsed = TypeVar("Parsed")
 Handler: TypeAlias = Callable[["Exchange"], Awaitable[None]]
@@ -27,7 +27,7 @@ _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: ServerConfig) -> None:
         self.started = time.monotonic()
         self.streaming = False
         self._scope, self._receive, self._send, self._settings = scope, receive, send, settings

@@ -12,7 +12,7 @@ from umbel.server.options import OPTIONS, options_of
 from umbel.server.prompts import checked_text
 
 
-class _Growth(Fields):
+class _GrowBody(Fields):
     prompt: str = ""
     chat: bool = False  # the prompt is a user's turn
     path: list[int] = []  # noqa: RUF012 - the tokens from the prompt to where the branches start
@@ -45,7 +45,7 @@ class Growing:
         await exchange.send_events([summary], last=True)
 
     def _order(self, fields: Json) -> tuple[Any, Json]:
-        given, options = _Growth.parse(fields, OPTIONS), options_of(fields, 1)
+        given, options = _GrowBody.parse(fields, OPTIONS), options_of(fields, 1)
         text = checked_text(given.prompt)
         prompt: Any = [{"role": "user", "content": text}] if given.chat else text
         if not given.path:

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from umbel.server.errors import HttpError
-from umbel.server.settings import Settings
+from umbel.server.settings import ServerConfig
 
 
 def is_loopback(host: str) -> bool:
@@ -32,7 +32,7 @@ class HostGuard:
     """Any web page can make a browser call a loopback server: with the page's own Origin, or with
     its own Host if the page's name is made to resolve here."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerConfig) -> None:
         self._app = app
         self._hosts = set(map(host_of, settings.allow_host))
         self._origins = settings.allow_origin

@@ -26,7 +26,7 @@ class Metrics:
 
     def __init__(self, model: "umbel.LanguageModel") -> None:
         registry = self._registry = CollectorRegistry()
-        registry.register(_Engine(model))
+        registry.register(_EngineCollector(model))
         ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -85,7 +85,7 @@ class Metrics:
         return sum(tokens for second, tokens in self._recent if second >= since) / (now - since)
 
 
-class _Engine(Collector):
+class _EngineCollector(Collector):
     def __init__(self, model: "umbel.LanguageModel") -> None:
         self._model = model
 

@@ -20,7 +20,7 @@ _HEADERS = {
 }
 
 
-class File:
+class StaticFile:
     def __init__(self, content: bytes, media_type: str) -> None:
         self._content, self._media_type = content, media_type
 
@@ -28,10 +28,10 @@ class File:
         return Response(self._content, media_type=self._media_type, headers=_HEADERS)
 
 
-def playground_files() -> dict[str, File]:
+def playground_files() -> dict[str, StaticFile]:
     """By their paths on the server."""
     found = {
-        f"/playground/{file.name}": File(file.read_bytes(), _TYPES[suffix])
+        f"/playground/{file.name}": StaticFile(file.read_bytes(), _TYPES[suffix])
         for file in (files("umbel.server") / "playground").iterdir()
         if (suffix := PurePath(file.name).suffix) in _TYPES
     }

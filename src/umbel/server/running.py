@@ -15,7 +15,7 @@ import umbel
 from umbel.errors import warn
 from umbel.server.app import create_app
 from umbel.server.guards import is_loopback
-from umbel.server.settings import Settings
+from umbel.server.settings import ServerConfig
 
 _THREADS = 16  # for parsing and tokenising, so that a few huge prompts hold up no small one
 _FAREWELL_SECONDS = 1  # for interrupted requests to say so
@@ -36,7 +36,7 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def warn_if_exposed(address: str, settings: Settings) -> None:
+def warn_if_exposed(address: str, settings: ServerConfig) -> None:
     if not is_loopback(address) and not settings.api_key:
         warn(
             f"Anyone who can reach {address} can use this server. "
@@ -47,7 +47,7 @@ def warn_if_exposed(address: str, settings: Settings) -> None:
 class Server(uvicorn.Server):
     """On a signal it takes no more requests, and lets those it has finish, up to a deadline."""
 
-    def __init__(self, model: "umbel.LanguageModel", settings: Settings, address: str) -> None:
+    def __init__(self, model: "umbel.LanguageModel", settings: ServerConfig, address: str) -> None:
         app = create_app(model, settings, loopback=is_loopback(address))
         config = uvicorn.Config(
             app, log_level="warning", access_log=False, lifespan="off", ws="none"

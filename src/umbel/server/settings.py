@@ -19,7 +19,7 @@ MAX_REGEX_LENGTH = 2**14  # compiling one can take quadratic time
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerConfig:
     name: str | None = None  # of the model in answers; unset, its source
     api_key: str | None = field(default=None, repr=False)
     allow_host: Sequence[str] = ()

@@ -9,13 +9,13 @@ from umbel.server.exchange import Exchange
 from umbel.server.prompts import checked_text, conversation_of
 
 
-class _Text(Fields):
+class _TokenizeTextBody(Fields):
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
-class _Messages(Fields):
+class _TokenizeChatBody(Fields):
     messages: list[Any]
     add_generation_prompt: bool = True
     add_special_tokens: bool = False
@@ -23,7 +23,7 @@ class _Messages(Fields):
     return_token_strs: bool = False
 
 
-class _Tokens(Fields):
+class _DetokenizeBody(Fields):
     tokens: list[int]
 
 
@@ -36,7 +36,7 @@ class Tokenizing:
         await exchange.send_json(lambda: answer)
 
     async def detokenize(self, exchange: Exchange) -> None:
-        given = await exchange.read(_Tokens.parse)
+        given = await exchange.read(_DetokenizeBody.parse)
         await exchange.send_json(lambda: {"prompt": self._tokenizer.decode(given.tokens)})
 
     async def info(self) -> Json:
@@ -53,21 +53,27 @@ class Tokenizing:
         }
 
     def _tokens(self, fields: Json) -> Json:
-        given = (_Text if fields.get("messages") is None else _Messages).parse(fields)
-        assert isinstance(given, _Text | _Messages)
-        tokens = self._of_text(given) if isinstance(given, _Text) else self._of_messages(given)
+        given = (_TokenizeTextBody if fields.get("messages") is None else _TokenizeChatBody).parse(
+            fields
+        )
+        assert isinstance(given, _TokenizeTextBody | _TokenizeChatBody)
+        tokens = (
+            self._of_text(given)
+            if isinstance(given, _TokenizeTextBody)
+            else self._of_messages(given)
+        )
         texts = list(map(self._tokenizer.token_text, tokens)) if given.return_token_strs else None
         limit = self._model.context_length
         return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts}
 
-    def _of_text(self, given: _Text) -> list[int]:
+    def _of_text(self, given: _TokenizeTextBody) -> list[int]:
         text = checked_text(given.prompt)
         if not given.add_special_tokens:
             return self._tokenizer.encode_marked(self._tokenizer.split_special(text))
         return self._model.encode(text) if text else self._tokenizer.encode("")
 
-    def _of_messages(self, given: _Messages) -> list[int]:
+    def _of_messages(self, given: _TokenizeChatBody) -> list[int]:
         for name in "add_generation_prompt", "add_special_tokens", "continue_final_message":
-            if getattr(given, name) != (default := _Messages.model_fields[name].default):
+            if getattr(given, name) != (default := _TokenizeChatBody.model_fields[name].default):
                 raise bad_field(name, f"With messages, {name} can only be {str(default).lower()}.")
         return self._model.encode(conversation_of(given.messages))

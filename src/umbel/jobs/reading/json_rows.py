@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from umbel.errors import OptionError
-from umbel.jobs.reading.rows import FENCE, Fields, Unreadable, Wanted, checked
+from umbel.jobs.reading.rows import FENCE, RowData, Unreadable, Wanted, checked
 
 _CHUNK = 1 << 16
 _LONGEST_VALUE = 1 << 26  # and so the most that a syntax error makes us hold
@@ -40,7 +40,7 @@ def parse(text: str, place: str) -> Any:
         raise OptionError(f"{place} is not valid JSON{column} ({_reason(error)}).") from None
 
 
-def json_lines(lines: Iterable[str], wanted: Wanted) -> Iterator[Fields]:
+def json_lines(lines: Iterable[str], wanted: Wanted) -> Iterator[RowData]:
     for number, line in enumerate(lines, 1):
         if line.strip() and not FENCE.fullmatch(line):
             try:
@@ -49,7 +49,7 @@ def json_lines(lines: Iterable[str], wanted: Wanted) -> Iterator[Fields]:
                 yield Unreadable(str(error))
 
 
-def json_values(file: TextIO, wanted: Wanted, name: str) -> Iterator[Fields]:
+def json_values(file: TextIO, wanted: Wanted, name: str) -> Iterator[RowData]:
     """The items of an array, or values one after another, as jq prints them."""
     text = _Scanner(file, name)
     while text.peek():
@@ -66,7 +66,7 @@ def json_values(file: TextIO, wanted: Wanted, name: str) -> Iterator[Fields]:
                 raise text.refusal("Expecting ',' or ']'" if text.peek() else "It is cut off")
 
 
-def _row(value: Any, wanted: Wanted, place: str) -> Fields:
+def _row(value: Any, wanted: Wanted, place: str) -> RowData:
     if isinstance(value, _Twice):
         return Unreadable(f"{place} has {value.key!r} twice. Remove one.")
     if not isinstance(value, dict | str):

@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from umbel.errors import OptionError
-from umbel.jobs.reading.rows import Cells, Fields, Unreadable, checked
+from umbel.jobs.reading.rows import Cells, RowData, Unreadable, checked
 
 _BATCH_ROWS = 1024
 _DAMAGE = (pa.ArrowException, OSError, ValueError, OverflowError)
 
 
-def parquet_rows(path: Path) -> Iterator[Fields]:
+def parquet_rows(path: Path) -> Iterator[RowData]:
     try:
         # Without these, a whole row group is read at once, and that may be the whole file.
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
@@ -31,7 +31,7 @@ def parquet_rows(path: Path) -> Iterator[Fields]:
         raise OptionError(f"{path} is cut off or is not Parquet ({error}). Get it again.") from None
 
 
-def arrow_rows(batch: pa.RecordBatch | pa.Table) -> list[Fields]:
+def arrow_rows(batch: pa.RecordBatch | pa.Table) -> list[RowData]:
     try:
         rows = batch.to_pylist(maps_as_pydicts="strict")
     except (*_DAMAGE, KeyError, TypeError) as error:  # such as a date past the year 9999

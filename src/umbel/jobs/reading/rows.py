@@ -19,8 +19,8 @@ class Cells(dict[str, Any]):
     """The fields of a table's row. There, an empty cell is how a value is left out."""
 
 
-Fields: TypeAlias = dict[str, Any] | Unreadable
-Row: TypeAlias = tuple[int, Fields]  # with its number, from 0
+RowData: TypeAlias = dict[str, Any] | Unreadable
+NumberedRow: TypeAlias = tuple[int, RowData]  # with its number, from 0
 
 
 class Wanted(NamedTuple):
@@ -56,7 +56,7 @@ def field(fields: dict[str, Any], name: str) -> Any:
     return fields[matches[0]] if matches else None
 
 
-def checked(fields: dict[str, Any], place: str) -> Fields:
+def checked(fields: dict[str, Any], place: str) -> RowData:
     """Refuses what could not be written out again."""
     level: list[Any] = [fields]
     for _ in range(_DEEPEST):

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from umbel.errors import OptionError, warn
-from umbel.jobs.reading.rows import FENCE, Cells, Fields, Unreadable, Wanted, checked
+from umbel.jobs.reading.rows import FENCE, Cells, RowData, Unreadable, Wanted, checked
 
 HEAD_LINES = 50  # the header is among the first
 _DELIMITERS = ",;\t|"
@@ -69,7 +69,7 @@ def find_header(head: list[str], wanted: Wanted, name: str) -> Header:
     return header
 
 
-def table_rows(lines: Iterator[str], header: Header) -> Iterator[Fields]:
+def table_rows(lines: Iterator[str], header: Header) -> Iterator[RowData]:
     records = _records(islice(lines, header.line, None), header.delimiter, header.padded)
     edge = max(index for index, name in enumerate(header.names) if name) + 1
     for start, cells in islice(records, 1, None):

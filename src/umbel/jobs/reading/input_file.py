@@ -13,7 +13,15 @@ from umbel.extras import require
 from umbel.jobs.reading import tables
 from umbel.jobs.reading.encodings import as_text, checked_encoding, detect
 from umbel.jobs.reading.json_rows import json_lines, json_values, parse
-from umbel.jobs.reading.rows import FENCE, Fields, Row, Unreadable, Wanted, checked, plain_lines
+from umbel.jobs.reading.rows import (
+    FENCE,
+    NumberedRow,
+    RowData,
+    Unreadable,
+    Wanted,
+    checked,
+    plain_lines,
+)
 
 _BY_SUFFIX = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
@@ -24,7 +32,7 @@ _PEEK = 1 << 20  # characters; an array may be one endless line
 _SPANS_LINES = re.compile(r'\s*(\[\s*([{"\]]|$)|\{[ \t]*\n\s*"|\{[^\n]*[,\[{][ \t]*\n[ \t]+["{])')
 
 
-class Source:
+class InputFile:
     """Opening it reads the file through, so that whatever would end the job does so at once."""
 
     def __init__(
@@ -61,7 +69,7 @@ class Source:
         """Equal for sources with equal rows."""
         return {"input": self._digest, "format": self._format, "encoding": self._encoding}
 
-    def rows(self, start: int = 0) -> Iterator[Row]:
+    def rows(self, start: int = 0) -> Iterator[NumberedRow]:
         with self._explained():
             for row in islice(enumerate(self._read()), start, None):
                 self._check_unchanged()
@@ -104,7 +112,7 @@ class Source:
     def _open(self) -> TextIO:
         return as_text(self.path.open("rb"), self._encoding)
 
-    def _read(self) -> Iterator[Fields]:
+    def _read(self) -> Iterator[RowData]:
         if self._format == "parquet":
             from umbel.jobs.reading.parquet_rows import parquet_rows
 
@@ -164,7 +172,7 @@ def _spans_lines(head: list[str]) -> bool:
     return bool(_SPANS_LINES.match("".join(lines)))
 
 
-def _text_rows(lines: Iterable[str], name: str) -> Iterator[Fields]:
+def _text_rows(lines: Iterable[str], name: str) -> Iterator[RowData]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             yield checked({name: line.removesuffix("\n")}, f"Line {number}")
