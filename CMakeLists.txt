@@ -14,12 +14,12 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/bindings.cpp
-  csrc/choose.cpp
   csrc/cpu.cpp
   csrc/kv_cache.cpp
   csrc/matrix.cpp
   csrc/program.cpp
   csrc/quantise.cpp
+  csrc/sampler.cpp
   csrc/step.cpp
   csrc/thread_pool.cpp
   csrc/kernels/isa_portable.cpp)

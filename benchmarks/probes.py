@@ -60,7 +60,7 @@ def python_share(engine: "Umbel", workload: Workload, prompts: Prompts) -> float
 
     with (
         patch.object(_kernels.Program, "run", clocked(_kernels.Program.run)),
-        patch.object(_kernels, "choose", clocked(_kernels.choose)),
+        patch.object(_kernels, "sample", clocked(_kernels.sample)),
     ):
         seconds, _ = timed(engine, workload, prompts)
     return 1 - inside / seconds

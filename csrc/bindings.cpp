@@ -8,8 +8,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "choose.h"
 #include "program.h"
+#include "sampler.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -55,39 +55,83 @@ void fill(Matrix& matrix, int first, Array2d<nb::ro, nb::c_contig> rows) {
   exclusively(*matrix.cpu, [&] { matrix.fill(first, rows.shape(0), rows.data()); });
 }
 
-void run(Program& program, const std::vector<Span>& spans, const Copies& copies,
-         std::vector<int> selected, std::optional<int> output, Array2d<float, nb::c_contig> result,
-         const std::vector<Source>& sources) {
+// A copy of a NumPy array or an array.array, which other threads then cannot change.
+std::vector<int> ints_of(nb::handle array) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) {
+    throw nb::python_error();
+  }
+  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> releasing(&view, PyBuffer_Release);
+  require(std::string_view(view.format) == "i", "an array must be of int32");
+  std::vector<int> values(view.len / sizeof(int));
+  std::copy_n(static_cast<const char*>(view.buf), view.len, reinterpret_cast<char*>(values.data()));
+  return values;
+}
+
+Mask mask_of(nb::handle bits) {
+  if (bits.is_none()) return {};
+  require(nb::isinstance<nb::bytes>(bits), "a mask must be bytes");
+  const auto bytes = nb::borrow<nb::bytes>(bits);
+  return std::string(bytes.c_str(), bytes.size());
+}
+
+// These take the types of the same name in protocols.py.
+
+PageTables page_tables_of(nb::handle tables) {
+  return {ints_of(tables.attr("lengths")), ints_of(tables.attr("pages")),
+          ints_of(tables.attr("starts"))};
+}
+
+Edits edits_of(nb::handle edits) {
+  if (edits.is_none()) return {};
+  return {ints_of(edits[0]), ints_of(edits[1]), ints_of(edits[2]), mask_of(edits[3])};
+}
+
+void run(Program& program, nb::handle sequences, nb::handle sources, nb::handle copies,
+         nb::handle logit_rows, std::optional<int> output, Array2d<float, nb::c_contig> result) {
+  const Batch batch{ints_of(sequences.attr("tokens")),
+                    ints_of(sequences.attr("starts")),
+                    page_tables_of(sequences.attr("tables")),
+                    sources.is_none() ? std::nullopt : std::optional(page_tables_of(sources)),
+                    ints_of(logit_rows),
+                    ints_of(copies)};
   const Rows rows = rows_of(result);
-  exclusively(*program.cpu,
-              [&] { program.run(spans, sources, copies, std::move(selected), output, rows); });
+  exclusively(*program.cpu, [&] { program.run(batch, output, rows); });
 }
 
-using DrawFields = std::tuple<uint64_t, double, int, double, double, std::vector<int>, float,
-                              std::vector<std::pair<int, float>>, std::optional<nb::bytes>>;
-
-Draw to_draw(DrawFields& fields) {
-  auto& [key, temperature, top_k, top_p, min_p, penalised, penalty, bias, allowed] = fields;
-  std::optional<std::string> mask;
-  if (allowed) mask.emplace(allowed->c_str(), allowed->size());
-  return {key,     temperature,     top_p,          min_p, top_k, std::move(penalised),
-          penalty, std::move(bias), std::move(mask)};
+void register_params(SamplingParams* place, int vocabulary, double temperature, int top_k,
+                     double top_p, double min_p, float repetition_penalty, nb::handle prompt_tokens,
+                     double presence_penalty, double frequency_penalty,
+                     std::vector<std::pair<int, float>> logit_bias, nb::handle allowed,
+                     int top_logprobs, int candidates, bool keep_row) {
+  SamplingParams params{vocabulary,
+                        temperature,
+                        top_p,
+                        min_p,
+                        top_k,
+                        repetition_penalty,
+                        ints_of(prompt_tokens),
+                        presence_penalty,
+                        frequency_penalty,
+                        std::move(logit_bias),
+                        mask_of(allowed),
+                        top_logprobs,
+                        candidates,
+                        keep_row};
+  params.check();
+  new (place) SamplingParams(std::move(params));
 }
 
-auto choose_tokens(Cpu& cpu, Array2d<float, nb::c_contig> logits, int vocabulary,
-                   std::vector<std::tuple<int, int, int, std::optional<DrawFields>>> fields) {
-  const Rows rows = rows_of(logits);
-  require(static_cast<size_t>(vocabulary) <= rows.stride, "the logits are too narrow");
-  std::vector<Query> queries;
-  for (auto& [row, top, ranked, draw] : fields) {
-    queries.push_back({row, top, ranked, draw ? std::optional(to_draw(*draw)) : std::nullopt});
-  }
-  std::vector<std::tuple<int, double, std::vector<int>, decltype(Choice::ranked)>> results;
-  for (Choice& choice : exclusively(cpu, [&] { return choose(cpu, rows, vocabulary, queries); })) {
-    results.emplace_back(choice.token, choice.log_normaliser, std::move(choice.top),
-                         std::move(choice.ranked));
-  }
-  return results;
+auto sample_tokens(Cpu& cpu, Array2d<float, nb::c_contig> logits, std::vector<int> rows,
+                   std::vector<std::shared_ptr<const SamplingParams>> params,
+                   std::vector<uint64_t> seeds, std::vector<int> steps, std::vector<int> targets,
+                   nb::sequence edits) {
+  SamplingBatch batch{std::move(rows),  std::move(params),  std::move(seeds),
+                      std::move(steps), std::move(targets), {}};
+  for (nb::handle each : edits) batch.edits.push_back(edits_of(each));
+  const Rows checked = rows_of(logits);
+  SamplerOutput out = exclusively(cpu, [&] { return sample(cpu, checked, batch); });
+  return nb::make_tuple(out.tokens, out.logprobs, out.log_normalisers, out.top, out.candidates);
 }
 
 }  // namespace
@@ -102,7 +146,13 @@ NB_MODULE(_kernels, m) {
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
     return names;
   });
-  m.def("choose", choose_tokens, "cpu"_a, "logits"_a.noconvert(), "vocabulary"_a, "queries"_a);
+  nb::class_<SamplingParams>(m, "NativeParams")
+      .def("__init__", register_params, "vocabulary"_a, "temperature"_a, "top_k"_a, "top_p"_a,
+           "min_p"_a, "repetition_penalty"_a, "prompt_tokens"_a, "presence_penalty"_a,
+           "frequency_penalty"_a, "logit_bias"_a, "allowed"_a.none(), "top_logprobs"_a,
+           "candidates"_a, "keep_row"_a);
+  m.def("sample", sample_tokens, "cpu"_a, "logits"_a.noconvert(), "rows"_a, "params"_a, "seeds"_a,
+        "steps"_a, "targets"_a, "edits"_a);
 
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", Dtype::kFloat32)
@@ -144,6 +194,6 @@ NB_MODULE(_kernels, m) {
       .def("scale", recording(&Program::scale))
       .def("store", recording(&Program::store))
       .def("select_rows", recording(&Program::select_rows))
-      .def("run", run, "spans"_a, "copies"_a, "selected"_a, "output"_a, "result"_a.noconvert(),
-           "sources"_a = std::vector<Source>());
+      .def("run", run, "sequences"_a, "sources"_a.none(), "copies"_a, "logit_rows"_a, "output"_a,
+           "result"_a.noconvert());
 }

@@ -53,16 +53,16 @@ Word* KvCache::keys_of(size_t page, const KvLayer& layer, size_t head) const {
          head * layer.head_words;
 }
 
-void KvCache::copy_pages(Cpu& cpu, const Copies& copies) {
-  for (const auto& [from, to] : copies) {
-    require(from >= 0 && from < pages && to >= 0 && to < pages, "a page is outside the pool");
-  }
+void KvCache::copy_pages(Cpu& cpu, const std::vector<int>& copies) {
+  require(copies.size() % 2 == 0, "a copy needs two pages");
+  for (int page : copies) require(page >= 0 && page < pages, "a page is outside the pool");
   // Layer by layer, so that a page with several heirs is read from memory once.
   cpu.pool().run(copies.empty() ? 0 : layout.layers.size(), [&](int index, int) {
     const KvLayer& layer = layout.layers[index];
     const size_t bytes = layer.kv_heads * layer.head_words * sizeof(Word);
-    for (const auto& [from, to] : copies)
-      memmove(keys_of(to, layer, 0), keys_of(from, layer, 0), bytes);
+    for (size_t i = 0; i < copies.size(); i += 2) {
+      memmove(keys_of(copies[i + 1], layer, 0), keys_of(copies[i], layer, 0), bytes);
+    }
   });
 }
 

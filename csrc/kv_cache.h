@@ -11,8 +11,6 @@
 
 namespace umbel {
 
-using Copies = std::vector<std::pair<int, int>>;
-
 // One layer's part of a page.
 struct KvLayer {
   int kv_heads, head_size;
@@ -50,8 +48,8 @@ class KvCache {
  public:
   KvCache(const KvLayout& layout, int pages);
 
-  // Copies pages, in order: (from, to).
-  void copy_pages(Cpu& cpu, const Copies& copies);
+  // Copies pages, in order. `copies` has a page to read and one to write, in turn.
+  void copy_pages(Cpu& cpu, const std::vector<int>& copies);
 
   // Writes the step's keys and values, each [rows][kv_heads * head_size].
   void write(Cpu& cpu, const Step& step, int index, Rows keys, Rows values);

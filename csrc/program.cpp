@@ -172,10 +172,8 @@ void Program::select_rows(int out, View x) {
   });
 }
 
-void Program::run(const std::vector<Span>& spans, const std::vector<Source>& sources,
-                  const Copies& copies, std::vector<int> selected, std::optional<int> output,
-                  Rows result) {
-  const Step step(spans, sources, std::move(selected), cache_->pages);
+void Program::run(const Batch& batch, std::optional<int> output, Rows result) {
+  const Step step(batch, cache_->pages);
   for (int token : step.tokens) require(token >= 0 && token < token_limit_, "unknown token id");
   for (int position : step.positions) require(position < position_limit_, "unknown position");
   require(!output || result.stride == stride_for(checked(*output).width),
@@ -188,7 +186,7 @@ void Program::run(const std::vector<Span>& spans, const std::vector<Source>& sou
     require(!is_output || result.count >= count, "the result has too few rows");
     buffer.rows = {is_output ? result.data : buffer.memory.reserve(count * stride), stride, count};
   }
-  cache_->copy_pages(*cpu, copies);
+  cache_->copy_pages(*cpu, batch.copies);
   for (const Operation& operation : operations_) {
     const Rows out = buffers_[operation.out].rows;
     if (out.count > 0) operation.run(step, out);

@@ -46,8 +46,7 @@ class Program {
   void store(View k, View v, int layer);
 
   // Copies pages, in order, then replays the operations, with `result` as the buffer `output`.
-  void run(const std::vector<Span>& spans, const std::vector<Source>& sources, const Copies& copies,
-           std::vector<int> selected, std::optional<int> output, Rows result);
+  void run(const Batch& batch, std::optional<int> output, Rows result);
 
   const std::shared_ptr<Cpu> cpu;
 

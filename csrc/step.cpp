@@ -8,45 +8,67 @@
 namespace umbel {
 namespace {
 
-void check_pages(const std::vector<int>& pages, size_t tokens, int page_count) {
-  require(tokens <= pages.size() * kPageSize, "a page table is too short");
-  for (int page : pages) require(page >= 0 && page < page_count, "a page is outside the pool");
+void check_starts(const std::vector<int>& starts, size_t sequences, size_t total) {
+  require(starts.size() == sequences + 1 && starts.front() == 0 &&
+              static_cast<size_t>(starts.back()) == total &&
+              std::is_sorted(starts.begin(), starts.end()),
+          "the starts do not match the sequences");
+}
+
+void check_tables(const PageTables& tables, size_t sequences, int page_count) {
+  const auto& [lengths, pages, starts] = tables;
+  require(lengths.size() == sequences, "each sequence needs its source");
+  check_starts(starts, sequences, pages.size());
+  for (size_t i = 0; i < sequences; i++) {
+    require(lengths[i] >= 0 && lengths[i] <= kMaxSize, "a position is out of range");
+    require(divide_up(lengths[i], kPageSize) <= static_cast<size_t>(starts[i + 1] - starts[i]),
+            "a page table is too short");
+  }
+  unsigned highest = 0;
+  for (unsigned page : pages) highest = std::max(highest, page);
+  require(highest < static_cast<unsigned>(page_count), "a page is outside the pool");
+}
+
+// The order of two sequences' page tables: negative, 0 or positive.
+int compare(const PageTables& tables, int a, int b) {
+  const int *pages = tables.pages.data(), *starts = tables.starts.data();
+  const int *a_end = pages + starts[a + 1], *b_end = pages + starts[b + 1];
+  const auto [in_a, in_b] = std::mismatch(pages + starts[a], a_end, pages + starts[b], b_end);
+  return (in_a == a_end ? -1 : *in_a) - (in_b == b_end ? -1 : *in_b);
 }
 
 }  // namespace
 
-Step::Step(const std::vector<Span>& spans, const std::vector<Source>& sources,
-           std::vector<int> selected_rows, int page_count)
-    : selected(std::move(selected_rows)) {
-  std::vector<int> first_rows;
-  for (const auto& [new_tokens, start, pages] : spans) {
-    require(start >= 0 && start + new_tokens.size() <= kMaxSize, "a position is out of range");
-    check_pages(pages, start + new_tokens.size(), page_count);
-    first_rows.push_back(tokens.size());
-    tokens.insert(tokens.end(), new_tokens.begin(), new_tokens.end());
-    for (size_t i = 0; i < new_tokens.size(); i++) positions.push_back(start + i);
-    require(tokens.size() <= kMaxSize && selected.size() <= kMaxSize, "the batch is too large");
-  }
+Step::Step(const Batch& batch, int page_count) : tokens(batch.tokens), selected(batch.logit_rows) {
+  const auto& [lengths, pages, page_starts] = batch.tables;
+  const auto& starts = batch.starts;
+  const auto& sources = batch.sources;
+  const size_t count = lengths.size();
+  require(tokens.size() <= kMaxSize && selected.size() <= kMaxSize, "the batch is too large");
+  check_starts(starts, count, tokens.size());
+  check_tables(batch.tables, count, page_count);
+  if (sources) check_tables(*sources, count, page_count);
   for (size_t row : selected) require(row < tokens.size(), "a selected row is outside the batch");
-  require(sources.empty() || sources.size() == spans.size(), "each span needs a source");
-  for (const auto& [length, pages] : sources) check_pages(pages, checked_size(length), page_count);
 
   // Ordering by page table puts the branches of every subtree side by side.
-  std::vector<int> order(spans.size());
+  std::vector<int> order(count);
   std::iota(order.begin(), order.end(), 0);
   std::sort(order.begin(), order.end(), [&](int a, int b) {
-    if (!sources.empty() && sources[a] != sources[b]) return sources[a] < sources[b];
-    return std::get<2>(spans[a]) < std::get<2>(spans[b]);
+    const int by_source = sources ? compare(*sources, a, b) : 0;
+    return (by_source ? by_source : compare(batch.tables, a, b)) < 0;
   });
+  positions.resize(tokens.size());
   auto& [past, all, source] = attenders_;
-  for (int span : order) {
-    const auto& [new_tokens, start, pages] = spans[span];
-    const int end = start + new_tokens.size();
-    for (int position = start, row = first_rows[span]; position < end; position++, row++) {
-      past.push_back({row, position, 0, position + 1, pages.data()});
-      all.push_back({row, position, 0, end, pages.data()});
-      if (sources.empty()) continue;
-      source.push_back({row, position, 0, sources[span].first, sources[span].second.data()});
+  for (int i : order) {
+    require(lengths[i] >= starts[i + 1] - starts[i], "a position is out of range");
+    const int* table = pages.data() + page_starts[i];
+    for (int row = starts[i]; row < starts[i + 1]; row++) {
+      const int position = positions[row] = lengths[i] - (starts[i + 1] - row);
+      past.push_back({row, position, 0, position + 1, table});
+      all.push_back({row, position, 0, lengths[i], table});
+      if (!sources) continue;
+      source.push_back({row, position, 0, checked_size(sources->lengths[i]),
+                        sources->pages.data() + sources->starts[i]});
     }
   }
 }

@@ -1,34 +1,40 @@
-// One batch, checked and laid out in rows.
+// One batch, checked and laid out in rows. protocols.py gives the meaning of each field.
 #pragma once
 
-#include <tuple>
-#include <utility>
+#include <optional>
 #include <vector>
 
 #include "kernels/kernels.h"
 
 namespace umbel {
 
-// New tokens of one sequence, the position of the first, and the sequence's page table.
-using Span = std::tuple<std::vector<int>, int, std::vector<int>>;
-// The length and the page table of the encoder's input for one sequence.
-using Source = std::pair<int, std::vector<int>>;
+struct PageTables {
+  std::vector<int> lengths, pages, starts;
+};
+
+struct Batch {
+  std::vector<int> tokens, starts;
+  PageTables tables;
+  std::optional<PageTables> sources;
+  std::vector<int> logit_rows;
+  std::vector<int> copies;  // from page and to page, in turn
+};
 
 // What a token attends to: its sequence up to itself, all of that, or its source.
 enum class Sees { kPast, kAll, kSource };
 
 struct Step {
-  // `spans` and `sources` must outlive the step. There is a source for each span, or for none.
-  Step(const std::vector<Span>& spans, const std::vector<Source>& sources,
-       std::vector<int> selected, int page_count);
+  // `batch` must outlive the step.
+  Step(const Batch& batch, int page_count);
 
   // One for each row, with those that share pages next to each other.
   const std::vector<Attender>& attenders(Sees sees) const {
     return attenders_[static_cast<int>(sees)];
   }
 
-  std::vector<int> tokens, positions;  // [rows]
-  std::vector<int> selected;           // the rows that need logits
+  const std::vector<int>& tokens;    // [rows]
+  std::vector<int> positions;        // [rows]
+  const std::vector<int>& selected;  // the rows that need logits
 
  private:
   std::vector<Attender> attenders_[3];

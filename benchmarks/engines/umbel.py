@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import umbel
 from benchmarks.engines import Contender, Run
 from benchmarks.workloads import Prompts, Workload
-from umbel.protocols import Query, Steps, Tree
+from umbel.protocols import LogitsRequest, SamplingParams, Steps, Tree
 
 
 class Engine:
@@ -42,6 +42,7 @@ class Engine:
 
 def _every_row(tokens: list[int], tree: Tree) -> Steps[NDArray[np.float32]]:
     branch = tree.plant(tokens, use_cache=False)
-    tree.ask(branch, [Query(position, keep_row=True) for position in range(len(tokens))])
-    (answer,) = yield
-    return np.stack([reading.row for reading in answer.readings])
+    whole = SamplingParams(keep_row=True)
+    tree.ask(branch, [LogitsRequest(position, whole) for position in range(len(tokens))])
+    ((_, results),) = yield
+    return np.stack([result.row for result in results])

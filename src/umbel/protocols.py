@@ -1,90 +1,183 @@
 """The two seams of the engine: runners below it, decoding methods above it."""
 
-from collections.abc import Callable, Generator, Sequence
+from array import array
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, chain
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+Indices: TypeAlias = NDArray[np.int32]
+IntArray: TypeAlias = "array[int]"  # of int32: it grows as a list does, and is read as memory
 Row: TypeAlias = NDArray[np.float32]  # [vocabulary]
+Top: TypeAlias = Sequence[tuple[int, float]]  # (token, logprob), likeliest first
 Candidate: TypeAlias = tuple[int, float, float]  # token, what it is ranked by, raw log-probability
 
+NO_TOKEN = -1
 
-class Draw(NamedTuple):
-    """How to choose a token from a row of logits. It depends on nothing else.
+
+# Choosing tokens.
+
+
+class Edits(NamedTuple):
+    """What one sequence's own history adds to its `SamplingParams`, for one draw."""
+
+    tokens: IntArray = array("i")  # those of its output, once each
+    counts: IntArray = array("i")  # how often it has each
+    banned: IntArray = array("i")
+    allowed: bytes | None = None  # in place of the params' own
+
+
+@dataclass(frozen=True, eq=False)
+class SamplingParams:
+    """What to do with a row of logits. A request makes one, and a runner registers it once.
 
     The edits come first, in the order penalty, bias, mask; then the temperature, top-k, top-p and
     min-p. Of the tokens left, the one with the highest logit plus Gumbel noise wins, and the lowest
-    id wins a tie. A token's noise is a hash of `key` and its id.
+    id wins a tie.
     """
 
-    key: int = 0  # 64 bits
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off; ties at the cut stay
     top_p: float = 1.0
     min_p: float = 0.0
-    penalised: Sequence[int] = ()  # divided by `penalty` if positive, else multiplied
-    penalty: float = 1.0
-    bias: Sequence[tuple[int, float]] = ()  # (token, amount); -inf bans
+    # The logit of a token in the prompt or the output is divided by it, or multiplied if negative.
+    repetition_penalty: float = 1.0
+    prompt_tokens: IntArray = field(default_factory=lambda: array("i"))
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans
     allowed: bytes | None = None  # token i is bit i % 8 of byte i // 8
+    top_logprobs: int = 0  # how many of the likeliest tokens to report
+    candidates: int = (
+        0  # in place of a draw, edit the log-probabilities and list so many, best first
+    )
+    keep_row: bool = False  # in place of a draw, return the logits
+
+    def penalised(self, edits: Edits) -> Indices:
+        """The tokens that the repetition penalty applies to."""
+        tokens = self.prompt_tokens + edits.tokens if self.repetition_penalty != 1 else b""
+        return np.frombuffer(tokens, np.int32)
+
+    def biases(self, edits: Edits) -> tuple[Indices, NDArray[np.float64]]:
+        """Tokens, and what to add to each, in order."""
+        tokens, amounts = array("i", self.logit_bias), array("d", self.logit_bias.values())
+        if self.presence_penalty or self.frequency_penalty:
+            tokens += edits.tokens
+            each = np.array(edits.counts, np.float64) * self.frequency_penalty
+            amounts.frombytes((-self.presence_penalty - each).tobytes())
+        tokens += edits.banned
+        return np.asarray(tokens), np.asarray(amounts + array("d", [-np.inf]) * len(edits.banned))
 
 
-class Query(NamedTuple):
-    """What to learn from the logits that follow the token at `position`."""
+class LogitsRequest(NamedTuple):
+    """What to learn from the logits that follow a branch's token at `position`."""
 
     position: int
-    draw: Draw | None = None
-    target: int | None = None  # a token to score, in place of a draw
-    top: int = 0  # how many of the likeliest tokens to report
-    keep_row: bool = False
-    # In place of drawing, apply the draw's edits to the log-probabilities and list the best.
-    ranked: int = 0
+    params: SamplingParams = SamplingParams()
+    # A token's noise is a hash of these two and its id, so a draw depends on no other draw.
+    seed: int = 0  # 64 bits
+    step: int = 0
+    target: int = NO_TOKEN  # a token to score, in place of a draw
+    edits: Edits | None = None
 
 
-class Reading(NamedTuple):
-    """The answer to a query. Log-probabilities are the raw model's, whatever the draw did."""
+class LogitsResult(NamedTuple):
+    """Log-probabilities are the raw model's, whatever the params did."""
 
-    token: int | None  # drawn, or the target; None if there was none or every token was banned
+    token: int  # drawn, or the target; NO_TOKEN if there was none or every token was banned
     logprob: float
     log_normaliser: float  # not finite if the model's output was not
-    top: Sequence[tuple[int, float]] = ()  # (token, logprob), likeliest first
-    row: Row | None = None
-    ranked: Sequence[Candidate] = ()  # best first, without the banned
+    top: Top
+    candidates: Sequence[Candidate]  # without the banned
+    row: Row | None
+
+
+class SamplingBatch(NamedTuple):
+    """A step's `LogitsRequest`s, as a column for each field."""
+
+    rows: Sequence[int]  # each request's index in the batch's `logit_rows`
+    params: Sequence[SamplingParams]
+    seeds: Sequence[int]
+    steps: Sequence[int]
+    targets: Sequence[int]
+    edits: Sequence[Edits | None]
+
+
+class SamplerOutput(NamedTuple):
+    """Their `LogitsResult`s, as a column for each field."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    log_normalisers: list[float]
+    top: list[Top]
+    candidates: list[Sequence[Candidate]]
+    rows: list[Row | None]
 
 
 # Below the engine.
 
 
-class Source(NamedTuple):
-    """An encoder's input, and the pages for the keys and values that the decoder attends to."""
+class PageTables(NamedTuple):
+    """Where some sequences' keys and values are."""
+
+    lengths: Indices  # [sequences]: in tokens, with those that the batch adds
+    pages: Indices  # of all the sequences, end to end
+    starts: Indices  # [sequences + 1]: of each sequence in `pages`
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], tables: Sequence[IntArray]) -> "PageTables":
+        pages = np.frombuffer(b"".join(tables), np.int32)
+        return cls(np.array(lengths, np.int32), pages, _starts(tables))
+
+
+class Sequences(NamedTuple):
+    """The ends of some sequences: a row for each token that is not in their pages yet."""
+
+    tokens: Indices  # [rows]
+    starts: Indices  # [sequences + 1]: of each sequence in `tokens`
+    tables: PageTables
+
+    @classmethod
+    def of(cls, new_tokens: Sequence[Sequence[int]], tables: PageTables) -> "Sequences":
+        return cls(np.fromiter(chain(*new_tokens), np.int32), _starts(new_tokens), tables)
+
+    @property
+    def owners(self) -> Indices:
+        """[rows]: the sequence that each belongs to."""
+        return np.arange(len(self.starts) - 1, dtype=np.int32).repeat(np.diff(self.starts))
+
+    @property
+    def positions(self) -> Indices:
+        """[rows]"""
+        offsets: Indices = (self.tables.lengths - self.starts[1:])[self.owners]
+        return np.arange(len(self.tokens), dtype=np.int32) + offsets
+
+
+class History(NamedTuple):
+    """All of a sequence, for a runner that ignores the pages."""
 
     tokens: tuple[int, ...]
-    pages: tuple[int, ...]
-
-
-class Span(NamedTuple):
-    """A sequence in a batch. `tokens[start:]` are its rows; `pages` already hold the rest."""
-
-    tokens: tuple[int, ...]
-    start: int
-    pages: tuple[int, ...]
-    source: Source | None = None
+    source: tuple[int, ...] = ()  # the encoder's input
 
 
 class Batch(NamedTuple):
-    """One step's work. Rows are numbered through the spans, in order."""
+    """One step's work: first the copies, then the encoder, then the sequences."""
 
-    spans: tuple[Span, ...]
-    copies: tuple[tuple[int, int], ...]  # (from page, to page): done first, in order
-    logit_rows: tuple[int, ...]
-    encode: tuple[Source, ...] = ()  # those whose pages are to be filled, before the spans run
+    sequences: Sequences
+    logit_rows: Indices
+    copies: Indices  # [count, 2]: from page and to page, in order
+    histories: Callable[[], Sequence[History]]  # one for each sequence; valid during `run`
+    sources: PageTables | None = None  # for each sequence, those of its encoder's input
+    encode: Sequences | None = None  # inputs whose pages are to be filled
 
 
 class Logits(Protocol):
     """The logits of a batch's `logit_rows`, wherever they live. Valid until the next batch."""
 
-    def read(self, queries: Sequence[tuple[int, Query]]) -> list[Reading]:
-        """Answer each query from the row with the given index in `logit_rows`."""
+    def sample(self, batch: SamplingBatch) -> SamplerOutput: ...
 
 
 class Limits(NamedTuple):
@@ -97,7 +190,7 @@ class Limits(NamedTuple):
 
 
 class Runner(Protocol):
-    """A model on a device, with its pool of pages. One without a cache may ignore the pages."""
+    """A model on a device, with its pool of pages."""
 
     @property
     def limits(self) -> Limits: ...
@@ -105,33 +198,34 @@ class Runner(Protocol):
     def run(self, batch: Batch) -> Logits: ...
 
 
+def _starts(parts: Iterable[Sequence[int]]) -> Indices:
+    return np.fromiter(accumulate(map(len, parts), initial=0), np.int32)
+
+
 # Above the engine.
 
 
-class Branch(Protocol):
-    """A token sequence. It must not be changed while it has an open question."""
+class TreeBranch(Protocol):
+    """A token sequence. It must not be changed between `Tree.ask` and its results."""
 
-    @property
-    def tokens(self) -> Sequence[int]: ...
+    length: int
+    capacity: int  # the most tokens that the cache can hold for it
+    cached_tokens: int  # that its last results did not have to compute: of its source, if any
+
+    def tokens(self, start: int = 0, stop: int | None = None) -> Sequence[int]: ...
 
     def extend(self, tokens: Sequence[int]) -> None: ...
 
     def truncate(self, length: int) -> None: ...
 
     def restart(self, tokens: Sequence[int]) -> None:
-        """Become a window on a longer text. No prompt starts so: it is not indexed."""
-
-
-class Answer(NamedTuple):
-    branch: Branch
-    readings: list[Reading]  # one for each query
-    cached_tokens: int  # that did not have to be computed: of its source, if it has one
+        """Hold these tokens instead, as a window on a longer text that no prompt will share."""
 
 
 class Lease:
     """Keeps a branch in the engine for as long as it is itself referenced."""
 
-    def __init__(self, branch: Branch) -> None:
+    def __init__(self, branch: TreeBranch) -> None:
         self.branch = branch
 
 
@@ -140,33 +234,31 @@ class Tree(Protocol):
 
     def plant(
         self, tokens: Sequence[int], *, source: Sequence[int] = (), use_cache: bool = True
-    ) -> Branch:
-        """A new branch. Without `use_cache`, it and its forks are recomputed for each question.
+    ) -> TreeBranch:
+        """A new branch. Without `use_cache`, it and its forks are recomputed for each `ask`.
 
         `source` is an encoder's input: it is read once, for the branch and all its forks.
         """
 
-    def fork(self, branch: Branch) -> Branch:
-        """A copy that shares every page. `branch` may be a leased one."""
+    def fork(self, branch: TreeBranch) -> TreeBranch:
+        """A copy that shares the prompt's tokens and every page. `branch` may be a leased one."""
 
-    def release(self, branch: Branch) -> None: ...
+    def release(self, branch: TreeBranch) -> None: ...
 
-    def keep(self, branch: Branch) -> Lease:
+    def keep(self, branch: TreeBranch) -> Lease:
         """Take a branch out of the request, for later requests to fork."""
 
-    def ask(self, branch: Branch, queries: Sequence[Query]) -> None:
-        """Open a question on a branch: at least one query, in order of position."""
+    def ask(self, branch: TreeBranch, requests: Sequence[LogitsRequest]) -> None:
+        """At least one, in order of position. Their results come together, at some later yield."""
 
-    def capacity(self, branch: Branch) -> int:
-        """The most tokens that a question on the branch may reach."""
-
-    def spare_rows(self, branch: Branch) -> int:
-        """How many more tokens the branch could bring to the next step at little cost."""
+    def spare_rows(self) -> int:
+        """How many more tokens each branch could bring to the next step at little cost."""
 
 
 Result = TypeVar("Result")
 
-# A decoding method asks questions and yields. It is resumed with the answers that a step
-# completed: at least one, but not always all.
-Steps: TypeAlias = Generator[None, list[Answer], Result]
+# A decoding method asks about branches and yields. It is resumed with the branches that a step
+# completed, each with its results: at least one branch, but not always all.
+Completed: TypeAlias = list[tuple[TreeBranch, list[LogitsResult]]]
+Steps: TypeAlias = Generator[None, Completed, Result]
 Method: TypeAlias = Callable[[Tree], Steps[Result]]

@@ -6,9 +6,9 @@
 #include <numeric>
 #include <random>
 
-#include "choose.h"
 #include "kernels/halves.h"
 #include "program.h"
+#include "sampler.h"
 
 using namespace umbel;
 
@@ -51,9 +51,11 @@ class Layer {
       std::iota(tokens.begin(), tokens.end(), start);
       // Each chunk moves to other pages, as a branch does when it is forked.
       const int to = start / chunk % 2 * 3, from = 3 - to;
-      program_.run({{tokens, start, {to, to + 1, to + 2}}}, {},
-                   {{from, to}, {from + 1, to + 1}, {from + 2, to + 2}}, {}, id(output),
-                   {&padded[start * stride], stride, kTokens - start});
+      const int count = tokens.size();
+      const PageTables tables{{start + count}, {to, to + 1, to + 2}, {0, 3}};
+      program_.run(
+          {tokens, {0, count}, tables, {}, {}, {from, to, from + 1, to + 1, from + 2, to + 2}},
+          id(output), {&padded[start * stride], stride, kTokens - start});
     }
     for (auto row = padded.begin(); row < padded.end(); row += stride) {
       result.insert(result.end(), row, row + kInner);
@@ -64,12 +66,12 @@ class Layer {
   std::vector<float> draws() {
     std::vector<float> rows(20 * 1000), tokens;
     for (float& logit : rows) logit = weight() * 30;
-    std::vector<Query> queries;
     for (int row = 0; row < 20; row++) {
-      queries.push_back({row, 1, 0, Draw{7, row % 2 * 0.9, 0.9, 0, 40, {}, 1, {}, {}}});
-    }
-    for (const Choice& choice : choose(*cpu_, {rows.data(), 1000, 20}, 1000, queries)) {
-      tokens.insert(tokens.end(), {1.f * choice.token, 1.f * choice.top[0]});
+      const auto params = std::make_shared<SamplingParams>(
+          SamplingParams{1000, row % 2 * 0.9, 0.9, 0, 40, 1, {}, 0, 0, {}, {}, 1, 0, false});
+      const SamplingBatch batch{{row}, {params}, {7}, {0}, {-1}, {Edits{}}};
+      const SamplerOutput out = sample(*cpu_, {rows.data(), 1000, 20}, batch);
+      tokens.insert(tokens.end(), {1.f * out.tokens[0], 1.f * out.top[0][0].first});
     }
     return tokens;
   }

@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.batches import asking, ints, results_of, sequences_of, tables_of
 from umbel.backends.native import _kernels as k
-from umbel.protocols import Draw
+from umbel.backends.native.logits import NativeLogits
+from umbel.protocols import Edits, PageTables, Sequences
 
 F32 = k.Dtype.float32
 CPU = k.Cpu(k.instruction_sets()[0], 2)
@@ -28,11 +30,17 @@ def program():
     return result
 
 
-def run(**changes):
+def run(spans=(([1, 9], 0, [1]),), **changes):
     result = np.full((3, STRIDE), np.nan, np.float32)
-    good = {"spans": [([1, 9], 0, [1])], "copies": [], "selected": [], "output": 1}
-    program().run(**{**good, "result": result, **changes})
+    good = {"sequences": sequences_of(spans), "sources": None, "copies": ints([])}
+    program().run(**good | {"logit_rows": ints([]), "output": 1, "result": result} | changes)
     return result
+
+
+def ragged(starts=(0, 2), page_starts=(0, 1)):
+    return Sequences(
+        ints([1, 9]), ints(starts), PageTables(ints([2]), ints([1]), ints(page_starts))
+    )
 
 
 def test_a_good_batch_runs():
@@ -46,18 +54,24 @@ def test_a_good_batch_runs():
         ({"spans": [([-1], 0, [0])]}, "token"),
         ({"spans": [([1], -1, [0])]}, "position"),
         ({"spans": [([1], 40, [0, 1])]}, "position"),
-        ({"spans": [([1], 2**31 - 1, [0])]}, "position"),
+        ({"spans": [([1], 2**31 - 2, [0])]}, "position"),
         ({"spans": [([1], 32, [0])]}, "page table"),
         ({"spans": [([1], 0, [])]}, "page table"),
         ({"spans": [([1], 0, [2])]}, "page"),
         ({"spans": [([1], 0, [-1])]}, "page"),
-        ({"copies": [(0, 2)]}, "page"),
-        ({"copies": [(-1, 0)]}, "page"),
-        ({"sources": [(33, [0])]}, "page table"),
-        ({"sources": [(1, [2])]}, "page"),
-        ({"sources": [(1, [0]), (1, [0])]}, "source"),
-        ({"selected": [2]}, "selected"),
-        ({"selected": [-1]}, "selected"),
+        ({"copies": ints([(0, 2)])}, "page"),
+        ({"copies": ints([(-1, 0)])}, "page"),
+        ({"copies": ints([0])}, "two pages"),
+        ({"copies": np.zeros(2, np.int64)}, "int32"),
+        ({"copies": ints([0, 0, 0, 0])[::2]}, "contiguous"),
+        *(({"sequences": ragged(starts)}, "starts") for starts in ([], [0, 3], [1, 2], [0, 1, 2])),
+        *(({"sequences": ragged(page_starts=starts)}, "starts") for starts in ([0, 2], [-1, 1])),
+        ({"sources": tables_of([33], [[0]])}, "page table"),
+        ({"sources": tables_of([1], [[2]])}, "page"),
+        ({"sources": tables_of([1, 1], [[0], [0]])}, "source"),
+        ({"sources": tables_of([0], [[]])}, "size"),
+        ({"logit_rows": ints([2])}, "selected"),
+        ({"logit_rows": ints([-1])}, "selected"),
         ({"output": 2}, "buffer"),
         ({"output": -1}, "buffer"),
         ({"result": np.zeros((1, STRIDE), np.float32)}, "rows"),
@@ -128,26 +142,54 @@ def test_bad_shapes(call):
 
 
 @pytest.mark.parametrize(
-    ("vocabulary", "query"),
+    "asked",
     [
-        (10, (0, 0, None)),
-        (0, (0, 0, None)),
-        (9, (1, 0, None)),
-        (9, (-1, 0, None)),
-        (9, (0, 10, None)),
-        (9, (0, 0, Draw(temperature=math.nan))),
-        (9, (0, 0, Draw(top_p=0))),
-        (9, (0, 0, Draw(penalty=0))),
-        (9, (0, 0, Draw(penalised=[9]))),
-        (9, (0, 0, Draw(bias=[(-1, 0.0)]))),
-        (9, (0, 0, Draw(bias=[(0, math.nan)]))),
-        (9, (0, 0, Draw(allowed=b"\xff"))),
-        (9, (0, 0, Draw(allowed=b""))),
+        asking(top_logprobs=10),
+        asking(candidates=10),
+        asking(target=9),
+        asking(target=-2),
+        asking(temperature=math.nan),
+        asking(top_p=0),
+        asking(repetition_penalty=0),
+        asking(frequency_penalty=math.nan),
+        asking(prompt=[9]),
+        asking(output={9: 1}),
+        asking(banned=[-1]),
+        asking(logit_bias={-1: 0.0}),
+        asking(logit_bias={0: math.nan}),
+        asking(allowed=b"\xff"),
+        asking(allowed=b""),
+        asking(mask=b"\xff"),
+        asking()._replace(edits=Edits(tokens=ints([1]))),
+        asking()._replace(edits=Edits(allowed="text")),
     ],
 )
-def test_bad_queries(vocabulary, query):
+def test_bad_requests(asked):
+    logits = NativeLogits(CPU, 9)
+    logits.make_room(1)
+    assert len(results_of(logits, [asking()])) == 1
     with pytest.raises(REFUSALS):
-        k.choose(CPU, np.zeros((1, 9), np.float32), vocabulary, [(*query[:2], 0, query[2])])
+        results_of(logits, [asked])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rows": [1]},
+        {"rows": [-1]},
+        {"params": [None]},
+        {"seeds": []},
+        {"edits": [None, None]},
+        {"logits": np.zeros((1, 8), np.float32)},
+    ],
+)
+def test_bad_columns(change):
+    good = {"logits": np.zeros((1, 9), np.float32), "rows": [0], "seeds": [0], "steps": [0]}
+    params = NativeLogits(CPU, 9)._register(asking().params)
+    good |= {"params": [params], "targets": [-1], "edits": [None]}
+    assert k.sample(CPU, **good)[0] == [0]
+    with pytest.raises(REFUSALS):
+        k.sample(CPU, **good | change)
 
 
 small = st.integers(-1, 5) | st.sampled_from([0, 1, 4, 31, 2**31 - 1, -(2**31)])
@@ -172,7 +214,12 @@ operations = st.one_of(
     ),
 )
 spans = st.lists(
-    st.tuples(st.lists(small, max_size=3), small, st.lists(st.integers(0, 2))), max_size=3
+    st.tuples(
+        st.lists(small, max_size=3),
+        small.map(lambda n: min(n, 2**31 - 4)),
+        st.lists(st.integers(0, 2)),
+    ),
+    max_size=3,
 )
 
 
@@ -185,5 +232,5 @@ def test_any_program_runs_or_is_refused_and_stays_in_its_output(steps, spans, se
             getattr(subject, name)(*arguments)
     fenced = np.full((8, STRIDE), 7, np.float32)
     with contextlib.suppress(ValueError):
-        subject.run(spans, [], selected, output, fenced[1:-1])
+        subject.run(sequences_of(spans), None, ints([]), ints(selected), output, fenced[1:-1])
     assert (fenced[[0, -1]] == 7).all()

@@ -12,6 +12,7 @@ import umbel
 from tests.support import oracle, tiny
 from tests.support.hub_models import IDS, save, t5
 from tests.support.shell import run
+from tests.support.spy import Spy
 from tests.support.trained import sentencepiece_model
 
 METHODS = [
@@ -60,12 +61,11 @@ def test_the_same_bits_alone_beside_a_long_input_uncached_and_in_a_small_cache(
     assert small.generate([IDS, IDS[1:]], **options)[0].completions == same(beside.completions)
 
 
-def test_the_encoder_runs_once_for_all_branches(lm, monkeypatch):
-    runner, read = lm._thread.engine.runner, []
-    monkeypatch.setattr(runner, "run", lambda b, run=runner.run: read.extend(b.encode) or run(b))
+def test_the_encoder_runs_once_for_all_branches(lm):
+    spy = Spy(lm)
     lm.beam_search(IDS, width=8, max_tokens=40)
     lm.generate(IDS[1:], n=8, max_tokens=40, use_cache=False)
-    assert [len(source.tokens) for source in read] == [70, 69]
+    assert [len(tokens) for batch in spy.batches for tokens, _ in batch.encode] == [70, 69]
 
 
 def test_beams_and_penalties_are_those_of_transformers(folder, lm):

@@ -11,9 +11,9 @@ import transformers as hf
 import umbel
 from tests.support import reference, tiny
 from umbel.decoding import filters
-from umbel.decoding.draws import _repeats
 from umbel.decoding.entmax import entmax as our_entmax
-from umbel.decoding.randomness import noise_key
+from umbel.decoding.penalties import Ngrams
+from umbel.decoding.randomness import sample_seed
 
 SIZE = tiny.VOCAB
 RNG = np.random.default_rng(0)
@@ -89,16 +89,21 @@ def test_filters_apply_in_order_after_the_temperature(shared_model, options):
     result = shared_model.generate(
         "Once", n=300, max_tokens=1, temperature=1.5, seed=0, ignore_eos=True, **options
     )
-    noise = [reference.gumbel_noise(noise_key(0, sample, 0), SIZE) for sample in range(300)]
+    noise = [reference.gumbel_noise(sample_seed(0, sample), 0, SIZE) for sample in range(300)]
     assert [c.tokens[0] for c in result.completions] == (scores.numpy() + noise).argmax(1).tolist()
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
 def test_no_repeat_ngram_against_transformers(size):
     for seed in range(100):
         tokens = np.random.default_rng(seed).integers(0, 3, 1 + seed % 12).tolist()
         scores = hf.NoRepeatNGramLogitsProcessor(size)(torch.tensor([tokens]), torch.zeros(1, 3))
-        assert _repeats(tokens, size) == set(np.flatnonzero(scores[0].isinf()))
+        cut = seed % (len(tokens) + 1)
+        ngrams = Ngrams(size, tokens[:cut])
+        for token in tokens[cut:]:
+            ngrams.fork().push(2 - token)  # which leaves the parent as it was
+            ngrams.push(token)
+        assert set(ngrams.repeats()) == set(np.flatnonzero(scores[0].isinf()))
 
 
 @pytest.mark.parametrize(

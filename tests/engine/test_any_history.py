@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.support.echo_runner import EchoRunner, fingerprint, grow, grown
 from umbel.engine.engine import Engine
-from umbel.protocols import Query
+from umbel.protocols import LogitsRequest
 
 CAPACITY = 24  # tokens in the smallest pool
 tokens = st.lists(st.integers(0, 1), max_size=9)  # few ids, so that prefixes collide
@@ -18,8 +18,11 @@ choices = st.integers(0, 100)
 
 
 class AnyHistory(RuleBasedStateMachine):
-    @initialize(pages=st.integers(6, 14), rows=st.sampled_from([1, 3, 8, 64]))
-    def start(self, pages, rows):
+    @initialize(
+        pages=st.integers(6, 14), rows=st.sampled_from([1, 3, 8, 64]), encodes=st.booleans()
+    )
+    def start(self, pages, rows, encodes):
+        self.encodes = encodes  # a model has an encoder for all its sequences, or for none
         self.engine = Engine(EchoRunner(page_size=4, page_count=pages, batch_rows=rows))
         self.jobs = []  # (future, its expected result)
         self.leases = []
@@ -28,10 +31,12 @@ class AnyHistory(RuleBasedStateMachine):
         self.jobs.append((Future(), expected))
         self.engine.add(method, self.jobs[-1][0])
 
+    @precondition(lambda self: not self.encodes)
     @rule(prompt=prompts, steps=st.integers(1, 13), samples=st.integers(1, 5), cache=st.booleans())
     def sample(self, prompt, steps, samples, cache):
         self.submit(grow(prompt, steps, samples, cache), grown(prompt, steps, samples))
 
+    @precondition(lambda self: self.encodes)
     @rule(source=prompts, steps=st.integers(1, 9), samples=st.integers(1, 4), cache=st.booleans())
     def sample_from_a_source(self, source, steps, samples, cache):
         self.submit(grow([0], steps, samples, cache, source), grown([0], steps, samples))
@@ -43,15 +48,19 @@ class AnyHistory(RuleBasedStateMachine):
         lease = self.leases[parent % len(self.leases)] if self.leases else None
 
         def method(tree):
-            branch = tree.fork(lease.branch) if lease else tree.plant([])
+            planted = {"tokens": [1] * (parent % 9), "source": [0] * self.encodes}
+            branch = tree.fork(lease.branch) if lease else tree.plant(**planted)
             for cut, added, first in edits:
-                branch.truncate(max(len(branch.tokens) - cut % 7, 0))
-                branch.extend(added[: CAPACITY - len(branch.tokens)])
-                positions = range(first % len(branch.tokens), len(branch.tokens))
-                tree.ask(branch, [Query(position) for position in positions])
-                ((_, readings, _),) = yield
-                expected = [fingerprint(branch.tokens[: position + 1]) for position in positions]
-                assert [reading.token for reading in readings] == expected
+                kept = [*branch.tokens()][: max(branch.length - cut % 7, 0)]
+                tokens = [*kept, *added][: CAPACITY - 4 * self.encodes]
+                branch.truncate(len(kept))
+                branch.extend(tokens[len(kept) :])
+                assert list(branch.tokens()) == tokens
+                positions = range(first % branch.length, branch.length)
+                tree.ask(branch, [LogitsRequest(position) for position in positions])
+                ((_, results),) = yield
+                expected = [fingerprint(tokens[: position + 1]) for position in positions]
+                assert [result.token for result in results] == expected
             self.leases.append(tree.keep(branch))
 
         self.submit(method, None)
@@ -85,9 +94,10 @@ class AnyHistory(RuleBasedStateMachine):
         pool = self.engine.pool
         held = Counter(page for branch in self.branches() for page in branch.pages)
         sources = {b.source for b in self.branches() if b.source and b.source.is_held_by(b)}
-        held.update(page for source in sources for page in source.view.pages)
-        assert held == pool._holders
-        untouched = range(pool._untouched, pool.total)
+        held.update(page for source in sources for page in source.pages)
+        assert held == +Counter(dict(enumerate(pool._holders)))
+        assert min(pool._holders, default=0) >= 0
+        untouched = range(len(pool._holders), pool.total)
         assert sorted([*held, *pool._cached, *pool._freed, *untouched]) == list(range(pool.total))
         assert pool._page_of == {digest: page for page, digest in pool._digest_of.items()}
         assert set(pool._cached) == set(pool._digest_of) - set(held)
@@ -107,5 +117,5 @@ class AnyHistory(RuleBasedStateMachine):
 
 TestAnyHistory = AnyHistory.TestCase
 TestAnyHistory.settings = settings(
-    max_examples=200, stateful_step_count=40, deadline=None, derandomize=True
+    max_examples=300, stateful_step_count=40, deadline=None, derandomize=True
 )

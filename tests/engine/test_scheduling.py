@@ -1,5 +1,6 @@
 """What the scheduler promises, counted in rows and steps."""
 
+import tracemalloc
 from concurrent.futures import Future
 
 import pytest
@@ -178,3 +179,30 @@ def test_the_engine_outlives_a_failing_batch(monkeypatch):
 def test_more_requests_than_rows_all_finish():
     futures = finish(Engine(EchoRunner(batch_rows=4)), *(grow([i], 3) for i in range(30)))
     assert [future.result() for future in futures] == [grown([i], 3) for i in range(30)]
+
+
+def test_forks_share_the_prompts_tokens():
+    def method(tree):
+        root, before = tree.plant(prompt(100_000)), tracemalloc.get_traced_memory()[0]
+        for index in range(100):
+            tree.fork(root).extend([index])
+        return tracemalloc.get_traced_memory()[0] - before
+        yield
+
+    tracemalloc.start()
+    try:
+        (future,) = finish(Engine(EchoRunner()), method)
+    finally:
+        tracemalloc.stop()
+    assert future.result() < 8 * 100_000  # less than one more copy
+
+
+def test_a_new_runner_carries_on_with_nothing_from_the_old_ones_cache():
+    engine, new = Engine(EchoRunner()), EchoRunner()
+    (future,) = start(engine, grow(prompt(9), 12, samples=3))
+    for _ in range(5):
+        engine.step()
+    engine.swap_runner(lambda: new)
+    finish(engine)
+    assert future.result() == grown(prompt(9), 12, 3)
+    assert new.batches[0].spans[0].start == 0

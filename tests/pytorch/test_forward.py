@@ -1,6 +1,5 @@
 """The forward pass on torch tensors, against transformers and the native back end."""
 
-import itertools
 from copy import deepcopy
 
 import numpy as np
@@ -15,6 +14,7 @@ import umbel
 from tests.checkpoints.test_families import CONFIGS
 from tests.support import oracle, tiny
 from tests.support.agreement import RAGGED, assert_agree, assert_same_completions
+from tests.support.batches import Span, asking, batch_of, results_of
 from tests.support.hub_models import IDS, assert_same, save
 from tests.support.trained import Plain, write_run
 from umbel.backends.pytorch import layout, tiling
@@ -22,7 +22,7 @@ from umbel.backends.pytorch.logits import TorchLogits
 from umbel.backends.pytorch.network import Network
 from umbel.checkpoints.checkpoint import open_checkpoint
 from umbel.options import LoadOptions
-from umbel.protocols import Batch, Draw, Query, Source, Span
+from umbel.protocols import LogitsRequest
 
 TORCH = {"backend": "torch", "device": "cpu"}
 
@@ -80,11 +80,11 @@ def test_t5_in_float16_with_activations_beyond_its_range(tmp_path):
 def test_branches_read_their_prompt_once():
     prompt = tuple(range(32))
     spans = tuple(Span((0,) * 520, 519, (*prompt, 40 + own)) for own in range(16))
-    assert layout.plan(Batch(spans, (), tuple(range(16)))).decoder.shape.own == ((1, 16, 48),)
+    assert layout.plan(batch_of(spans, range(16))).decoder.shape.own == ((1, 16, 48),)
 
 
 def test_copies_act_in_order():
-    moves = layout.plan(Batch((Span((0, 0), 1, (9,)),), ((1, 2), (2, 3), (4, 1)), ())).moves
+    moves = layout.plan(batch_of([Span((0, 0), 1, (9,))], [], [(1, 2), (2, 3), (4, 1)])).moves
     assert (moves - layout.SPARE_PAGES).T.tolist() == [[1, 2], [1, 3], [4, 1]]
 
 
@@ -98,13 +98,13 @@ def test_what_a_page_held_before_cannot_leak(llama_folder, shared_model):
 def test_a_branch_that_is_cut_back_and_asked_about_several_positions(llama_folder, shared_model):
     def guess_wrongly(tree):
         branch = tree.plant([*IDS[:30], 5, 6, 7, 8])
-        tree.ask(branch, [Query(at, Draw()) for at in range(29, 34)])
-        ((_, first, _),) = yield
+        tree.ask(branch, [LogitsRequest(at) for at in range(29, 34)])
+        ((_, first),) = yield
         branch.truncate(31)
         branch.extend([9, 9])
-        tree.ask(branch, [Query(at, Draw()) for at in (31, 32)])
-        ((_, second, _),) = yield
-        return [(reading.token, reading.logprob) for reading in first + second]
+        tree.ask(branch, [LogitsRequest(at) for at in (31, 32)])
+        ((_, second),) = yield
+        return [(result.token, result.logprob) for result in first + second]
 
     module = oracle.load(llama_folder)
     wrapped = umbel.from_torch(lambda ids: module(ids), llama_folder)
@@ -132,13 +132,13 @@ def network_for(folder, device, dtype="float32"):
     return network
 
 
-QUERIES = [
-    Query(0, Draw(1, 0.0, penalised=[3], penalty=2.0, bias=[(4, 1.0)], allowed=b"\x7f" * 44)),
-    Query(0, Draw(2, 1.0, min_p=0.1), top=2),
-    Query(0, Draw(3, 1.0, top_k=5)),
-    Query(0, Draw(2**64 - 1, 1.0, top_p=0.5)),
-    Query(0, Draw(), ranked=4),
-    Query(0, target=7, keep_row=True),
+REQUESTS = [
+    asking(1, prompt=[3], repetition_penalty=2.0, logit_bias={4: 1.0}, mask=b"\x7f" * 44),
+    asking(2, temperature=1.0, min_p=0.1, top_logprobs=2),
+    asking(3, temperature=1.0, top_k=5),
+    asking(2**64 - 1, temperature=1.0, top_p=0.5),
+    asking(candidates=4),
+    asking(target=7, keep_row=True),
 ]
 
 
@@ -148,13 +148,13 @@ def test_no_tensor_is_on_the_wrong_device_and_nothing_waits_for_one(tmp_path, na
     """The meta device has no values, so the first thing to ask for one raises."""
     save(CONFIGS[name], tmp_path)
     network = network_for(tmp_path, "meta", "bfloat16")
-    source = Source(tuple(IDS), tuple(range(9, 14))) if name.startswith("t5") else None
+    source = Span(tuple(IDS), 0, tuple(range(9, 14))) if name.startswith("t5") else None
     spans = Span(tuple(IDS[:20]), 19, (0, 1), source), Span(tuple(IDS[:3]), 0, (2,), source)
-    batch = Batch(spans, ((5, 1),), (0, 1, 2, 3), (source,) if source else ())
+    batch = batch_of(spans, range(4), [(5, 1)])
     with Watch() as watch:
         logits = network.run(layout.plan(batch, bucket=bucket))
         with pytest.raises(NotImplementedError, match="copy out of meta") as transfer:
-            TorchLogits(logits).read([(0, query) for query in QUERIES])
+            results_of(TorchLogits(logits), REQUESTS)
     assert (logits.shape, logits.dtype) == ((4, tiny.VOCAB), torch.float32)
     assert ".cpu()" in "".join(str(entry.statement) for entry in transfer.traceback)
     uploads = {"lift_fresh", "to", "_to_copy"}
@@ -167,10 +167,10 @@ def test_a_step_takes_as_many_operations_for_any_number_of_rows(llama_folder):
     network, counts = network_for(llama_folder, "cpu"), []
     for rows in 2, 60:
         spans = tuple(Span((row, 1), 0, (row,)) for row in range(rows))
-        batch = Batch(spans, (), tuple(range(1, 2 * rows, 2)))
+        batch = batch_of(spans, range(1, 2 * rows, 2))
         with Watch() as watch:
             logits = TorchLogits(network.run(layout.plan(batch)))
-            logits.read(list(itertools.product(range(rows), QUERIES)))
+            results_of(logits, REQUESTS * rows, [*np.repeat(range(rows), len(REQUESTS))])
         counts.append(len(watch.calls))
     assert counts[0] == counts[1] > 100
 

@@ -17,13 +17,13 @@ import torch
 import umbel
 from tests.checkpoints.test_families import CONFIGS
 from tests.support.agreement import assert_agree
+from tests.support.batches import Span, batch_of
 from tests.support.hub_models import IDS, save
 from umbel.backends.pytorch import launch, layout
 from umbel.backends.pytorch.network import Network
 from umbel.checkpoints.checkpoint import open_checkpoint
 from umbel.model.sharding import shard
 from umbel.options import LoadOptions
-from umbel.protocols import Batch, Source, Span
 
 SPLIT = {"tensor_parallel": 2, "device": "cpu", "threads": 1}
 NO_HANG = 60  # seconds, against the half hour that gloo would wait
@@ -42,10 +42,8 @@ def test_shards_add_up_to_the_model(tmp_path, name, ranks):
         checkpoint.architecture,
         min(ranks, checkpoint.architecture.decoder.layers[0].mixer.heads),
     )
-    source = Source(tuple(IDS[:9]), (2,)) if model.encoder else None
-    batch = Batch(
-        (Span(tuple(IDS[:20]), 0, (0, 1), source),), (), (5, 19), (source,) * bool(source)
-    )
+    source = Span(tuple(IDS[:9]), 0, (2,)) if model.encoder else None
+    batch = batch_of([Span(tuple(IDS[:20]), 0, (0, 1), source)], [5, 19])
     parts, barrier = [None] * ranks, threading.Barrier(ranks, timeout=NO_HANG)
 
     def total(rank, x):

@@ -4,7 +4,8 @@ import zlib
 
 import numpy as np
 
-from umbel.protocols import Limits, Query, Reading
+from tests.support.batches import Seen
+from umbel.protocols import Limits, LogitsRequest, SamplerOutput
 
 
 def fingerprint(tokens):
@@ -29,7 +30,7 @@ class EchoRunner:
         return sum(len(s.tokens) - s.start for batch in self.batches for s in batch.spans)
 
     def run(self, batch):
-        size = self.limits.page_size
+        size, batch = self.limits.page_size, Seen.of(batch)
         for source, target in batch.copies:
             self.slots[target] = self.slots[source]
         for tokens, pages in batch.encode:
@@ -53,9 +54,12 @@ class EchoRunner:
         self._selected = [rows[row] for row in batch.logit_rows]
         return self
 
-    def read(self, queries):
-        assert all(len(self._selected[row]) == query.position + 1 for row, query in queries)
-        return [Reading(fingerprint(self._selected[row]), 0.0, 0.0) for row, _ in queries]
+    def sample(self, batch):
+        tokens, nothing = (
+            [fingerprint(self._selected[row]) for row in batch.rows],
+            [()] * len(batch.rows),
+        )
+        return SamplerOutput(tokens, *[nothing] * 5)
 
 
 def grow(prompt, steps, samples=1, use_cache=True, source=()):
@@ -63,23 +67,23 @@ def grow(prompt, steps, samples=1, use_cache=True, source=()):
 
     def method(tree):
         root = tree.plant(prompt, source=source, use_cache=use_cache)
-        tree.ask(root, [Query(len(prompt) - 1)])
+        tree.ask(root, [LogitsRequest(len(prompt) - 1)])
         yield
         branches = [tree.fork(root) for _ in range(samples)]
         tree.release(root)
         for index, branch in enumerate(branches):
             branch.extend([index])
-            tree.ask(branch, [Query(len(prompt))])
+            tree.ask(branch, [LogitsRequest(len(prompt))])
         left = samples
         while left:
-            for branch, (reading,), _ in (yield):
-                branch.extend([reading.token])
-                if len(branch.tokens) == len(prompt) + 1 + steps:
+            for branch, (result,) in (yield):
+                branch.extend([result.token])
+                if branch.length == len(prompt) + 1 + steps:
                     tree.release(branch)
                     left -= 1
                 else:
-                    tree.ask(branch, [Query(len(branch.tokens) - 1)])
-        return [list(branch.tokens) for branch in branches]
+                    tree.ask(branch, [LogitsRequest(branch.length - 1)])
+        return [list(branch.tokens()) for branch in branches]
 
     return method
 

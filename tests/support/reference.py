@@ -3,45 +3,54 @@
 import numpy as np
 
 
-def gumbel_noise(key, size):
-    z = np.uint64(key) + np.arange(1, size + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+def mixed(state, numbers):
+    """SplitMix64."""
+    z = np.uint64(state) + (np.array(numbers, np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
-    uniform = (((z ^ (z >> 31)) >> 12) + 0.5) / 2**52
+    return z ^ (z >> 31)
+
+
+def gumbel_noise(seed, step, size):
+    uniform = ((mixed(mixed(seed, [step])[0], np.arange(size)) >> 12) + 0.5) / 2**52
     return -np.log(-np.log1p(-uniform))
 
 
-def edited(logits, draw):
-    x = logits.copy()
-    ids = list(draw.penalised)
-    x[ids] = np.where(x[ids] > 0, x[ids] / draw.penalty, x[ids] * draw.penalty)
-    for token, amount in draw.bias:
+def edited(logits, request):
+    x, params = logits.copy(), request.params
+    output, counts, banned, mask = request.edits or ([], [], [], None)
+    ids, penalty = [*params.prompt_tokens, *output], params.repetition_penalty
+    x[ids] = np.where(x[ids] > 0, x[ids] / penalty, x[ids] * penalty)
+    for token, amount in params.logit_bias.items():
         x[token] += amount
-    if draw.allowed is not None:
-        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), bitorder="little")
+    for token, count in zip(output, counts, strict=True):
+        x[token] -= params.presence_penalty + count * params.frequency_penalty
+    x[list(banned)] = -np.inf
+    if mask := mask or params.allowed:
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
         x[bits[: len(x)] == 0] = -np.inf
     return x.astype(np.float64)
 
 
-def distribution(logits, draw):
-    x = edited(logits, draw)
+def distribution(logits, request):
+    x, params = edited(logits, request), request.params
     order = np.argsort(-x, kind="stable")
-    p = np.exp((x - x.max()) / draw.temperature)
-    if 0 < draw.top_k < len(x):
-        p[x < x[order[draw.top_k - 1]]] = 0
-    if draw.top_p < 1:
+    p = np.exp((x - x.max()) / params.temperature)
+    if 0 < params.top_k < len(x):
+        p[x < x[order[params.top_k - 1]]] = 0
+    if params.top_p < 1:
         mass_before = (np.cumsum(p[order]) - p[order]) / p.sum()
-        p[order[mass_before >= draw.top_p]] = 0
-    p[p < draw.min_p * p.max()] = 0
+        p[order[mass_before >= params.top_p]] = 0
+    p[p < params.min_p * p.max()] = 0
     return p / p.sum()
 
 
-def choose(logits, draw):
-    if draw.temperature == 0:
-        return int(edited(logits, draw).argmax())
+def choose(logits, request):
+    if request.params.temperature == 0:
+        return int(edited(logits, request).argmax())
     with np.errstate(divide="ignore"):
-        scores = np.log(distribution(logits, draw))
-    return int((scores + gumbel_noise(draw.key, len(logits))).argmax())
+        scores = np.log(distribution(logits, request))
+    return int((scores + gumbel_noise(request.seed, request.step, len(logits))).argmax())
 
 
 def log_softmax(logits):

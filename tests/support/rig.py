@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.support.batches import ints, sequences_of
 from umbel.backends.native import _kernels
 from umbel.backends.native.packing import PackedWeights, cache_dtype
 from umbel.backends.native.recorder import Recorder
@@ -52,7 +53,8 @@ class Rig:
     def run(self, value, spans, copies=(), selected=()):
         rows = len(selected) if value.buffer.selected else sum(len(span[0]) for span in spans)
         result = np.empty((rows, self.program.stride_for(value.width)), np.float32)
-        self.program.run(spans, copies, selected, value.buffer.number, result)
+        batch = sequences_of(spans), None, ints(copies), ints(selected)
+        self.program.run(*batch, value.buffer.number, result)
         return result[:, : value.width]
 
     def rows(self, value, tokens, start=0):

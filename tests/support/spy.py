@@ -2,6 +2,8 @@
 
 import threading
 
+from tests.support.batches import Seen
+
 
 class Spy:
     def __init__(self, model, *, pause_after=None, batch_rows=None):
@@ -20,7 +22,7 @@ class Spy:
         if len(self.batches) == self._pause_after:
             self.paused.set()
             assert self.resume.wait(60)
-        self.batches.append(batch)
+        self.batches.append(Seen.of(batch))
         return self._runner.run(batch)
 
     @property

@@ -38,6 +38,8 @@ def test_streamed_text_continues_the_prompt_as_whole_decoding_does(pair, ids, cu
     prompt = [tiny.BOS, *ours.encode("a time")[-cut:]] if cut else [tiny.BOS]
     decoder = IncrementalDecoder(ours, prompt)
     streamed = "".join(map(decoder.push, ids)) + decoder.flush()
+    at_once = IncrementalDecoder(ours, prompt)
+    assert at_once.push(*ids) + at_once.flush() == streamed
     whole = ours.decode(prompt + ids, skip_special=True)
     assert ours.decode(prompt, skip_special=True) + streamed == whole
 

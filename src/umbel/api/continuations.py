@@ -85,7 +85,7 @@ def _tokenise(
     if not isinstance(continuation, str):
         tokens = token_ids(continuation, task.vocab_size)
         decoder = IncrementalDecoder(tokenizer, task.prompt.tokens)
-        return "".join(map(decoder.push, tokens)) + decoder.flush(), tokens
+        return decoder.push(*tokens) + decoder.flush(), tokens
     parts = parts_of(continuation, tokenizer, task.options)
     if isinstance(prompt, str) and isinstance(context, str):
         parse_special = task.options.parse_special

@@ -13,8 +13,7 @@ from umbel.checkpoints.checkpoint import Checkpoint
 from umbel.compatibility import TAKES, check_against_model, check_options
 from umbel.decoding.grammars import ConstraintCompiler
 from umbel.decoding.randomness import fresh_seed, prompt_seed
-from umbel.decoding.task import Prompt, Task
-from umbel.decoding.window import Window
+from umbel.decoding.task import Prompt, Task, Window
 from umbel.errors import OptionError
 from umbel.options import Options
 from umbel.results import Event

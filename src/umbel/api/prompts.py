@@ -53,6 +53,8 @@ def token_ids(ids: object, vocab_size: int) -> list[int]:
     tokens = listed(ids)
     if not isinstance(tokens, list):
         raise OptionError(f"Expected a list of token ids, not {reprlib.repr(ids)}.")
+    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < vocab_size:
+        return tokens  # the usual case, with no Python step for each token
     for token in tokens:
         if not _is_integer(token) or not 0 <= token < vocab_size:
             raise OptionError(

@@ -6,17 +6,16 @@ from itertools import islice
 from typing import TypeAlias
 
 from umbel.decoding.beams import Beam, Beams, per_length
-from umbel.decoding.choice import Choice
 from umbel.decoding.task import Task
 from umbel.protocols import Steps, Tree
 from umbel.results import Generation
 
-_Extension: TypeAlias = tuple[float, Beam, int, float]  # value, parent, token, raw log-probability
+_Successor: TypeAlias = tuple[float, Beam, int, float]  # value, parent, token, raw log-probability
 
 
 def beam_search(task: Task, tree: Tree) -> Steps[Generation]:
     width = task.options.width or 1
-    beams = Beams(task, tree, lambda beam: Choice(beam.text, count=candidates_for(task, width)))
+    beams = Beams(task, tree, candidates_for(task, width))
     group = Group(task, beams, width, (yield from beams.start()))
     while group.running:
         group.step({})
@@ -50,8 +49,8 @@ class Group:
 
     def step(self, penalties: Mapping[int, float]) -> list[int]:
         """Extend the beams by a token. Returns the tokens taken, end tokens aside."""
-        extensions = (_extensions(beam, penalties) for beam in self.running)
-        ranked = heapq.merge(*extensions, key=lambda extension: -extension[0])
+        successors = (_successors(beam, penalties) for beam in self.running)
+        ranked = heapq.merge(*successors, key=lambda successor: -successor[0])
         taken = self._constrained(ranked) if self._task.constraint else self._free(ranked)
         self.running = [beam for beam in taken if not beam.text.finish_reason]
         ended = [(b, self._score(b.value, b.text.steps)) for b in taken if b.text.finish_reason]
@@ -60,7 +59,7 @@ class Group:
             self.running = []
         return [beam.text.tokens[-1] for beam in taken if beam.text.end_token is None]
 
-    def _free(self, ranked: Iterator[_Extension]) -> list[Beam]:
+    def _free(self, ranked: Iterator[_Successor]) -> list[Beam]:
         """The best `width` that go on, and those that end with a rank within `width`."""
         taken, going_on = [], 0
         limit = self._width if self._last_step() else candidates_for(self._task, self._width)
@@ -73,7 +72,7 @@ class Group:
                 break
         return taken
 
-    def _constrained(self, ranked: Iterator[_Extension]) -> list[Beam]:
+    def _constrained(self, ranked: Iterator[_Successor]) -> list[Beam]:
         """A mask forces tokens that the model finds unlikely, the end token above all. So a valid
         text is kept whatever its rank, and spellings of one text share one place."""
         taken, spelled, places = [], set(), self._width
@@ -105,7 +104,7 @@ class Group:
         return per_length(total, length, self._task.options.length_penalty)
 
 
-def _extensions(beam: Beam, penalties: Mapping[int, float]) -> Iterator[_Extension]:
+def _successors(beam: Beam, penalties: Mapping[int, float]) -> Iterator[_Successor]:
     """Best first."""
     candidates = beam.candidates
     if penalties:

@@ -1,15 +1,15 @@
 """What every beam search does between its decisions: grow the winners, release the losers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from umbel.decoding.choice import Choice
 from umbel.decoding.continuation import Continuation
-from umbel.decoding.draws import dead_end
 from umbel.decoding.prompt_reading import read_prompt
+from umbel.decoding.randomness import noise_key, path_key, sample_seed
+from umbel.decoding.sampler import Sampler, dead_end
 from umbel.decoding.task import Task
-from umbel.protocols import Branch, Candidate, Reading, Steps, Tree
+from umbel.protocols import Candidate, LogitsRequest, LogitsResult, Steps, Top, Tree, TreeBranch
 from umbel.results import Generation
 
 
@@ -17,33 +17,35 @@ from umbel.results import Generation
 class Beam:
     text: Continuation
     value: float  # what the search ranks it by
-    branch: Branch | None = None  # its parent's, until `advance`
+    key: int  # of the noise for its next token, in a stochastic search
+    branch: TreeBranch | None = None  # its parent's, until `advance`
     number: int | None = None  # in events; None for the prompt
     candidates: Sequence[Candidate] = ()  # for its next token
-    top: Sequence[tuple[int, float]] = ()
+    top: Top = ()
 
 
 class Beams:
-    def __init__(self, task: Task, tree: Tree, choose: Callable[[Beam], Choice]) -> None:
-        self._task, self._tree, self._choose = task, tree, choose
+    def __init__(self, task: Task, tree: Tree, candidates: int) -> None:
+        """Each running beam will have so many `candidates`."""
+        self._task, self._tree, self._sampler = task, tree, Sampler(task, candidates)
         self._numbers = count()
-        self._branches: list[Branch] = []
+        self._branches: list[TreeBranch] = []
 
     def start(self) -> Steps[Beam]:
         """The prompt as a beam."""
-        beam = Beam(Continuation(self._task), 0.0)
-        choices = [] if beam.text.finish_reason else [self._choose(beam)]
-        self._prompt = yield from read_prompt(self._task, self._tree, [c.query for c in choices])
+        beam = Beam(Continuation(self._task), 0.0, noise_key(sample_seed(self._task.seed, 0), 0))
+        requests = [] if beam.text.finish_reason else [self._sampler.request(beam.text)]
+        self._prompt = yield from read_prompt(self._task, self._tree, requests)
         beam.branch = self._prompt.root
         self._branches = [beam.branch]
-        for choice, reading in zip(choices, self._prompt.readings, strict=True):
-            self._take(beam, choice, reading)
+        for request, result in zip(requests, self._prompt.results, strict=True):
+            self._take(beam, request, result)
         return beam
 
     def child(self, parent: Beam, token: int, logprob: float, value: float) -> Beam:
         text = parent.text.fork()
         text.accept(token, logprob, parent.top)
-        child = Beam(text, value, parent.branch, next(self._numbers))
+        child = Beam(text, value, path_key(parent.key, token), parent.branch, next(self._numbers))
         assert child.number is not None
         text.report(None, child.number, parent.number)
         return child
@@ -59,16 +61,16 @@ class Beams:
                 beam.branch = self._tree.fork(beam.branch)
         for loser in unclaimed:
             self._tree.release(loser)
-        waiting: dict[Branch, tuple[Beam, Choice]] = {}
+        waiting: dict[TreeBranch, tuple[Beam, LogitsRequest]] = {}
         for beam in running:
             assert beam.branch is not None
-            self._task.window.follow(beam.branch, self._task.prompt.tokens, beam.text.tokens)
-            waiting[beam.branch] = beam, (choice := self._choose(beam))
-            self._tree.ask(beam.branch, [choice.query])
+            self._task.follow(beam.branch, beam.text.tokens)
+            waiting[beam.branch] = beam, (request := self._sampler.request(beam.text))
+            self._tree.ask(beam.branch, [request])
         self._branches = list(waiting)
         while waiting:
-            for branch, (reading,), _ in (yield):
-                self._take(*waiting.pop(branch), reading)
+            for branch, (result,) in (yield):
+                self._take(*waiting.pop(branch), result)
 
     def result(self, finished: Sequence[tuple[Beam, float]]) -> Generation:
         """From beams in order, each with its score."""
@@ -79,9 +81,9 @@ class Beams:
         completions = [replace(beam.text.completion(), score=score) for beam, score in finished]
         return self._prompt.generation(completions)
 
-    @staticmethod
-    def _take(beam: Beam, choice: Choice, reading: Reading) -> None:
-        beam.candidates, beam.top = choice.candidates(reading), reading.top
+    def _take(self, beam: Beam, request: LogitsRequest, result: LogitsResult) -> None:
+        beam.candidates = self._sampler.candidates(beam.text, request, result, beam.key)
+        beam.top = result.top
 
 
 def per_length(total: float, length: int, length_penalty: float) -> float:

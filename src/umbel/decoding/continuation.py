@@ -1,11 +1,11 @@
 """One growing completion: its tokens, its text, and whether it has ended."""
 
 import math
-from collections.abc import Sequence
 from typing import TypeVar
 
-from umbel.decoding.readings import alternatives
+from umbel.decoding.penalties import Ngrams, TokenCounts
 from umbel.decoding.task import Task
+from umbel.protocols import Top
 from umbel.results import Alternative, Completion, Event, FinishReason
 from umbel.text.incremental import IncrementalDecoder
 from umbel.text.stops import StopMatcher
@@ -19,16 +19,35 @@ class Continuation:
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = "length" if task.max_tokens == 0 else None
         self.constraint = task.constraint and task.constraint.fork()
+        options, prompt = task.options, task.prompt.tokens
+        penalties = (
+            options.repetition_penalty - 1,
+            options.presence_penalty,
+            options.frequency_penalty,
+        )
+        self.counts = TokenCounts() if any(penalties) else None
+        self.ngrams = Ngrams(options.no_repeat_ngram, prompt) if options.no_repeat_ngram else None
         self._logprobs: list[float] = []
         self._alternatives: list[list[Alternative]] = []
-        self.text = ""
         self.end_token: int | None = None
         self._end_logprob: float | None = None
         self._end_alternatives: list[Alternative] | None = None
         self._stop_string: str | None = None
-        self._decoder = IncrementalDecoder(task.tokenizer, task.prompt.tokens)
-        self._stops = StopMatcher(task.options.stop, task.tokenizer.special_tokens.values())
-        self._before = 0, 0  # tokens and characters, before the last step
+        self._text, self._decoded = "", 0  # of so many tokens
+        self._decoder = IncrementalDecoder(task.tokenizer, prompt)
+        specials = task.tokenizer.special_tokens.values()
+        self._stops = StopMatcher(options.stop, specials) if options.stop else None
+        self._reported = 0, 0  # tokens and characters
+
+    @property
+    def text(self) -> str:
+        """Decoded only when it is read, unless there are stop strings to look for."""
+        if self._decoded < len(self.tokens):
+            self._text += self._decoder.push(*self.tokens[self._decoded :])
+            self._decoded = len(self.tokens)
+        if self.finish_reason and self._stop_string is None and self.tokens:
+            self._text += (self._stops.flush() if self._stops else "") + self._decoder.flush()
+        return self._text
 
     @property
     def steps(self) -> int:
@@ -36,53 +55,41 @@ class Continuation:
         return len(self.tokens) + (self.end_token is not None)
 
     def fork(self) -> "Continuation":
-        twin = _copy(self)
-        twin.tokens, twin._logprobs = self.tokens.copy(), self._logprobs.copy()
-        twin._alternatives = self._alternatives.copy()
-        twin._decoder, twin._stops = _copy(self._decoder), _copy(self._stops)
-        twin.constraint = self.constraint and self.constraint.fork()
+        twin = self._fork_for_a_draw()
+        twin._logprobs, twin._alternatives = self._logprobs.copy(), self._alternatives.copy()
+        twin._decoder, twin._stops = _copy(self._decoder), self._stops and _copy(self._stops)
         return twin
 
     def supposing(self, token: int) -> "Continuation":
-        """A stand-in with one more token: enough to set up a draw, and not to be accepted into."""
-        twin = _copy(self)
-        twin.tokens = [*self.tokens, token]
-        if self.constraint:
-            twin.constraint = self.constraint.fork()
-            twin.constraint.push(token)
+        """A stand-in with one more token: enough to ask for a draw, and not to be accepted into."""
+        twin = self._fork_for_a_draw()
+        twin._push(token)
         return twin
 
-    def accept(self, token: int, logprob: float, top: Sequence[tuple[int, float]]) -> None:
+    def accept(self, token: int, logprob: float, top: Top) -> None:
         task = self.task
-        self._before = len(self.tokens), len(self.text)
         if token in task.end_tokens and not task.options.ignore_eos:
             self.end_token, self._end_logprob, self.finish_reason = token, logprob, "stop"
-            self._end_alternatives = alternatives(top, task.tokenizer) or None
-        else:
-            self.tokens.append(token)
-            self._logprobs.append(logprob)
-            if task.options.top_logprobs:
-                self._alternatives.append(alternatives(top, task.tokenizer))
-            if self.constraint:
-                self.constraint.push(token)
-            self._add_text(token)
-            if self._stop_string is not None:
-                self.finish_reason = "stop"
-            elif len(self.tokens) == task.max_tokens:
-                complete = self.constraint and self.constraint.complete
-                self.finish_reason = "stop" if complete else "length"
-        if self.finish_reason:
-            self.text += self._stops.flush()
-            if self._stop_string is None and self.tokens:
-                self.text += self._decoder.flush()
+            self._end_alternatives = task.alternatives(top) or None
+            return
+        self._push(token)
+        self._logprobs.append(logprob)
+        if top:
+            self._alternatives.append(task.alternatives(top))
+        if self._stops and self._completes_a_stop(self._stops, token):
+            self.finish_reason = "stop"
+        elif len(self.tokens) == task.max_tokens:
+            complete = self.constraint and self.constraint.complete
+            self.finish_reason = "stop" if complete else "length"
 
     def report(
         self, index: int | None, branch: int, parent: int | None = None, *, whole: bool = False
     ) -> None:
-        """Send the last step, or the `whole` completion, to the task's stream if it has one."""
+        """Send what is new, or the `whole` completion, to the task's stream if it has one."""
         if self.task.emit is None:
             return
-        tokens, characters = (0, 0) if whole else self._before
+        tokens, characters = (0, 0) if whole else self._reported
+        self._reported = len(self.tokens), len(self.text)
         event = Event(
             index=index,
             text=self.text[characters:],
@@ -114,11 +121,29 @@ class Continuation:
             end_top_logprobs=self._end_alternatives,
         )
 
-    def _add_text(self, token: int) -> None:
-        mark = self._stops.mark(self.task.tokenizer.special_tokens.get(token))
+    def _fork_for_a_draw(self) -> "Continuation":
+        twin = _copy(self)
+        twin.tokens = self.tokens.copy()
+        twin.counts = self.counts and self.counts.fork()
+        twin.ngrams = self.ngrams and self.ngrams.fork()
+        twin.constraint = self.constraint and self.constraint.fork()
+        return twin
+
+    def _push(self, token: int) -> None:
+        self.tokens.append(token)
+        if self.counts:
+            self.counts.push(token)
+        if self.ngrams:
+            self.ngrams.push(token)
+        if self.constraint:
+            self.constraint.push(token)
+
+    def _completes_a_stop(self, stops: StopMatcher, token: int) -> bool:
+        mark = stops.mark(self.task.tokenizer.special_tokens.get(token))
         armed = len(self.tokens) >= self.task.options.min_tokens
-        text, self._stop_string = self._stops.push(self._decoder.push(token) + mark, armed=armed)
-        self.text += text
+        text, self._stop_string = stops.push(self._decoder.push(token) + mark, armed=armed)
+        self._text, self._decoded = self._text + text, len(self.tokens)
+        return self._stop_string is not None
 
 
 def _copy(original: _Plain) -> _Plain:

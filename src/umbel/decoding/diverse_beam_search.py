@@ -4,7 +4,6 @@ from collections import defaultdict
 
 from umbel.decoding.beam_search import Group, best_distinct, candidates_for
 from umbel.decoding.beams import Beams
-from umbel.decoding.choice import Choice
 from umbel.decoding.task import Task
 from umbel.protocols import Steps, Tree
 from umbel.results import Generation
@@ -14,7 +13,7 @@ def diverse_beam_search(task: Task, tree: Tree) -> Steps[Generation]:
     options, width = task.options, task.options.width or 1
     size = width // options.groups
     count = candidates_for(task, size) + width - size  # the other groups can spoil so many
-    beams = Beams(task, tree, lambda beam: Choice(beam.text, count=count))
+    beams = Beams(task, tree, count)
     root = yield from beams.start()
     groups = [Group(task, beams, size, root) for _ in range(options.groups)]
     while any(group.running for group in groups):

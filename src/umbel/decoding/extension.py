@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from umbel.decoding.readings import check_finite, logprob_of
+from umbel.decoding.sampler import check_finite, logprob_of
 from umbel.decoding.task import Prompt
-from umbel.protocols import Query, Row, Steps, Tree
+from umbel.protocols import LogitsRequest, Row, SamplingParams, Steps, Tree
+
+_WHOLE_ROW = SamplingParams(keep_row=True)
 
 
 class Extension(NamedTuple):
@@ -19,11 +21,12 @@ def extend(prompt: Prompt, tokens: Sequence[int], tree: Tree) -> Steps[Extension
     """The prompt's own branch is left as it was, so a failure loses nothing."""
     branch = prompt.root(tree)
     branch.extend(tokens)
-    queries = [Query(at, target=token) for at, token in enumerate(tokens[1:], len(prompt.tokens))]
-    tree.ask(branch, [*queries, Query(len(branch.tokens) - 1, keep_row=True)])
-    ((_, (*scored, last), _),) = yield
+    targets = enumerate(tokens[1:], len(prompt.tokens))
+    requests = [LogitsRequest(position, target=token) for position, token in targets]
+    tree.ask(branch, [*requests, LogitsRequest(branch.length - 1, _WHOLE_ROW)])
+    ((_, (*scored, last)),) = yield
     check_finite(last)
     assert last.row is not None
-    logprobs = [logprob_of(reading) for reading in scored]
-    longer = Prompt(tuple(branch.tokens), prompt.source, tree.keep(branch))
+    logprobs = [logprob_of(result) for result in scored]
+    longer = Prompt((*prompt.tokens, *tokens), prompt.source, tree.keep(branch))
     return Extension(longer, logprobs, last.row, last.log_normaliser)

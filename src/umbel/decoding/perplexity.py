@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from umbel.decoding.readings import logprob_of
+from umbel.decoding.sampler import logprob_of
 from umbel.decoding.task import Task
-from umbel.protocols import Query, Steps, Tree
+from umbel.protocols import LogitsRequest, Steps, Tree
 
 
 def perplexity(task: Task, tree: Tree) -> Steps[float]:
@@ -24,7 +24,7 @@ def perplexity(task: Task, tree: Tree) -> Steps[float]:
 def _window(tree: Tree, tokens: Sequence[int], first: int) -> Steps[float]:
     """The summed log-probability of `tokens[first:]`."""
     branch = tree.plant(tokens, use_cache=False)
-    tree.ask(branch, [Query(i - 1, target=tokens[i]) for i in range(first, len(tokens))])
-    ((_, readings, _),) = yield
+    tree.ask(branch, [LogitsRequest(i - 1, target=tokens[i]) for i in range(first, len(tokens))])
+    ((_, results),) = yield
     tree.release(branch)
-    return math.fsum(map(logprob_of, readings))
+    return math.fsum(map(logprob_of, results))

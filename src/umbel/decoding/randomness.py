@@ -43,5 +43,10 @@ def gumbel_noise(key: int, ids: NDArray[np.intp]) -> NDArray[np.float64]:
     return noise
 
 
-def noise_key(seed: int, sample: int, step: int) -> int:
-    return _mix(_mix(_mix(seed, 0), sample), step)
+def sample_seed(seed: int, sample: int) -> int:
+    return _mix(_mix(seed, 0), sample)
+
+
+def noise_key(sample_seed: int, step: int) -> int:
+    """As the runners make it from a `LogitsRequest`."""
+    return _mix(sample_seed, step)

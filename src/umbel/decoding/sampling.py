@@ -3,94 +3,83 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from umbel.decoding.choice import Choice
 from umbel.decoding.continuation import Continuation
-from umbel.decoding.draws import dead_end
 from umbel.decoding.prompt_reading import read_prompt
-from umbel.decoding.randomness import noise_key
-from umbel.decoding.speculation import Guesser
+from umbel.decoding.randomness import sample_seed
+from umbel.decoding.sampler import Sampler
+from umbel.decoding.speculation import Proposer
 from umbel.decoding.task import Task
 from umbel.errors import OptionError
-from umbel.protocols import Branch, Reading, Steps, Tree
+from umbel.protocols import LogitsResult, Steps, Tree, TreeBranch
 from umbel.results import Generation
 
 
 def sample(task: Task, tree: Tree) -> Steps[Generation]:
-    samples = [_Sample(task, tree, index) for index in range(task.options.n)]
-    queries = [choice.query for each in samples for choice in each.choices]
-    shared = bool(queries) and queries[0].keep_row  # then one copy of the row serves every sample
-    prompt = yield from read_prompt(task, tree, queries[:1] if shared else queries)
-    growing = {tree.fork(prompt.root): each for each in samples if queries}
+    sampler, empty = Sampler(task), Continuation(task)
+    samples = [_Sample(tree, sampler, empty.fork(), index) for index in range(task.options.n)]
+    requests = [request for each in samples for request in each.requests]
+    shared = sampler.needs_row  # then one copy of the row serves every sample
+    prompt = yield from read_prompt(task, tree, requests[:1] if shared else requests)
+    growing = {tree.fork(prompt.root): each for each in samples if requests}
     tree.release(prompt.root)
-    for index, (branch, each) in enumerate(list(growing.items())):
-        if not each.grow(branch, [prompt.readings[0 if shared else index]]):
-            del growing[branch]
-    for index, each in enumerate([] if queries else samples):
+    for index, each in enumerate([] if requests else samples):
         each.text.report(index, branch=index)
-    while growing:
-        for branch, readings, _ in (yield):
-            if not growing[branch].grow(branch, readings):
+    completed = [(b, [prompt.results[0 if shared else i]]) for i, b in enumerate(growing)]
+    while True:
+        for branch, results in completed:
+            if not growing[branch].grow(branch, results):
                 del growing[branch]
-    return prompt.generation([each.text.completion() for each in samples])
+        if not growing:
+            return prompt.generation([each.text.completion() for each in samples])
+        completed = yield
 
 
 class _Sample:
-    def __init__(self, task: Task, tree: Tree, index: int) -> None:
-        self._task, self._tree, self._index = task, tree, index
-        self._guesser = Guesser(task)
+    def __init__(self, tree: Tree, sampler: Sampler, text: Continuation, index: int) -> None:
+        self._task, self._tree, self._sampler, self._index = text.task, tree, sampler, index
+        self._seed = sample_seed(text.task.seed, index)
+        self._proposer = Proposer(text.task)
         self._guesses: list[int] = []  # at the end of its branch
-        self.text = Continuation(task)
+        self.text = text
         # For the next token, and then for the one after each guess.
-        self.choices = [self._choice_after(self.text)] if task.max_tokens else []
+        self.requests = [] if text.finish_reason else [sampler.request(text, self._seed)]
 
-    def grow(self, branch: Branch, readings: Sequence[Reading]) -> bool:
-        """Take the tokens that were drawn, and ask for more. False once the sample has ended."""
-        right = self._take(readings)
-        if self.text.finish_reason:
-            self._tree.release(branch)
-            return False
-        self._guesser.learn(len(self._guesses), right)
-        if wrong := len(self._guesses) - right:
-            branch.truncate(len(branch.tokens) - wrong)
-        self._task.window.follow(branch, self._task.prompt.tokens, self.text.tokens)
-        self._look_ahead(branch)
-        branch.extend(self._guesses)
-        self._tree.ask(branch, [choice.query for choice in self.choices])
-        return True
-
-    def _take(self, readings: Sequence[Reading]) -> int:
-        """Accept draws up to the first that was not guessed. Returns how many were."""
-        right = 0
-        for choice, reading, guess in zip(
-            self.choices, readings, [*self._guesses, -1], strict=True
-        ):
-            if not (drawn := choice.candidates(reading)):
-                raise dead_end(self._task)
-            token, _, logprob = drawn[0]
-            self.text.accept(token, logprob, reading.top)
-            self.text.report(self._index, branch=self._index)
-            if token != guess or self.text.finish_reason:
+    def grow(self, branch: TreeBranch, results: Sequence[LogitsResult]) -> bool:
+        """Take the draws up to the first unguessed one, and ask for more. False if it ends."""
+        task, text, guesses, right = self._task, self.text, self._guesses, 0
+        for result in results:
+            token, logprob = self._sampler.drawn(text, self.requests[right], result)
+            text.accept(token, logprob, result.top)
+            if task.emit:
+                text.report(self._index, branch=self._index)
+            if text.finish_reason:
+                self._tree.release(branch)
+                return False
+            if right == len(guesses) or token != guesses[right]:
                 break
             right += 1
-        return right
+        if guesses:
+            self._proposer.learn(right)
+            branch.truncate(branch.length - len(guesses) + right)
+            guesses.clear()
+        task.follow(branch, text.tokens)
+        self.requests = [self._sampler.request(text, self._seed)]
+        if proposed := self._proposer.propose(text.tokens, self._tree.spare_rows()):
+            self._look_ahead(branch, proposed)
+        self._tree.ask(branch, self.requests)
+        return True
 
-    def _look_ahead(self, branch: Branch) -> None:
+    def _look_ahead(self, branch: TreeBranch, proposed: list[int]) -> None:
         task, text = self._task, self.text
-        self._guesses, self.choices = [], [self._choice_after(text)]
-        if not (guesses := self._guesser.guess(text.tokens, self._tree.spare_rows(branch))):
-            return
-        room = min(task.window.length, self._tree.capacity(branch)) - len(branch.tokens)
+        room = min(task.window.length, branch.capacity) - branch.length
         most = max(min(room, task.max_tokens - len(text.tokens) - 1), 0)
         # A grammar may give up on a text that would never have been drawn.
         with suppress(OptionError):
-            for guess in guesses[:most]:
-                if text.constraint and (
-                    guess in task.end_tokens or not self.choices[-1].allows(guess)
-                ):
+            for guess in proposed[:most]:
+                mask = (edits := self.requests[-1].edits) and edits.allowed
+                if mask and (guess in task.end_tokens or not mask[guess // 8] >> guess % 8 & 1):
                     break
                 text = text.supposing(guess)
-                self.choices.append(self._choice_after(text))
+                self.requests.append(self._sampler.request(text, self._seed))
                 self._guesses.append(guess)
-
-    def _choice_after(self, text: Continuation) -> Choice:
-        return Choice(text, key=noise_key(self._task.seed, self._index, len(text.tokens)))
+        branch.extend(self._guesses)

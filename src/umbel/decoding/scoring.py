@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from umbel.decoding.prompt_reading import ask_targets, gather, read_prompt
-from umbel.decoding.readings import alternatives, logprob_of
+from umbel.decoding.sampler import logprob_of
 from umbel.decoding.task import Task
-from umbel.protocols import Query, Reading, Steps, Tree
+from umbel.protocols import LogitsResult, Steps, Tree
 from umbel.results import Completion, Generation
 
 
@@ -22,29 +23,25 @@ class Given(NamedTuple):
 
 
 def score(task: Task, continuations: Sequence[Given], tree: Tree) -> Steps[Generation]:
-    tokens, top = task.prompt.tokens, task.options.top_logprobs
-    last = len(tokens) - 1 - task.window.start(len(tokens))
-    firsts = [Query(last, target=c.targets[0], top=top) for c in continuations if c.targets]
+    tokens, last = task.prompt.tokens, task.position_after(0)
+    firsts = [task.scoring(last, given.targets[0]) for given in continuations if given.targets]
     prompt = yield from read_prompt(task, tree, firsts)
 
     asked = []
     for given in continuations:
         whole = [*tokens, *given.targets]
-        rest = range(len(tokens) + 1, len(whole))
-        asked.append(ask_targets(task, tree, prompt.root, whole, rest, top))
-    answers = iter((yield from gather(tree, [branch for each in asked for branch in each])))
-    first_readings = iter(prompt.readings)
+        asked += ask_targets(task, tree, prompt.root, whole, range(len(tokens) + 1, len(whole)))
+    first, later = iter(prompt.results), iter((yield from gather(tree, asked)))
     completions = []
-    for given, branches in zip(continuations, asked, strict=True):
-        readings = [next(first_readings)] if given.targets else []
-        readings += [reading for _ in branches for reading in next(answers).readings]
-        completions.append(_completion(task, given, readings))
+    for given in continuations:
+        results = [next(first), *islice(later, len(given.targets) - 1)] if given.targets else []
+        completions.append(_completion(task, given, results))
     return prompt.generation(completions)
 
 
-def _completion(task: Task, given: Given, readings: list[Reading]) -> Completion:
-    logprobs, count = [logprob_of(reading) for reading in readings], len(given.tokens)
-    top = [alternatives(reading.top, task.tokenizer) for reading in readings]
+def _completion(task: Task, given: Given, results: list[LogitsResult]) -> Completion:
+    logprobs, count = [logprob_of(result) for result in results], len(given.tokens)
+    top = [task.alternatives(result.top) for result in results]
     return Completion(
         text=given.text,
         tokens=given.tokens,

@@ -6,14 +6,12 @@ prefix's value is the highest below it, so `n` beams find them exactly.
 
 import heapq
 from collections.abc import Iterator
-from functools import reduce
 from itertools import islice
 
 import numpy as np
 
 from umbel.decoding.beams import Beam, Beams, per_length
-from umbel.decoding.choice import Choice
-from umbel.decoding.randomness import gumbel_noise, noise_key, path_key
+from umbel.decoding.randomness import gumbel_noise
 from umbel.decoding.task import Task
 from umbel.protocols import Candidate, Steps, Tree
 from umbel.results import Generation
@@ -21,11 +19,7 @@ from umbel.results import Generation
 
 def stochastic_beam_search(task: Task, tree: Tree) -> Steps[Generation]:
     n = task.options.n
-
-    def key_of(beam: Beam) -> int:
-        return reduce(path_key, beam.text.tokens, noise_key(task.seed, 0, 0))
-
-    beams = Beams(task, tree, lambda beam: Choice(beam.text, key=key_of(beam), count=n))
+    beams = Beams(task, tree, n)
     root = yield from beams.start()
     kept = {root: 0.0}  # best first, each with its log-probability under the sampling options
     while not all(beam.text.finish_reason for beam in kept):
@@ -36,7 +30,7 @@ def stochastic_beam_search(task: Task, tree: Tree) -> Steps[Generation]:
                 kept[parent] = before[parent]
                 continue
             token, perturbed, raw = candidate
-            logprob = perturbed - gumbel_noise(key_of(parent), np.array([token])).item()
+            logprob = perturbed - gumbel_noise(parent.key, np.array([token])).item()
             kept[beams.child(parent, token, raw, value)] = before[parent] + logprob
         yield from beams.advance([beam for beam in kept if not beam.text.finish_reason])
 

@@ -1,13 +1,14 @@
 """One prompt, with everything that a method needs to continue it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from umbel.decoding.constraints import Constraint
-from umbel.decoding.window import Window
 from umbel.options import Options
-from umbel.protocols import Branch, Lease, Tree
-from umbel.results import Event
+from umbel.protocols import Lease, LogitsRequest, SamplingParams, Top, Tree, TreeBranch
+from umbel.results import Alternative, Event
 from umbel.text.tokenizer import Tokenizer
 
 
@@ -22,10 +23,21 @@ class Prompt:
         """The ids that the user's prompt stands for."""
         return list(self.source or self.tokens)
 
-    def root(self, tree: Tree, *, use_cache: bool = True) -> Branch:
+    def root(self, tree: Tree, *, use_cache: bool = True) -> TreeBranch:
         if self.lease and use_cache:
             return tree.fork(self.lease.branch)
         return tree.plant(self.tokens, source=self.source, use_cache=use_cache)
+
+
+class Window(NamedTuple):
+    """The sliding context: which part of a sequence the model sees."""
+
+    length: int
+    stride: int = 1
+
+    def start(self, tokens: int) -> int:
+        """The first token that is seen when predicting what follows so many."""
+        return max(-((self.length - tokens) // self.stride) * self.stride, 0)
 
 
 @dataclass(frozen=True)
@@ -42,3 +54,27 @@ class Task:
     window: Window
     constraint: Constraint | None  # at its start; copied, never changed
     emit: Callable[[Event], None] | None
+
+    def position_after(self, generated: int) -> int:
+        """In a branch, of its last token when so many follow the prompt."""
+        total = len(self.prompt.tokens) + generated
+        return total - 1 - (self.window.start(total) if total > self.window.length else 0)
+
+    def follow(self, branch: TreeBranch, generated: Sequence[int]) -> None:
+        """Bring a branch that is one token behind up to date, sliding its window if need be."""
+        prompt, window = self.prompt.tokens, self.window
+        total = len(prompt) + len(generated)
+        if total <= window.length or (start := window.start(total)) == window.start(total - 1):
+            branch.extend(generated[-1:])
+        else:
+            branch.restart([*prompt[start:], *generated[max(start - len(prompt), 0) :]])
+
+    def scoring(self, position: int, target: int) -> LogitsRequest:
+        return LogitsRequest(position, self._scoring_params, target=target)
+
+    def alternatives(self, top: Top) -> list[Alternative]:
+        return [Alternative(token, self.tokenizer.token_text(token), p) for token, p in top]
+
+    @cached_property
+    def _scoring_params(self) -> SamplingParams:
+        return SamplingParams(top_logprobs=self.options.top_logprobs)

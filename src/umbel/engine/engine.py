@@ -1,16 +1,18 @@
 """The step loop: schedule, run, hand back. For one thread only; see `EngineThread`."""
 
+import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
+from umbel.engine.batching import batch_of, requests_of
 from umbel.engine.leases import Leases
 from umbel.engine.pages import PagePool
-from umbel.engine.request import Load, Question, Request
+from umbel.engine.request import Load, Request
 from umbel.engine.scheduler import Plan, schedule
-from umbel.protocols import Answer, Batch, Method, Query, Runner, Span
+from umbel.protocols import Completed, LogitsResult, Method, Runner
 
 
 class Engine:
@@ -22,6 +24,7 @@ class Engine:
         self.running: list[Request] = []  # oldest first
         self._load = Load(runner.limits.free_rows)
         self._waiting: dict[object, deque[Request]] = {}  # by call
+        self._future_ended = threading.Event()  # so that no step need ask every future
 
     @property
     def busy(self) -> bool:
@@ -34,6 +37,8 @@ class Engine:
 
     def add(self, method: Method[Any], future: Future[Any], call: object = None) -> None:
         """`call` is the same for the requests of one batch."""
+        ended = self._future_ended  # and not the engine, which a kept future must not keep alive
+        future.add_done_callback(lambda _: ended.set())
         request = Request(method, future, call or future, self.pool, self.leases, self._load)
         self._waiting.setdefault(request.call, deque()).append(request)
 
@@ -47,7 +52,7 @@ class Engine:
         try:
             self._run(plan)
         except Exception as error:
-            for request in {work.request for work in plan.work.values()}:
+            for request in {pending.owner for pending in plan.work.values()}:
                 request.abort(error)
         else:
             self._hand_back(plan)
@@ -69,13 +74,15 @@ class Engine:
         del self.runner  # the traceback of some old error may still hold the engine
 
     def _admit(self) -> None:
-        for request in self.running:
-            if request.future.cancelled():
-                request.abort()
-        self.running = [request for request in self.running if not request.ended]
+        if self._future_ended.is_set():
+            self._future_ended.clear()
+            for request in self.running:
+                if request.future.cancelled():
+                    request.abort()
+            self.running = [request for request in self.running if not request.ended]
         # One call takes half the places at most, and the call with the fewest chooses first.
         places = self.runner.limits.batch_rows
-        taken = Counter(request.call for request in self.running) if self._waiting else Counter()
+        taken = Counter([request.call for request in self.running] if self._waiting else ())
         while self._waiting and len(self.running) < places:
             call = min(self._waiting, key=taken.__getitem__)
             if 2 * taken[call] >= places:
@@ -89,38 +96,33 @@ class Engine:
                 taken[call] += 1
 
     def _run(self, plan: Plan) -> None:
-        """Run the planned rows, and add a reading for every query that they reach."""
-        spans: list[Span] = []
-        logit_rows: dict[int, int] = {}  # from a row of the batch to its row of logits
-        queries: list[tuple[int, Query]] = []
-        askers: list[Question] = []
-        first_row = 0
-        for branch, (_, question, end) in plan.work.items():
-            tokens, source = (
-                tuple(branch.tokens[:end]),
-                branch.source.view if branch.source else None,
+        """Run the planned rows, and add a result for every request that they reach."""
+        logit_rows, sampling, destinations = requests_of(plan)
+        logits = self.runner.run(batch_of(plan, logit_rows))
+        if sampling:
+            # As LogitsResult._make, with no Python call for each.
+            results = map(
+                tuple.__new__, repeat(LogitsResult), zip(*logits.sample(sampling), strict=True)
             )
-            spans.append(Span(tokens, branch.computed, tuple(branch.pages), source))
-            for query in question.queries[len(question.readings) :]:
-                if query.position >= end:
-                    break
-                row = first_row + query.position - branch.computed
-                queries.append((logit_rows.setdefault(row, len(logit_rows)), query))
-                askers.append(question)
-            first_row += end - branch.computed
-        encode = tuple(source.view for source in plan.encode)
-        logits = self.runner.run(Batch(tuple(spans), tuple(plan.copies), tuple(logit_rows), encode))
-        for question, reading in zip(askers, logits.read(queries), strict=True):
-            question.readings.append(reading)
+            for destination, result in zip(destinations, results, strict=True):
+                destination.append(result)
 
     def _hand_back(self, plan: Plan) -> None:
-        answers: dict[Request, list[Answer]] = {}
+        completed: dict[Request, Completed] = {}
         for source in plan.encode:
             source.commit()
-        for branch, (request, question, end) in plan.work.items():
-            question.rows_run += end - branch.computed
-            branch.commit(end)
-            if end == question.end:
-                answers.setdefault(request, []).append(request.close_question(question))
-        for request, completed in answers.items():
-            request.resume(completed)
+        for branch, pending in plan.work.items():
+            if not branch.source:
+                pending.computed += pending.stop - branch.computed
+            branch.commit(pending.stop)
+            if pending.stop < pending.end:
+                pending.position = pending.requests[len(pending.results)].position
+                continue
+            needed = len(branch.source.tokens) if branch.source else pending.end
+            branch.cached_tokens = needed - pending.computed if needed > pending.computed else 0
+            if not branch.use_cache:
+                branch.seek(0)
+            pending.owner.branches[branch] = None
+            completed.setdefault(pending.owner, []).append((branch, pending.results))
+        for request, branches in completed.items():
+            request.resume(branches)

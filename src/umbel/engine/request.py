@@ -1,8 +1,8 @@
-"""One running decoding method: its branches and its open questions."""
+"""One running decoding method: its branches and the logits that it waits for."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
 
 from umbel.engine.branch import PagedBranch
@@ -10,26 +10,22 @@ from umbel.engine.leases import Leases
 from umbel.engine.pages import PagePool
 from umbel.engine.source import PagedSource
 from umbel.errors import CapacityError
-from umbel.protocols import Answer, Branch, Lease, Method, Query, Reading
+from umbel.protocols import Completed, Lease, LogitsRequest, LogitsResult, Method, TreeBranch
 
 
-@dataclass(slots=True)
-class Question:
-    branch: PagedBranch
-    queries: Sequence[Query]
-    readings: list[Reading] = field(default_factory=list)
-    rows_run: int = 0
-    encoded: bool = False  # its source was read for it
+class Pending:
+    """What a method has asked about one branch, and how far the engine has come with it."""
 
-    @property
-    def position(self) -> int:
-        """Of the next query to answer."""
-        return self.queries[len(self.readings)].position
+    __slots__ = "computed", "end", "owner", "position", "requests", "results", "stop"
 
-    @property
-    def end(self) -> int:
-        """How many of the branch's tokens the whole question needs."""
-        return self.queries[-1].position + 1
+    def __init__(self, owner: "Request", requests: Sequence[LogitsRequest]) -> None:
+        self.owner = owner
+        self.requests = requests
+        self.results: list[LogitsResult] = []
+        self.position = requests[0].position  # of the first request that has no result
+        self.end = requests[-1].position + 1  # how many of the branch's tokens they all need
+        self.stop = 0  # how many of those it will have after the step that is being planned
+        self.computed = 0  # how many tokens were computed for it: of its source, if it has one
 
 
 @dataclass(slots=True)
@@ -55,7 +51,7 @@ class Request:
         self.future = future
         self.call = call
         self.ended = False
-        self.branches: dict[PagedBranch, Question | None] = {}  # oldest first
+        self.branches: dict[PagedBranch, Pending | None] = {}  # oldest first
         self._pool = pool
         self._leases = leases
         self._load = load
@@ -63,61 +59,47 @@ class Request:
 
     def plant(
         self, tokens: Sequence[int], *, source: Sequence[int] = (), use_cache: bool = True
-    ) -> Branch:
+    ) -> TreeBranch:
         paged = PagedSource(self._pool, source, indexed=use_cache) if source else None
         return self._own(PagedBranch(self._pool, tokens, paged, use_cache=use_cache))
 
-    def fork(self, branch: Branch) -> Branch:
+    def fork(self, branch: TreeBranch) -> TreeBranch:
         return self._own(cast(PagedBranch, branch).fork())
 
-    def release(self, branch: Branch) -> None:
+    def release(self, branch: TreeBranch) -> None:
         paged = cast(PagedBranch, branch)
         del self.branches[paged]
         paged.drop_pages()
 
-    def keep(self, branch: Branch) -> Lease:
+    def keep(self, branch: TreeBranch) -> Lease:
         paged = cast(PagedBranch, branch)
         del self.branches[paged]
         return self._leases.grant(paged)
 
-    def ask(self, branch: Branch, queries: Sequence[Query]) -> None:
-        question = Question(cast(PagedBranch, branch), queries)
-        if (excess := question.end - self.capacity(branch)) > 0:
+    def ask(self, branch: TreeBranch, requests: Sequence[LogitsRequest]) -> None:
+        assert isinstance(branch, PagedBranch)
+        pending = Pending(self, requests)
+        if (excess := pending.end - branch.capacity) > 0:
             capacity = self._pool.total * self._pool.page_size
             raise CapacityError(
                 f"A sequence of {capacity + excess} tokens does not fit in the KV cache, which "
                 f"holds {capacity}. Raise cache_memory, or use a shorter prompt or a lower "
                 "max_tokens."
             )
-        question.branch.seek(question.position)
-        self.branches[question.branch] = question
+        if branch.computed != pending.position:
+            branch.seek(pending.position)
+        self.branches[branch] = pending
 
-    def capacity(self, branch: Branch) -> int:
-        source = cast(PagedBranch, branch).source
-        return (self._pool.total - (source.page_count if source else 0)) * self._pool.page_size
+    def spare_rows(self) -> int:
+        free, branches = self._load.free_rows, self._load.branches
+        return 0 if branches >= free else max(free // max(branches, len(self.branches)) - 1, 0)
 
-    def spare_rows(self, branch: Branch) -> int:
-        if not cast(PagedBranch, branch).use_cache:
-            return 0
-        return max(self._load.free_rows // max(self._load.branches, len(self.branches)) - 1, 0)
-
-    def close_question(self, question: Question) -> Answer:
-        branch = question.branch
-        self.branches[branch] = None
-        if not branch.use_cache:
-            branch.seek(0)
-        if branch.source:
-            cached = 0 if question.encoded else len(branch.source.view.tokens)
-        else:
-            cached = max(question.end - question.rows_run, 0)
-        return Answer(branch, question.readings, cached)
-
-    def resume(self, answers: list[Answer] | None) -> None:
+    def resume(self, completed: Completed | None) -> None:
         """Run the method to its next yield; None starts it. What it raises ends this request."""
         try:
-            next(self._steps) if answers is None else self._steps.send(answers)
+            next(self._steps) if completed is None else self._steps.send(completed)
             if not any(self.branches.values()):
-                raise RuntimeError("a decoding method yielded with no question open")
+                raise RuntimeError("a decoding method yielded without asking for logits")
         except StopIteration as stop:
             self._succeed(stop.value)
         except BaseException as error:  # a processor's sys.exit() too

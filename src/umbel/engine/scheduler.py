@@ -1,67 +1,57 @@
 """Decides which tokens the next step computes, and finds pages for them.
 
-There are no prefill and decode phases: rows go to branches whose cache lags their question. Each
-request gets an equal share, so that none stalls another, and what is left goes to the oldest. When
-pages run out, the newest give way, so the oldest branch always advances.
+There are no prefill and decode phases: rows go to branches whose cache lags the logits asked of
+them. Each request gets an equal share, so that none stalls another, and what is left goes to the
+oldest. When pages run out, the newest give way, so the oldest branch always advances.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from umbel.engine.branch import PagedBranch
 from umbel.engine.pages import PagePool
-from umbel.engine.request import Question, Request
+from umbel.engine.request import Pending, Request
 from umbel.engine.source import PagedSource
 
 _ENCODER_STEPS = 4  # how many steps' worth of rows one step may give to an encoder
 
 
-class Work(NamedTuple):
-    """Compute the question's branch from its `computed` up to token `end`."""
-
-    request: Request
-    question: Question
-    end: int
-
-
 class Plan:
     def __init__(self, pool: PagePool, rows: int) -> None:
-        self.work: dict[PagedBranch, Work] = {}
+        self.work: dict[PagedBranch, Pending] = {}  # each is computed up to its `stop`
         self.copies: list[tuple[int, int]] = []
         self.encode: dict[PagedSource, None] = {}
         self.spare_rows = rows
         self._encoder_rows = _ENCODER_STEPS * rows
         self._pool = pool
-        self._under_way: set[bytes | None] = set()
+        self._under_way: set[bytes | None] = set()  # the digests of pages that this step begins
 
     def spend(self, request: Request, rows: int, victims: Iterator[PagedBranch]) -> bool:
         """Give a request's branches up to `rows` more, oldest first. False if pages ran out."""
-        for branch, question in request.branches.items():
+        for branch, pending in request.branches.items():
             if rows == 0:
                 break
-            if question is None:
+            if pending is None:
                 continue
             if branch not in self.work:
-                branch.seek(question.position)
-                digest = branch.next_digest()
-                if digest and digest in self._under_way and branch.computed < question.position:
-                    continue  # another branch computes this page now; share it at the next step
-                if not self._may_encode(branch.source):
-                    continue
-                # Pages for the whole question, so that a prompt that cannot finish does not start.
-                if not self._make_room(branch, question.end, victims):
-                    return False
-                self.copies += branch.reserve(question.end)
-                self._under_way.add(digest)
-                if branch.source and not branch.source.encoded and branch.source not in self.encode:
-                    self.encode[branch.source], question.encoded = None, True
-                    self._encoder_rows -= len(branch.source.view.tokens)
-            start = self.work[branch].end if branch in self.work else branch.computed
-            taken = min(question.end - start, rows)
-            self.work[branch] = Work(request, question, start + taken)
+                if branch.computed != pending.position or branch.length >= branch.private_end:
+                    if self._must_wait(branch, pending):
+                        continue
+                    if not self._reserve(branch, pending, victims):
+                        return False
+                self.work[branch], pending.stop = pending, branch.computed
+            taken = pending.end - pending.stop
+            if taken > rows:
+                taken = rows
+            pending.stop += taken
             rows -= taken
             self.spare_rows -= taken
         return True
+
+    def _must_wait(self, branch: PagedBranch, pending: Pending) -> bool:
+        """For a page that another branch computes now, to share it, or for the encoder."""
+        branch.seek(pending.position)
+        digest = branch.next_digest() if branch.computed < pending.position else None
+        return bool(digest and digest in self._under_way) or not self._may_encode(branch.source)
 
     def _may_encode(self, source: PagedSource | None) -> bool:
         """An input cannot be read in chunks, so the first is taken however long it is."""
@@ -69,12 +59,20 @@ class Plan:
             return True
         return source.rows_needed <= max(self._encoder_rows, 0)
 
-    def _make_room(self, branch: PagedBranch, end: int, victims: Iterator[PagedBranch]) -> bool:
-        while branch.pages_needed(end) > self._pool.available:
+    def _reserve(
+        self, branch: PagedBranch, pending: Pending, victims: Iterator[PagedBranch]
+    ) -> bool:
+        """Pages for all that is asked, so that a prompt that cannot finish does not start."""
+        while branch.pages_needed(pending.end) > self._pool.available:
             others = (v for v in victims if v.has_pages and v is not branch and v not in self.work)
             if (victim := next(others, None)) is None:
                 return False
             victim.drop_pages()
+        self.copies += branch.reserve(pending.end)
+        self._under_way.add(branch.next_digest())
+        if (source := branch.source) and not source.encoded and source not in self.encode:
+            self.encode[source], pending.computed = None, len(source.tokens)
+            self._encoder_rows -= len(source.tokens)
         return True
 
 

@@ -1,16 +1,17 @@
 """An encoder's input, and the pages that all the branches which grow from it share."""
 
+from array import array
 from collections.abc import Sequence
 
 from umbel.engine.pages import PagePool, digest_of
-from umbel.protocols import Source
 
 
 class PagedSource:
     """Each token depends on all the others, so the pages are computed, and found, all or none."""
 
     def __init__(self, pool: PagePool, tokens: Sequence[int], *, indexed: bool) -> None:
-        self.view = Source(tuple(tokens), ())
+        self.tokens = tuple(tokens)
+        self.pages = array("i")
         self.page_count = pool.pages_for(len(tokens))
         self.digest = digest_of(b"source", tokens)
         self.encoded = False
@@ -26,7 +27,7 @@ class PagedSource:
     @property
     def rows_needed(self) -> int:
         """What the encoder would have to read."""
-        return 0 if self.encoded or self._cached() else len(self.view.tokens)
+        return 0 if self.encoded or self._cached() else len(self.tokens)
 
     def is_held_by(self, user: object) -> bool:
         return user in self._users
@@ -36,8 +37,7 @@ class PagedSource:
             if cached := self._cached():
                 self._adopt(cached)
             else:
-                pages = tuple(self._pool.allocate() for _ in range(self.page_count))
-                self.view = self.view._replace(pages=pages)
+                self.pages = array("i", [self._pool.allocate() for _ in range(self.page_count)])
         self._users.add(user)
 
     def release(self, user: object) -> None:
@@ -47,8 +47,8 @@ class PagedSource:
 
     def commit(self) -> None:
         """Record that the encoder has run."""
-        pairs = zip(self.view.pages, self._page_digests, strict=False)
-        self._adopt([self._pool.publish(*pair) for pair in pairs] or self.view.pages)
+        pairs = zip(self.pages, self._page_digests, strict=False)
+        self._adopt([self._pool.publish(*pair) for pair in pairs] or self.pages)
 
     def _cached(self) -> list[int]:
         pages = [page for d in self._page_digests if (page := self._pool.find(d)) is not None]
@@ -57,6 +57,6 @@ class PagedSource:
     def _adopt(self, pages: Sequence[int]) -> None:
         for page in pages:
             self._pool.hold(page)
-        for page in self.view.pages:
+        for page in self.pages:
             self._pool.release(page)
-        self.view, self.encoded = self.view._replace(pages=tuple(pages)), bool(pages)
+        self.pages, self.encoded = array("i", pages), bool(pages)

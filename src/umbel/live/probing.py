@@ -1,5 +1,6 @@
 """Finds out what a module can do by calling it, and whether two runners compute the same."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ from umbel.live.dialects import Dialect, ModuleInputs, Timestep, Transformers, p
 from umbel.live.runner import ModuleRunner, device_of, evaluating
 from umbel.model.architecture import Architecture
 from umbel.model.weights import Weights
-from umbel.protocols import Batch, Source, Span
+from umbel.protocols import Batch, History, PageTables, Sequences
 
 _SIGNATURES = (
     "from_torch takes a transformers model with a language-model head, a module called as "
@@ -56,13 +57,12 @@ def first_call(module: Any, hub_model: Any | None) -> tuple[Dialect, int]:
 def with_its_cache(plain: Dialect, model: Architecture, dtype: str) -> Dialect:
     """`plain`, with each ability that leaves its logits as they were."""
     a, b = (_random_ids(model, 9, seed) for seed in (1, 2))
-    source = Source(a[:5], ()) if model.encoder else None
+    source = a[:5] if model.encoder else ()
 
     def passes(dialect: Dialect, *steps: Sequence[tuple[tuple[int, ...], int]]) -> bool:
         runner, reference = ModuleRunner(dialect), ModuleRunner(plain)
         for step in steps:
-            spans = tuple(Span(tokens, start, (), source) for tokens, start in step)
-            batch = Batch(spans, (), tuple(range(sum(len(s.tokens) - s.start for s in spans))))
+            batch = _batch(step, source)
             try:
                 if not _agree(runner.run(batch).rows, reference.run(batch).rows, dtype):
                     return False
@@ -91,14 +91,31 @@ def with_its_cache(plain: Dialect, model: Architecture, dtype: str) -> Dialect:
 def computes_the_same(plain: Dialect, model: Architecture, weights: Weights, dtype: str) -> bool:
     """Whether Umbel's forward pass on `weights` gives the module's own logits."""
     tokens = _random_ids(model, min(_CHECKED_TOKENS, model.context_length), 0)
-    source = Source(tokens[::-1], (3, 4, 5)) if model.encoder else None
-    rows = tuple(range(len(tokens) - 1, -1, -PAGE_SIZE))
-    batch = Batch((Span(tokens, 0, (0, 1, 2), source),), (), rows, (source,) if source else ())
+    batch = _batch([(tokens, 0)], tokens[::-1] if model.encoder else ())
+    batch = batch._replace(logit_rows=batch.logit_rows[::-PAGE_SIZE])
     network = Network(model, weights, dtype, device_of(plain.module))
     ours = TorchRunner(network, 6, torch.get_num_threads()).run(batch).rows
     theirs = ModuleRunner(plain).run(batch).rows
     diverged = ours.isnan().any() and theirs.isnan().any()  # which a request then reports
     return bool(diverged) or _agree(ours, theirs, dtype)
+
+
+def _batch(sequences: Sequence[tuple[tuple[int, ...], int]], source: tuple[int, ...]) -> Batch:
+    """From tokens and how many of them are cached, with logits for all the others.
+
+    The pages have room for one sequence, which is enough for all but a module: that ignores them.
+    """
+    count, lengths = len(sequences), [len(tokens) for tokens, _ in sequences]
+    own = PageTables.of(lengths, [array("i", [0, 1, 2])] * count)
+    new = Sequences.of([tokens[start:] for tokens, start in sequences], own)
+    rows, histories = (
+        np.arange(len(new.tokens), dtype=np.int32),
+        [History(t, source) for t, _ in sequences],
+    )
+    sources = PageTables.of([len(source)] * count, [array("i", [3, 4, 5])] * count)
+    inputs = Sequences.of([source] * count, sources)
+    batch = Batch(new, rows, np.empty((0, 2), np.int32), lambda: histories)
+    return batch._replace(sources=sources, encode=inputs) if source else batch
 
 
 def _random_ids(model: Architecture, count: int, seed: int) -> tuple[int, ...]:

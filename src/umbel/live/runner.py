@@ -21,13 +21,13 @@ from umbel.backends.pytorch.tiling import round_up
 from umbel.live.dialects import Dialect, ModuleInputs
 from umbel.protocols import Batch, Limits
 
-_Tokens: TypeAlias = tuple[int, ...]
+_Key: TypeAlias = tuple[int, ...]
 _IDLE_COHORTS = 4  # that are kept though a step did not use them
 
 
 class _Need(NamedTuple):
-    source: _Tokens
-    tokens: _Tokens
+    source: _Key
+    tokens: _Key
     start: int  # what comes before it may be in a cache
     logits: list[tuple[int, int]]  # (position, row of the result)
 
@@ -36,7 +36,7 @@ class _Need(NamedTuple):
 class _Cohort:
     """Sequences that share a call, and so a cache."""
 
-    rows: dict[tuple[_Tokens, _Tokens], int]  # by source and tokens
+    rows: dict[tuple[_Key, _Key], int]  # by source and tokens
     padding: list[int]
     width: int
     cache: Any
@@ -82,19 +82,15 @@ class ModuleRunner:
 
     def _needs(self, batch: Batch) -> Iterator[_Need]:
         """A chunk of a prompt that nothing is asked about waits for the rest."""
-        places = [
-            (number, at)
-            for number, span in enumerate(batch.spans)
-            for at in range(span.start, len(span.tokens))
-        ]
+        sequences, histories = batch.sequences, batch.histories()
+        owners, positions = sequences.owners.tolist(), sequences.positions.tolist()
         wanted: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
-        for index, row in enumerate(batch.logit_rows):
-            wanted[places[row][0]].append((places[row][1], index))
+        for index, row in enumerate(batch.logit_rows.tolist()):
+            wanted[owners[row]].append((positions[row], index))
         for number, logits in wanted.items():
-            span = batch.spans[number]
-            source = span.source.tokens if span.source else ()
+            (tokens, source), start = histories[number], positions[sequences.starts[number]]
             for part in ([each] for each in logits) if self.dialect.last_only else [logits]:
-                yield _Need(source, span.tokens[: max(part)[0] + 1], span.start, part)
+                yield _Need(source, tokens[: max(part)[0] + 1], start, part)
 
     def _call(
         self, needs: Sequence[_Need], home: _Cohort | None, device: torch.device, *, keep: bool

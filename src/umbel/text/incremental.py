@@ -1,4 +1,4 @@
-"""Decoding one token at a time."""
+"""Decoding a text as it grows."""
 
 import codecs
 from collections.abc import Sequence
@@ -15,16 +15,15 @@ class IncrementalDecoder:
         self._tokenizer = tokenizer
         self._at_start = tokenizer.opens_text(prompt)
         self._unfinished = b""
-        for token in prompt[-_LONGEST_UNFINISHED:]:  # ids may end inside a character
-            self.push(token)
+        self.push(*prompt[-_LONGEST_UNFINISHED:])  # ids may end inside a character
 
-    def push(self, token: int) -> str:
-        """The characters that this token completes."""
-        if token in self._tokenizer.special_tokens:
-            return ""
-        piece = self._tokenizer.token_bytes(token).removeprefix(b" " if self._at_start else b"")
-        self._at_start = False
-        data = self._unfinished + piece
+    def push(self, *tokens: int) -> str:
+        """The characters that these tokens complete."""
+        spell, special = self._tokenizer.token_bytes, self._tokenizer.special_tokens
+        pieces = [spell(token) for token in tokens if token not in special]
+        if pieces and self._at_start:
+            pieces[0], self._at_start = pieces[0].removeprefix(b" "), False
+        data = self._unfinished + b"".join(pieces)
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
         return text

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.protocols import Candidate, Draw
+from umbel.protocols import Candidate, Edits, Indices, PageTables, Sequences, Top
 
 PAGE_SIZE: int
 MAX_SIZE: int  # of any dimension, and of the pool in pages
@@ -14,14 +14,22 @@ _View: TypeAlias = tuple[int, int, int]  # buffer, first column, width
 _Vector: TypeAlias = Sequence[float]
 
 def instruction_sets() -> list[str]: ...
-def choose(
+
+class NativeParams:
+    # The fields of `SamplingParams`, with `logit_bias` as a list of pairs.
+    def __init__(self, vocabulary: int, **params: Any) -> None: ...
+
+# From the columns of `SamplingBatch` to those of `SamplerOutput`, less the rows.
+def sample(
     cpu: Cpu,
     logits: NDArray[np.float32],  # [rows, at least vocabulary]
-    vocabulary: int,
-    queries: Sequence[tuple[int, int, int, Draw | None]],  # row, top, ranked, draw
-) -> list[
-    tuple[int, float, list[int], list[Candidate]]
-]: ...  # token or -1, normaliser, top, ranked
+    rows: Sequence[int],
+    params: Sequence[NativeParams],
+    seeds: Sequence[int],
+    steps: Sequence[int],
+    targets: Sequence[int],
+    edits: Sequence[Edits | None],
+) -> tuple[list[int], list[float], list[float], list[Top], list[Sequence[Candidate]]]: ...
 
 class Dtype(enum.Enum):
     float32 = 0
@@ -100,10 +108,10 @@ class Program:
     def select_rows(self, out: int, x: _View, /) -> None: ...
     def run(
         self,
-        spans: Sequence[tuple[Sequence[int], int, Sequence[int]]],  # new tokens, start, pages
-        copies: Sequence[tuple[int, int]],
-        selected: Sequence[int],
+        sequences: Sequences,
+        sources: PageTables | None,
+        copies: Indices,
+        logit_rows: Indices,
         output: int | None,
         result: NDArray[np.float32],  # [at least the output's rows, stride_for(its width)]
-        sources: Sequence[tuple[int, Sequence[int]]] = (),  # for each span: length, pages
     ) -> None: ...

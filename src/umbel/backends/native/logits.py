@@ -1,36 +1,38 @@
 """Logits in host memory, and the batched choice of tokens from them."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import fields
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
 from umbel.backends.native import _kernels
-from umbel.protocols import Query, Reading
+from umbel.protocols import SamplerOutput, SamplingBatch, SamplingParams
 
 
-class NativeLogits(NamedTuple):
-    cpu: _kernels.Cpu
-    rows: NDArray[np.float32]  # [rows, vocabulary and padding]
-    vocab_size: int
+class NativeLogits:
+    def __init__(self, cpu: _kernels.Cpu, vocab_size: int) -> None:
+        self.rows = np.empty((0, _kernels.Program.stride_for(vocab_size)), np.float32)
+        self._cpu, self._vocab_size = cpu, vocab_size
+        self._registered = WeakKeyDictionary[SamplingParams, _kernels.NativeParams]()
 
-    def read(self, queries: Sequence[tuple[int, Query]]) -> list[Reading]:
-        fields = [(row, query.top, query.ranked, query.draw) for row, query in queries]
-        choices = _kernels.choose(self.cpu, self.rows, self.vocab_size, fields)
-        logit = self.rows.item
-        readings = []
-        for (row, query), (drawn, normaliser, top, ranked) in zip(queries, choices, strict=True):
-            token = drawn if drawn >= 0 else query.target
-            readings.append(
-                Reading(
-                    token,
-                    math.nan if token is None else logit(row, token) - normaliser,
-                    normaliser,
-                    [(other, logit(row, other) - normaliser) for other in top],
-                    self.rows[row, : self.vocab_size].copy() if query.keep_row else None,
-                    ranked,
-                )
-            )
-        return readings
+    def make_room(self, rows: int) -> None:
+        if rows > len(self.rows):
+            self.rows = np.empty((rows, self.rows.shape[1]), np.float32)
+
+    def sample(self, batch: SamplingBatch) -> SamplerOutput:
+        rows, params = batch.rows, batch.params
+        native = [self._registered.get(each) or self._register(each) for each in params]
+        columns = _kernels.sample(
+            self._cpu, self.rows, rows, native, batch.seeds, batch.steps, batch.targets, batch.edits
+        )
+        kept = [
+            self.rows[row, : self._vocab_size].copy() if each.keep_row else None
+            for row, each in zip(rows, params, strict=True)
+        ]
+        return SamplerOutput(*columns, kept)
+
+    def _register(self, params: SamplingParams) -> _kernels.NativeParams:
+        values = {field.name: getattr(params, field.name) for field in fields(params)}
+        values["logit_bias"] = list(params.logit_bias.items())
+        self._registered[params] = _kernels.NativeParams(self._vocab_size, **values)
+        return self._registered[params]

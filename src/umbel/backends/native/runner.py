@@ -2,8 +2,6 @@
 
 import os
 
-import numpy as np
-
 from umbel import host
 from umbel.backends.native import _kernels
 from umbel.backends.native.logits import NativeLogits
@@ -51,21 +49,16 @@ class NativeRunner:
         if model.encoder:
             model.encode(Recorder(self._encoder, packed, caches))
         self.weight_bytes = packed.bytes
-        self._vocab_size = model.vocab_size
-        self._logits = np.empty((0, self._program.stride_for(model.vocab_size)), np.float32)
+        self._logits = NativeLogits(self._cpu, model.vocab_size)
 
     def run(self, batch: Batch) -> NativeLogits:
-        if len(batch.logit_rows) > len(self._logits):
-            self._logits = np.empty((len(batch.logit_rows), self._logits.shape[1]), np.float32)
-        copies = batch.copies
+        self._logits.make_room(len(batch.logit_rows))
+        copies, wanted, result = batch.copies, batch.logit_rows, self._logits.rows
         if batch.encode:
-            inputs = [(source.tokens, 0, source.pages) for source in batch.encode]
-            self._encoder.run(inputs, copies, (), None, self._logits)
-            copies = ()
-        spans = [(span.tokens[span.start :], span.start, span.pages) for span in batch.spans]
-        sources = [(len(s.source.tokens), s.source.pages) for s in batch.spans if s.source]
-        self._program.run(spans, copies, batch.logit_rows, self._output, self._logits, sources)
-        return NativeLogits(self._cpu, self._logits, self._vocab_size)
+            self._encoder.run(batch.encode, None, copies, wanted[:0], None, result)
+            copies = copies[:0]
+        self._program.run(batch.sequences, batch.sources, copies, wanted, self._output, result)
+        return self._logits
 
 
 def _instruction_set() -> str:

@@ -1,7 +1,7 @@
 """A batch as arrays of integers. A forward pass gets one, which goes to the device in one copy."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain
+from itertools import chain, pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ from umbel.backends.pytorch.tiling import (
     tiles_of,
     tiles_that_fit,
 )
-from umbel.protocols import Batch, Span
+from umbel.protocols import Batch, Indices, PageTables, Sequences
 
 Numbers: TypeAlias = NDArray[np.int64]
 GroupSize: TypeAlias = tuple[int, int, int]  # tiles, and the rows and pages of each
@@ -75,13 +75,14 @@ class Inputs(NamedTuple):
 
 def plan(batch: Batch, *, bucket: bool = False) -> Step:
     """With `bucket`, a decode step is padded to a shape that many others share."""
-    inputs = [Span(source.tokens, 0, source.pages) for source in batch.encode]
-    counts = [len(span.tokens) - span.start for span in batch.spans]
-    decodes = max(counts) <= _DECODE_ROWS and sum(counts) == len(batch.logit_rows)
+    sequences, inputs, wanted = batch.sequences, batch.encode, batch.logit_rows
+    decodes = np.diff(sequences.starts).max() <= _DECODE_ROWS and len(sequences.tokens) == len(
+        wanted
+    )
     return Step(
-        _moves(batch.copies, [*inputs, *batch.spans]),
-        _layout(inputs, (), causal=False, bucket=False) if inputs else None,
-        _layout(batch.spans, batch.logit_rows, causal=True, bucket=bucket and decodes),
+        _moves(batch.copies, [inputs, sequences] if inputs else [sequences]),
+        inputs and _layout(inputs, None, wanted[:0], causal=False, bucket=False),
+        _layout(sequences, batch.sources, wanted, causal=True, bucket=bool(bucket and decodes)),
     )
 
 
@@ -105,36 +106,46 @@ def unpack(numbers: torch.Tensor, shape: Shape) -> Inputs:
     return Inputs(tokens, positions, slots, selected, groups(shape.own), groups(shape.source))
 
 
-def _moves(copies: Sequence[tuple[int, int]], spans: Sequence[Span]) -> Numbers:
+def _slots(sequences: Sequences) -> Numbers:
+    """[rows]: where each one's keys go, counted in slots from the engine's first page."""
+    tables, (depths, offsets) = sequences.tables, np.divmod(sequences.positions, PAGE_SIZE)
+    pages = tables.pages[tables.starts[sequences.owners] + depths].astype(np.int64)
+    return np.asarray(pages * PAGE_SIZE + offsets)
+
+
+def _moves(copies: Indices, written: Sequence[Sequences]) -> Numbers:
     origins: dict[int, int] = {}
-    for origin, target in copies:
+    for origin, target in copies.tolist():
         origins[target] = origins.get(origin, origin)
     # A mask cannot hide a NaN, so a page is wiped as it is begun.
-    for span in spans:
-        begun = span.pages[-(-span.start // PAGE_SIZE) : -(-len(span.tokens) // PAGE_SIZE)]
-        origins |= dict.fromkeys(begun, ZEROS - SPARE_PAGES)
+    pages, offsets = np.divmod(np.concatenate([_slots(each) for each in written]), PAGE_SIZE)
+    origins |= dict.fromkeys(pages[offsets == 0].tolist(), ZEROS - SPARE_PAGES)
     return np.array([list(origins.values()), list(origins)], np.int64) + SPARE_PAGES
 
 
-def _layout(
-    spans: Sequence[Span], selected: Sequence[int], *, causal: bool, bucket: bool
-) -> Layout:
-    tokens = [token for span in spans for token in span.tokens[span.start :]]
-    ranges = [range(span.start, len(span.tokens)) for span in spans]
-    slots = [
-        (span.pages[at // PAGE_SIZE] + SPARE_PAGES) * PAGE_SIZE + at % PAGE_SIZE
-        for span, new in zip(spans, ranges, strict=True)
-        for at in new
-    ]
-    own: list[Piece] = []
-    source: list[Piece] = []
-    for span, new, row in zip(spans, ranges, accumulate(map(len, ranges), initial=0), strict=False):
-        own += pieces_of(span.pages, row, new if causal else [new[-1]] * len(new))
-        if span.source:
-            source += pieces_of(span.source.pages, row, [len(span.source.tokens) - 1] * len(new))
-    views = tiles_of(own), tiles_of(source)
+def _tiles(sequences: Sequences, tables: PageTables, *, causal: bool) -> list[Tile]:
+    """For attention from the rows of `sequences` to the pages of `tables`."""
+    last_seen = sequences.positions if causal else tables.lengths[sequences.owners] - 1
+    reach, pages = last_seen.tolist(), tables.pages.tolist()
+    pieces: list[Piece] = []
+    for (row, row_end), (page, page_end) in zip(
+        pairwise(sequences.starts.tolist()), pairwise(tables.starts.tolist()), strict=True
+    ):
+        pieces += pieces_of(tuple(pages[page:page_end]), row, reach[row:row_end])
+    return tiles_of(pieces)
 
-    rows, wanted = len(tokens), len(selected)
+
+def _layout(
+    sequences: Sequences,
+    sources: PageTables | None,
+    selected: Indices,
+    *,
+    causal: bool,
+    bucket: bool,
+) -> Layout:
+    own = _tiles(sequences, sequences.tables, causal=causal)
+    views = own, _tiles(sequences, sources, causal=False) if sources else []
+    rows, wanted = len(sequences.tokens), len(selected)
     groups = [[tiles] if tiles else [] for tiles in views]
     sizes = [[_bucket(tiles) for tiles in view] for view in groups] if bucket else []
     bucket = bucket and rows <= TILE_ROWS
@@ -145,9 +156,9 @@ def _layout(
         groups = [groups_of(tiles) for tiles in views]
         sizes = [[_size(tiles) for tiles in view] for view in groups]
     parts = [
-        _padded(tokens, rows, 0),
-        _padded(list(chain(*ranges)), rows, 0),
-        _padded(slots, rows, SCRATCH * PAGE_SIZE),
+        _padded(sequences.tokens, rows, 0),
+        _padded(sequences.positions, rows, 0),
+        _padded(_slots(sequences) + SPARE_PAGES * PAGE_SIZE, rows, SCRATCH * PAGE_SIZE),
         _padded(selected, wanted, 0),
         *_numbers(groups[0], sizes[0], rows),
         *_numbers(groups[1], sizes[1], rows),
@@ -165,8 +176,8 @@ def _bucket(tiles: Sequence[Tile]) -> GroupSize:
     return round_up(count, 4), round_up(rows, 4), round_up(pages, 2, least=16)
 
 
-def _padded(values: Sequence[int], length: int, filler: int) -> Numbers:
-    return np.array([*values, *[filler] * (length - len(values))], np.int64)
+def _padded(values: Indices | Numbers, length: int, filler: int) -> Numbers:
+    return np.concatenate([values, np.full(length - len(values), filler, np.int64)])
 
 
 def _numbers(groups: list[list[Tile]], sizes: list[GroupSize], total: int) -> Iterator[Numbers]:

@@ -1,164 +1,151 @@
-"""Logits on a device. Queries of a kind are answered together, and all answers come back in one
+"""Logits on a device. Requests of a kind are served together, and all results come back in one
 transfer."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from umbel.backends.pytorch.devices import memory_for, upload
-from umbel.backends.pytorch.draws import best_first, edit, race
-from umbel.protocols import Candidate, Draw, Query, Reading, Row
+from umbel.backends.pytorch.draws import best_first, edit, mix, race
+from umbel.protocols import NO_TOKEN, Edits, SamplerOutput, SamplingBatch
 
 _SLACK = 32  # a shortlist has so many more tokens than it must, for the ties at its cut
 _ELEMENTS = 1 << 24  # of the rows that are worked on at once
+
+# Work for some requests. It yields a row of float32 for each, which holds any token id exactly, and
+# is resumed with those rows once they have reached the host.
+_Stages: TypeAlias = Generator[torch.Tensor, NDArray[np.float32], None]
 
 
 class TorchLogits(NamedTuple):
     rows: torch.Tensor  # [rows, vocabulary], in float32
 
-    def read(self, queries: Sequence[tuple[int, Query]]) -> list[Reading]:
-        if not queries:
-            return []
+    def sample(self, batch: SamplingBatch) -> SamplerOutput:
         way_out = "Lower cache_memory, to leave more for the work"
         with torch.inference_mode(), memory_for("choosing tokens", self.rows.device, way_out):
-            notes = _answer(self.rows, queries, _SLACK)
-            # Rarely, more tokens tie than the shortlist holds.
-            if again := [index for index, note in enumerate(notes) if note.cut_short]:
-                whole = _answer(self.rows, [queries[index] for index in again], self.rows.shape[1])
-                for index, note in zip(again, whole, strict=True):
-                    notes[index] = note
-        return [note.reading() for note in notes]
+            sampling = _Sampling(self.rows, batch)
+            sampling.run(range(len(batch.rows)), _SLACK)
+            if sampling.cut_short.any():  # more tokens tie than a shortlist holds, which is rare
+                sampling.run(np.flatnonzero(sampling.cut_short).tolist(), self.rows.shape[1])
+        return sampling.output
 
 
-@dataclass(slots=True)
-class _Note:
-    """A query, and what has been learnt for it. Logits are raw."""
+class _Sampling:
+    def __init__(self, logits: torch.Tensor, batch: SamplingBatch) -> None:
+        self._logits, self._batch, count = logits, batch, len(batch.rows)
+        self._size, self._slack = logits.shape[1], 0
+        floats = [np.nan] * count
+        self.output = SamplerOutput(
+            list(batch.targets), floats, floats.copy(), [()] * count, [()] * count, [None] * count
+        )
+        self.cut_short = np.zeros(count, bool)
 
-    row: int
-    query: Query
-    normaliser: float = math.nan
-    token: int | None = None
-    logit: float = math.nan
-    top: list[tuple[int, float]] = field(default_factory=list)
-    ranked: list[Candidate] = field(default_factory=list)
-    copy: Row | None = None
-    cut_short: bool = False
+    def run(self, requests: Iterable[int], slack: int) -> None:
+        self._slack = slack
+        teams: defaultdict[tuple[Callable[..., _Stages], object], list[int]] = defaultdict(list)
+        for i in requests:
+            params = self._batch.params[i]
+            teams[self._score, None].append(i)  # first, since the others need its normalisers
+            if params.top_logprobs:
+                teams[self._top, params.top_logprobs.bit_length()].append(i)
+            if params.keep_row:
+                teams[self._copy, None].append(i)
+            elif params.candidates and self._batch.targets[i] == NO_TOKEN:
+                teams[self._rank, params.candidates.bit_length()].append(i)
+            elif self._batch.targets[i] == NO_TOKEN:
+                kind = params.temperature > 0, params.top_k > 0, params.top_p < 1
+                teams[self._draw, kind].append(i)
+        most, started, results = max(_ELEMENTS // self._size, 1), [], []
+        for (work, _), team in teams.items():
+            for part in (team[start : start + most] for start in range(0, len(team), most)):
+                rows = upload([self._batch.rows[i] for i in part], np.int64, self._logits.device)
+                started.append(work(self._logits.index_select(0, rows), part))
+                results.append(next(started[-1]))
+        values = torch.cat([result.flatten() for result in results]).cpu().numpy()
+        blocks = np.split(values, list(accumulate(result.numel() for result in results)))
+        for stages, result, block in zip(started, results, blocks, strict=False):
+            with suppress(StopIteration):
+                stages.send(block.reshape(result.shape))
 
-    @property
-    def draw(self) -> Draw:
-        return self.query.draw or Draw()
+    # Each of these gets a copy of its requests' logits, and lets go of it before it yields.
 
-    def reading(self) -> Reading:
-        shift = self.normaliser
-        if not math.isfinite(shift):
-            return Reading(self.query.target, math.nan, shift, row=self.copy)
-        top = [(token, logit - shift) for token, logit in self.top]
-        ranked = [(token, value, logit - shift) for token, value, logit in self.ranked]
-        return Reading(self.token, self.logit - shift, shift, top, self.copy, ranked)
+    def _score(self, x: torch.Tensor, part: list[int]) -> _Stages:
+        targets = upload([[max(self._batch.targets[i], 0)] for i in part], np.int64, x.device)
+        logits, peak = x.gather(1, targets), x.amax(1, keepdim=True)
+        x = torch.cat([peak, x.sub_(peak).exp_().sum(1, keepdim=True).log(), logits], 1)
+        for i, (highest, rest, logit) in zip(part, (yield x).tolist(), strict=True):
+            self.output.log_normalisers[i] = highest + rest
+            if self._batch.targets[i] != NO_TOKEN:
+                self.output.logprobs[i] = logit - (highest + rest)
 
+    def _copy(self, x: torch.Tensor, part: list[int]) -> _Stages:
+        for i, row in zip(part, (yield x), strict=True):
+            self.output.rows[i] = row.copy()
 
-# A task gives a row of float32 for each note, which holds any token id exactly, and a function
-# that files such a row once it has reached the host.
-_Result: TypeAlias = tuple[torch.Tensor, Callable[[_Note, Any], None]]
-_Task: TypeAlias = Callable[[torch.Tensor, list[_Note], int], _Result]
+    def _top(self, x: torch.Tensor, part: list[int]) -> _Stages:
+        counts = [self._batch.params[i].top_logprobs for i in part]
+        x = _with_ids(*best_first(x, max(counts) + self._slack))
+        for i, count, table in zip(part, counts, (yield x).tolist(), strict=True):
+            if np.isfinite(shift := self.output.log_normalisers[i]):
+                self.output.top[i] = [(int(token), logit - shift) for token, logit in table[:count]]
+                self.cut_short[i] |= len(table) < self._size and table[count - 1][1] == table[-1][1]
 
+    def _rank(self, x: torch.Tensor, part: list[int]) -> _Stages:
+        counts = [self._batch.params[i].candidates for i in part]
+        values, ids = best_first(self._edited(x.log_softmax(1), part), max(counts) + self._slack)
+        x = _with_ids(values, ids, x.gather(1, ids))
+        for i, count, table in zip(part, counts, (yield x).tolist(), strict=True):
+            if np.isfinite(shift := self.output.log_normalisers[i]):
+                kept = (entry for entry in table[:count] if entry[1] > -np.inf)
+                self.output.candidates[i] = [(int(t), value, raw - shift) for t, value, raw in kept]
+                tied = table[count - 1][1] == table[-1][1] > -np.inf
+                self.cut_short[i] |= len(table) < self._size and tied
 
-def _answer(logits: torch.Tensor, queries: Sequence[tuple[int, Query]], slack: int) -> list[_Note]:
-    notes = [_Note(*query) for query in queries]
-    teams: defaultdict[tuple[_Task, object], list[_Note]] = defaultdict(list)
-    for note in notes:
-        query, draw = note.query, note.draw
-        teams[_score, None].append(note)
-        if query.keep_row:
-            teams[_copy, None].append(note)
-        if query.top:
-            teams[_top, query.top.bit_length()].append(note)
-        if query.draw and query.ranked:
-            teams[_rank, query.ranked.bit_length()].append(note)
-        elif query.draw:
-            teams[_draw, (draw.temperature > 0, draw.top_k > 0, draw.top_p < 1)].append(note)
-    count, parts, results = max(_ELEMENTS // logits.shape[1], 1), [], []
-    for (task, _), team in teams.items():
-        for part in (team[start : start + count] for start in range(0, len(team), count)):
-            rows = upload([note.row for note in part], np.int64, logits.device)
-            parts.append(part)
-            results.append(task(logits.index_select(0, rows), part, slack))
-    values = torch.cat([result.flatten() for result, _ in results]).cpu().numpy()
-    ends = list(accumulate(result.numel() for result, _ in results))
-    for part, (_, file), block in zip(parts, results, np.split(values, ends[:-1]), strict=True):
-        for note, row in zip(part, block.reshape(len(part), -1), strict=True):
-            file(note, row)
-    return notes
+    def _draw(self, x: torch.Tensor, part: list[int]) -> _Stages:
+        x = self._winners(x, part)
+        for i, (token, logit, value, tied) in zip(part, (yield x).tolist(), strict=True):
+            if value > -np.inf and np.isfinite(shift := self.output.log_normalisers[i]):
+                self.output.tokens[i], self.output.logprobs[i] = int(token), logit - shift
+                self.cut_short[i] |= bool(tied)
 
+    def _winners(self, x: torch.Tensor, part: list[int]) -> torch.Tensor:
+        """[requests, 4]: token, its logit, the highest edited logit, and a tie at the list's end"""
+        batch, size, device = self._batch, self._size, x.device
+        params, edited = [batch.params[i] for i in part], self._edited(x.clone(), part)
+        first, tied = params[0], x.new_zeros(len(x))
+        if first.temperature == 0:
+            tokens = edited.argmax(1)
+        else:
+            noise = np.array([[batch.seeds[i], batch.steps[i]] for i in part], np.uint64)
+            keys = mix(*upload(noise.view(np.int64), np.int64, device).T[..., None])
+            if first.top_k or first.top_p < 1:
+                width = min(max(each.top_k or size for each in params) + self._slack, size)
+                values, ids = best_first(edited, width)
+                tokens = race(values, ids, params, keys, ordered=True)
+                if width < size:
+                    cuts = values.gather(
+                        1, upload([[p.top_k - 1] for p in params], np.int64, device)
+                    )
+                    tied = ((cuts == values[:, -1:]) & (cuts > -np.inf))[:, 0].float()
+            else:
+                tokens = race(
+                    edited, torch.arange(size, device=device), params, keys, ordered=False
+                )
+        logits = x.gather(1, tokens[:, None])[:, 0]
+        return torch.stack([tokens.float(), logits, edited.amax(1), tied], 1)
 
-def _score(x: torch.Tensor, notes: list[_Note], slack: int) -> _Result:
-    def file(note: _Note, row: Any) -> None:
-        peak, rest, logit = row.tolist()
-        note.normaliser = peak + rest
-        if note.query.target is not None:
-            note.token, note.logit = note.query.target, logit
-
-    targets = upload([[note.query.target or 0] for note in notes], np.int64, x.device)
-    logits, peak = x.gather(1, targets), x.amax(1, keepdim=True)
-    return torch.cat([peak, x.sub_(peak).exp_().sum(1, keepdim=True).log(), logits], 1), file
-
-
-def _copy(x: torch.Tensor, notes: list[_Note], slack: int) -> _Result:
-    def file(note: _Note, row: Any) -> None:
-        note.copy = row.copy()
-
-    return x, file
-
-
-def _top(x: torch.Tensor, notes: list[_Note], slack: int) -> _Result:
-    def file(note: _Note, row: Any) -> None:
-        (logits, ids), count = row.reshape(2, -1), note.query.top
-        note.top = list(zip(map(int, ids[:count]), logits[:count].tolist(), strict=True))
-        note.cut_short |= len(ids) < size and logits[count - 1] == logits[-1]
-
-    size = x.shape[1]
-    logits, ids = best_first(x, max(note.query.top for note in notes) + slack)
-    return torch.cat([logits, ids.float()], 1), file
+    def _edited(self, x: torch.Tensor, part: list[int]) -> torch.Tensor:
+        batch, none = self._batch, Edits()
+        edit(x, [batch.params[i] for i in part], [batch.edits[i] or none for i in part])
+        return x
 
 
-def _rank(x: torch.Tensor, notes: list[_Note], slack: int) -> _Result:
-    def file(note: _Note, row: Any) -> None:
-        table, count = row.reshape(3, -1).T.tolist(), note.query.ranked
-        note.ranked = [(int(i), value, raw) for i, value, raw in table[:count] if value > -math.inf]
-        note.cut_short |= len(table) < size and table[count - 1][1] == table[-1][1] > -math.inf
-
-    size, edited = x.shape[1], x.log_softmax(1)
-    edit(edited, [note.draw for note in notes])
-    values, ids = best_first(edited, max(note.query.ranked for note in notes) + slack)
-    return torch.cat([ids.float(), values, x.gather(1, ids)], 1), file
-
-
-def _draw(x: torch.Tensor, notes: list[_Note], slack: int) -> _Result:
-    def file(note: _Note, row: Any) -> None:
-        token, logit, value, cut_short = row.tolist()
-        note.cut_short |= bool(cut_short)
-        if value > -math.inf:
-            note.token, note.logit = int(token), logit
-
-    draws, size, edited = [note.draw for note in notes], x.shape[1], x.clone()
-    edit(edited, draws)
-    first, cut_short = draws[0], x.new_zeros(len(x))
-    if first.temperature == 0:
-        tokens = edited.argmax(1)
-    elif first.top_k or first.top_p < 1:
-        width = min(max(draw.top_k or size for draw in draws) + slack, size)
-        values, ids = best_first(edited, width)
-        tokens = race(values, ids, draws, ordered=True)
-        if width < size:
-            cuts = values.gather(1, upload([[d.top_k - 1] for d in draws], np.int64, x.device))
-            cut_short = ((cuts == values[:, -1:]) & (cuts > -math.inf))[:, 0].float()
-    else:
-        tokens = race(edited, torch.arange(size, device=x.device), draws, ordered=False)
-    logits = x.gather(1, tokens[:, None])[:, 0]
-    return torch.stack([tokens.float(), logits, edited.amax(1), cut_short], 1), file
+def _with_ids(values: torch.Tensor, ids: torch.Tensor, *more: torch.Tensor) -> torch.Tensor:
+    """[requests, tokens, fields], with the id first"""
+    return torch.stack([ids.float(), values, *more], 2)

@@ -20,7 +20,7 @@ from umbel.backends.pytorch.network import Network
 from umbel.backends.pytorch.ranks import Ranks
 from umbel.backends.pytorch.runner import TorchRunner
 from umbel.errors import UmbelError
-from umbel.protocols import Batch, Query, Reading
+from umbel.protocols import Batch, SamplerOutput, SamplingBatch
 
 _PATIENCE = 5.0  # seconds for a rank to end by itself
 
@@ -109,14 +109,14 @@ class ParallelRunner(TorchRunner):
 
 
 class _CheckedLogits(NamedTuple):
-    """On a GPU, reading is the first thing that waits for the sums."""
+    """On a GPU, sampling is the first thing that waits for the sums."""
 
     logits: TorchLogits
     team: Team
 
-    def read(self, queries: Sequence[tuple[int, Query]]) -> list[Reading]:
+    def sample(self, batch: SamplingBatch) -> SamplerOutput:
         with self.team.together():
-            return self.logits.read(queries)
+            return self.logits.sample(batch)
 
 
 def follow(
