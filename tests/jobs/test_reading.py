@@ -94,7 +94,7 @@ def test_text_and_a_prompt_file_share_their_decoding(read, encoding):
 def test_names_are_found_in_any_case_and_kept_as_they_are(read):
     (row,) = read("a.csv", " ID ,Review Text\n1,Good\n", template="{id}: {review_text}")
     assert row == {"ID": "1", "Review Text": "Good"}
-    assert Recipe({}, template="{id}: {review_text}").question(row).prompt == "1: Good"
+    assert Recipe({}, template="{id}: {review_text}").request(row).prompts == ["1: Good"]
     assert field({"Prompt": 1, "prompt": 2}, "prompt") == 2
     with pytest.raises(umbel.OptionError, match="'Prompt' and 'PROMPT' could both be"):
         field({"Prompt": 1, "PROMPT": 2}, "prompt")

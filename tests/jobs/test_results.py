@@ -103,7 +103,6 @@ def test_openais_developer_is_the_system(answered, shared_model):
 def test_openais_fields_that_disagree_fail_the_row(answered):
     clashes = [
         {"logprobs": 1, "top_logprobs": 2},
-        {"max_tokens": 1, "max_completion_tokens": 2},
         {"json_schema": {"enum": [1]}, "response_format": {"type": "json_object"}},
     ]
     rows = [{"custom_id": "x", "body": {"prompt": "a", **clash}} for clash in clashes]

@@ -11,8 +11,8 @@ import umbel
 from tests.server.serving import CHAT, HI, TEXT, Reply, in_process, in_thread
 from tests.support import tiny
 from tests.support.shell import run
+from umbel.openai_api.options import OPTIONS
 from umbel.server import running
-from umbel.server.options import OPTIONS
 from umbel.server.settings import ServerConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions

@@ -5,18 +5,22 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from umbel.decoding.randomness import prompt_seed
 from umbel.errors import CapacityError, CheckpointError, DeviceMemoryError, OptionError
 from umbel.jobs.reading.rows import NumberedRow, RowData, Unreadable
-from umbel.jobs.recipe import Question, Recipe
+from umbel.jobs.recipe import Recipe
+from umbel.openai_api.completions import CompletionRequest
+from umbel.results import Generation
 
 if TYPE_CHECKING:
     from umbel.api.language_model import LanguageModel
 
 Record: TypeAlias = dict[str, Any]
+_Asked: TypeAlias = CompletionRequest | str  # a row's request, or why it has none
 
 CONCURRENCY = 128  # rows; they leave half of an engine's step for reading the next prompts
 _LOOKAHEAD = 16  # times as many may be finished and wait for a slow one before them
@@ -52,64 +56,65 @@ def answers(
     freed: SimpleQueue[int] = SimpleQueue()
     room = 2 * concurrency
 
-    def run(result: Future[Record], row: NumberedRow, question: Question | str, share: int) -> None:
+    def run(result: Future[Record], row: NumberedRow, request: _Asked, share: int) -> None:
+        number, fields = row
         try:
-            result.set_result(_record(model, recipe, prompt_seed(seed, row[0]), *row, question))
+            answer = _answer(model, request, recipe.labels, prompt_seed(seed, number))
+            answer.pop("cached_tokens", None)  # it depends on what ran before
+            given = None if isinstance(fields, Unreadable) else fields
+            result.set_result({"row": number, **answer, "input": given})
         except BaseException as error:
             result.set_exception(error)
         freed.put(share)
 
     for row in rows:
-        question = _question(recipe, row[1])
-        share = weight({} if isinstance(question, str) else question.options, concurrency)
+        request = _request(recipe, row[1])
+        share = weight({} if isinstance(request, str) else request.options, concurrency)
         while room < share:
             room += freed.get()
         room -= share
         waiting.append(Future())
         # Not a pool: the tokenizers library keeps a growing cache for as long as a thread lives.
-        threading.Thread(target=run, args=(waiting[-1], row, question, share)).start()
+        threading.Thread(target=run, args=(waiting[-1], row, request, share)).start()
         while waiting and (waiting[0].done() or len(waiting) > _LOOKAHEAD * concurrency):
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()
 
 
-def _question(recipe: Recipe, fields: RowData) -> Question | str:
-    """Or why there is none."""
+def _request(recipe: Recipe, fields: RowData) -> _Asked:
     try:
-        return fields.reason if isinstance(fields, Unreadable) else recipe.question(fields)
+        return fields.reason if isinstance(fields, Unreadable) else recipe.request(fields)
     except OptionError as error:
         return str(error)
 
 
-def _record(
-    model: "LanguageModel",
-    recipe: Recipe,
-    seed: int,
-    number: int,
-    fields: RowData,
-    question: Question | str,
-) -> Record:
-    result: Record
+def _answer(model: "LanguageModel", request: _Asked, labels: list[str], seed: int) -> Record:
+    if isinstance(request, str):
+        return {"error": request}
     try:
-        if isinstance(question, str):
-            result = {"error": question}
-        elif recipe.labels:
-            result = _classified(model, question, recipe.labels) | {"seed": seed}
-        else:
-            # In a batch of one, so that a prompt that is a list of texts is refused as such.
-            (made,) = model.generate([question.prompt], **{"seed": seed} | question.options)
-            result = made.to_dict()
+        if labels:
+            return _classified(model, request, labels) | {"seed": seed}
+        return _generated(model, request, seed).to_dict()
     except DeviceMemoryError:  # a CapacityError, but not this row's
         raise
     except _ROW_ERRORS as error:
-        result = {"error": str(error)}
-    result.pop("cached_tokens", None)  # it depends on what ran before
-    return {"row": number, **result, "input": None if isinstance(fields, Unreadable) else fields}
+        return {"error": str(error)}
 
 
-def _classified(model: "LanguageModel", question: Question, labels: list[str]) -> Record:
-    (scored,) = model.score([question.prompt], labels, **question.options)
+def _generated(model: "LanguageModel", request: CompletionRequest, seed: int) -> Generation:
+    """The first prompt's generation, with the completions of all the prompts in order."""
+    made: list[Generation] = model.generate(request.prompts, **{"seed": seed} | request.options)
+    completions = []
+    for prompt, each in zip(request.prompts, made, strict=True):
+        echo = prompt if request.echo else ""
+        echo = echo if isinstance(echo, str) else model.tokenizer.decode(each.prompt_tokens)
+        completions += [replace(c, text=echo + c.text) for c in request.kept(each.completions)]
+    return replace(made[0], completions=completions)
+
+
+def _classified(model: "LanguageModel", request: CompletionRequest, labels: list[str]) -> Record:
+    (scored,) = model.score(request.prompts, labels, **request.options)
     best = max(scored.completions, key=lambda completion: completion.score)
     shares = [math.exp(completion.score - best.score) for completion in scored.completions]
     result = scored.to_dict()

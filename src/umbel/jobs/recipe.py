@@ -2,21 +2,17 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from umbel.api.prompts import is_conversation
 from umbel.compatibility import check_options
 from umbel.errors import OptionError
-from umbel.jobs import openai_requests
-from umbel.jobs.reading.json_rows import parse
+from umbel.jobs.openai_lines import read_line
+from umbel.jobs.reading.json_rows import unpacked, whole
 from umbel.jobs.reading.rows import Cells, Wanted, field, fold
 from umbel.jobs.template import Template
+from umbel.openai_api.completions import CompletionRequest
 from umbel.options import Options
-
-
-class Question(NamedTuple):
-    prompt: str | list[Any]
-    options: dict[str, Any]
 
 
 class Recipe:
@@ -60,20 +56,22 @@ class Recipe:
             return Wanted(((self._column,),))
         return Wanted((("prompt",), ("messages",), ("custom_id", "body")))
 
-    def question(self, fields: dict[str, Any]) -> Question:
-        if not self._template and not self._column and openai_requests.is_request(fields):
-            fields = openai_requests.unpack(fields)
-        own = _unpacked(_value(fields, "options"), "options")
+    def request(self, fields: dict[str, Any]) -> CompletionRequest:
+        is_openais = "custom_id" in fields and isinstance(fields.get("body"), dict)
+        if is_openais and not self._template and not self._column:
+            request = read_line(fields, self.options, scoring=bool(self.labels))
+            return request._replace(prompts=list(map(self.framed, request.prompts)))
+        own = unpacked(_value(fields, "options"), "options")
         if not isinstance(own, dict | None):
             raise OptionError(
                 f'options should be an object such as {{"n": 2}}, not {reprlib.repr(own)}. If the '
                 "field is data, rename it."
             )
         # Tables give every row every option, with null for those that it does not set.
-        given = {name: _whole(value) for name, value in (own or {}).items() if value is not None}
+        given = {name: whole(value) for name, value in (own or {}).items() if value is not None}
         if given:
             Options.parse(given)  # the other arguments of `generate` are not for rows
-        return Question(self.framed(self._prompt(fields)), self.options | given)
+        return CompletionRequest([self.framed(self._prompt(fields))], self.options | given)
 
     def framed(self, prompt: str | list[Any]) -> str | list[Any]:
         if not self._chat:
@@ -97,7 +95,7 @@ class Recipe:
             name, prompt = "messages", messages
         if prompt is None:
             raise OptionError(f"The row has no {self.wanted}.")
-        if fold(name) == "messages" and not is_conversation(prompt := _unpacked(prompt, name)):
+        if fold(name) == "messages" and not is_conversation(prompt := unpacked(prompt, name)):
             raise OptionError(
                 f'{name} should be a list such as [{{"role": "user", "content": "Hi"}}], not '
                 f"{reprlib.repr(prompt)}."
@@ -113,14 +111,3 @@ def _value(fields: dict[str, Any], name: str) -> Any:
     value = field(fields, name)
     is_blank = isinstance(fields, Cells) and isinstance(value, str) and not value.strip()
     return None if is_blank or value != value else value  # pandas writes a gap as NaN
-
-
-def _whole(value: Any) -> Any:
-    """pandas writes 2.0 for 2 in a column that has gaps. Above 2**53, digits would be lost."""
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
-    return int(value) if is_whole else value
-
-
-def _unpacked(value: Any, name: str) -> Any:
-    """A cell holds a structure as JSON."""
-    return parse(value, f"The {name} field") if isinstance(value, str) else value

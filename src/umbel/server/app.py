@@ -1,6 +1,7 @@
 """The routes, and the guards in front of them."""
 
 import time
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -9,10 +10,11 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 import umbel
+from umbel.openai_api.fields import Json
 from umbel.server.admission import Admission, Endpoint
-from umbel.server.bodies import Json
 from umbel.server.completions import Completions
 from umbel.server.errors import HttpError
+from umbel.server.exchange import Handler
 from umbel.server.growing import Growing
 from umbel.server.guards import HostGuard, KeyGuard
 from umbel.server.metrics import Metrics
@@ -27,13 +29,14 @@ def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback
     name, metrics = settings.name or model.info.source, Metrics(model)
     admission = app.state.admission = Admission(settings, metrics)
     completions, tokenizing = Completions(model, name, metrics), Tokenizing(model)
-    for path, handler in {
-        "/v1/completions": completions.text,
-        "/v1/chat/completions": completions.chat,
+    handlers: dict[str, Handler] = {
+        "/v1/completions": partial(completions.answer, chat=False),
+        "/v1/chat/completions": partial(completions.answer, chat=True),
         "/tokenize": tokenizing.tokenize,
         "/detokenize": tokenizing.detokenize,
         "/playground/grow": Growing(model, metrics).grow,
-    }.items():
+    }
+    for path, handler in handlers.items():
         app.router.routes.append(Route(path, Endpoint(admission, handler), methods=["POST"]))
     app.get("/tokenizer_info")(tokenizing.info)
     _add_reports(app, model, name, metrics)

@@ -5,18 +5,21 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import umbel
-from umbel import Completion, Generation
+from umbel import Generation
 from umbel.compatibility import TAKES
-from umbel.server.bodies import Json
+from umbel.openai_api.completions import CompletionRequest, read_request, token_count
+from umbel.openai_api.fields import FieldError, Json
+from umbel.openai_api.options import with_temperature
+from umbel.server import limits
 from umbel.server.choices import ChatWriter, ChoiceWriter, TextWriter
-from umbel.server.errors import bad_field
 from umbel.server.exchange import Exchange
 from umbel.server.metrics import Metrics
-from umbel.server.orders import Order, chat_order, completion_order
 
 _PROMPT_OPTIONS = TAKES["score"] - {"eos_token_id"}
+_COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the context's edge
 
 
 class Completions:
@@ -26,40 +29,45 @@ class Completions:
         build = umbel.__version__, info.backend, info.instruction_set, info.dtype
         self._fingerprint = "-".join(["umbel", *build])
 
-    async def text(self, exchange: Exchange) -> None:
-        order = await exchange.read(completion_order)
-        if order.echo and order.logprobs and self._model.info.encoder_layers:
-            raise bad_field(
-                "echo",
-                "echo with logprobs scores the prompt, which an encoder-decoder model does not "
-                "predict. Leave either out.",
-            )
-        await self._answer(exchange, order, TextWriter)
-
-    async def chat(self, exchange: Exchange) -> None:
-        order = await exchange.read(chat_order)
-        if not self._model.info.has_chat_template:
-            raise bad_field(
-                "messages",
-                "The model has no chat template, so it cannot take messages. Use /v1/completions, "
-                "or start the server with --chat-template.",
-            )
-        await self._answer(exchange, order, ChatWriter)
-
-    async def _answer(self, exchange: Exchange, order: Order, kind: type[ChoiceWriter]) -> None:
+    async def answer(self, exchange: Exchange, *, chat: bool) -> None:
+        request = await exchange.read(partial(self._read, chat=chat))
+        kind = ChatWriter if chat else TextWriter
         head = {
             "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
-            "object": kind.chunk_object if order.stream else kind.answer_object,
+            "object": kind.chunk_object if request.stream else kind.answer_object,
             "created": int(time.time()),
             "model": self._name,
             "system_fingerprint": self._fingerprint,
         }
-        await (self._stream if order.stream else self._whole)(exchange, order, kind, head)
+        await (self._stream if request.stream else self._whole)(exchange, request, head)
 
-    async def _whole(
-        self, exchange: Exchange, order: Order, kind: type[ChoiceWriter], head: Json
-    ) -> None:
-        async with self._model.astream(order.prompts, **order.options) as stream:
+    def _read(self, fields: Json, *, chat: bool) -> CompletionRequest:
+        """The request with OpenAI's defaults, if this server and its model can answer it."""
+        request = read_request(fields, chat=chat)
+        limits.check_prompts(request.prompts)
+        limits.check_options(fields, request.options, len(request.prompts))
+        limits.check_echo(request)
+        if request.echo and request.logprobs and self._model.info.encoder_layers:
+            raise FieldError(
+                "echo",
+                "echo with logprobs scores the prompt, which an encoder-decoder model does not "
+                "predict. Leave either out.",
+            )
+        if chat and not self._model.info.has_chat_template:
+            raise FieldError(
+                "messages",
+                "The model has no chat template, so it cannot take messages. Use /v1/completions, "
+                "or start the server with --chat-template.",
+            )
+        defaults = {"max_tokens": None if chat else _COMPLETION_TOKENS}
+        return request._replace(options=defaults | with_temperature(request.options))
+
+    def _writer(self, request: CompletionRequest, index: int, prompt: Generation) -> ChoiceWriter:
+        kind = ChatWriter if request.chat else TextWriter
+        return kind(request, index, prompt, self._model.tokenizer)
+
+    async def _whole(self, exchange: Exchange, request: CompletionRequest, head: Json) -> None:
+        async with self._model.astream(request.prompts, **request.options) as stream:
             async for _ in self._metrics.watch(stream, exchange.started):
                 pass
             generations: list[Generation] = await stream.result()
@@ -67,75 +75,60 @@ class Completions:
 
         def answer() -> Json:
             choices = [
-                kind(order, i * order.n + j, generation, self._model.tokenizer).whole(completion)
+                self._writer(request, i * request.n + j, generation).whole(completion)
                 for i, generation in enumerate(generations)
-                for j, completion in enumerate(_best(generation.completions, order.n))
+                for j, completion in enumerate(request.kept(generation.completions))
             ]
             return head | {"choices": choices, "usage": _usage(generations)}
 
         await exchange.send_json(answer)
 
-    async def _stream(
-        self, exchange: Exchange, order: Order, kind: type[ChoiceWriter], head: Json
-    ) -> None:
-        head = head | {"usage": None} if order.stream_usage else head
-        prompts = await self._read_prompts(order, kind)
+    async def _stream(self, exchange: Exchange, request: CompletionRequest, head: Json) -> None:
+        head = head | {"usage": None} if request.stream_usage else head
+        prompts = await self._read_prompts(request)
         choices = [
-            kind(order, index, prompts[index // order.n], self._model.tokenizer)
-            for index in range(len(prompts) * order.n)
+            self._writer(request, index, prompts[index // request.n])
+            for index in range(len(prompts) * request.n)
         ]
-        options = order.options | {"prompt_logprobs": False}
-        async with self._model.astream(order.prompts, **options) as stream:
+        options = request.options | {"prompt_logprobs": False}
+        async with self._model.astream(request.prompts, **options) as stream:
             async for events in self._metrics.watch(stream, exchange.started):
                 # Nothing is sent before the first event, so that a refusal can have its status.
                 if not exchange.streaming:
-                    await _open(exchange, head, choices, in_thread=order.echo)
+                    await _open(exchange, head, choices)
                 chunks = (
-                    choices[event.prompt_index * order.n + event.index].chunk(event)
+                    choices[event.prompt_index * request.n + event.index].chunk(event)
                     for event in events
                     if event.index is not None  # else a beam that may yet lose
-                    and (event.text or event.finish_reason or order.logprobs)
+                    and (event.text or event.finish_reason or request.logprobs)
                 )
                 await exchange.send_events(head | {"choices": [chunk]} for chunk in chunks)
             generations: list[Generation] = await stream.result()
-        if order.options.get("prompt_logprobs"):  # all that they found was what scoring had left
+        if request.options.get("prompt_logprobs"):  # all that they found was what scoring had left
             generations = [replace(generation, cached_tokens=0) for generation in generations]
         self._metrics.count_prompts(generations)
         usage = head | {"choices": [], "usage": _usage(generations)}
-        await exchange.send_events([usage] if order.stream_usage else [], last=True)
+        await exchange.send_events([usage] if request.stream_usage else [], last=True)
 
-    async def _read_prompts(self, order: Order, kind: type[ChoiceWriter]) -> list[Generation]:
+    async def _read_prompts(self, request: CompletionRequest) -> list[Generation]:
         """A stream's events do not have the prompts' tokens and scores, so those come first."""
-        if not (order.prompt_logprobs or (order.logprobs and kind is TextWriter)):
-            return [Generation([], [], 0, 0)] * len(order.prompts)
-        options = {name: order.options[name] for name in order.options.keys() & _PROMPT_OPTIONS}
-        read: list[Generation] = await self._model.agenerate(order.prompts, max_tokens=0, **options)
-        return read
+        if not (request.prompt_logprobs or (request.logprobs and not request.chat)):
+            return [Generation([], [], 0, 0)] * len(request.prompts)
+        options = {name: request.options[name] for name in request.options.keys() & _PROMPT_OPTIONS}
+        return list(await self._model.agenerate(request.prompts, max_tokens=0, **options))
 
 
-async def _open(
-    exchange: Exchange, head: Json, choices: list[ChoiceWriter], *, in_thread: bool
-) -> None:
+async def _open(exchange: Exchange, head: Json, choices: list[ChoiceWriter]) -> None:
     await exchange.send_events([])
     for choice in choices:
-        if opening := await asyncio.to_thread(choice.opening) if in_thread else choice.opening():
+        is_slow = choice.request.echo  # it spells out the whole prompt
+        if opening := await asyncio.to_thread(choice.opening) if is_slow else choice.opening():
             await exchange.send_events([head | {"choices": [opening]}])
-
-
-def _length(completion: Completion) -> int:
-    return len(completion.tokens) + (completion.end_token is not None)
-
-
-def _best(completions: list[Completion], n: int) -> list[Completion]:
-    """For best_of: by log-probability per token."""
-    if len(completions) <= n:
-        return completions
-    return sorted(completions, key=lambda c: -c.score / max(_length(c), 1))[:n]
 
 
 def _usage(generations: Sequence[Generation]) -> Json:
     read = sum(len(generation.prompt_tokens) for generation in generations)
-    written = sum(_length(c) for generation in generations for c in generation.completions)
+    written = sum(token_count(c) for generation in generations for c in generation.completions)
     return {
         "prompt_tokens": read,
         "completion_tokens": written,

@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 
 import umbel
 from umbel.errors import DeviceMemoryError
+from umbel.openai_api.fields import FieldError
 from umbel.options import Options
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -41,13 +42,11 @@ class HttpError(Exception):
         return JSONResponse(self.body, self.status, self.headers)
 
 
-def bad_field(name: str, message: str, code: str | None = None) -> HttpError:
-    return HttpError(400, message, param=name, code=code)
-
-
 def as_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error
+    if isinstance(error, FieldError):
+        return HttpError(400, error.args[0], param=error.param, code=error.code)
     message = str(error)
     if isinstance(error, DeviceMemoryError):
         return HttpError(503, message, code="out_of_memory")

@@ -4,12 +4,13 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from umbel.server.bodies import Json, parse_body
+from umbel.openai_api.fields import Json
 from umbel.server.errors import HttpError, as_http_error
 from umbel.server.settings import ServerConfig
 
@@ -18,6 +19,7 @@ Handler: TypeAlias = Callable[["Exchange"], Awaitable[None]]
 
 _CLIENT_LEFT = 499  # nginx's status for it, which only the metrics see
 _SLICE = 2**16  # bytes for one write, so that little is buffered for a client that does not read
+_JSON_DEPTH = 64
 _EVENT_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -73,7 +75,7 @@ class Exchange:
         if max(declared, len(body)) > limit:
             raise HttpError(413, f"The body is above the limit of {limit:,} bytes (--max-body).")
         self._watcher = asyncio.create_task(self._watch())
-        return await asyncio.to_thread(lambda: parse(parse_body(body)))
+        return await asyncio.to_thread(lambda: parse(_parse_body(body)))
 
     async def send_json(self, make: Callable[[], Json]) -> None:
         """The answer may be large, so it is made off the event loop."""
@@ -112,6 +114,26 @@ class Exchange:
     async def _watch(self) -> None:
         await self._receive()  # after the body, the only message is the disconnection
         self.interrupt(HttpError(_CLIENT_LEFT, "The client left."))
+
+
+def _parse_body(body: bytes | bytearray) -> Json:
+    """NaN is let through, so that the field that holds it is refused by name."""
+    too_deep = HttpError(400, f"The JSON nests deeper than the limit of {_JSON_DEPTH} levels.")
+    try:
+        fields = from_json(body, cache_strings=False)  # unlike json, it refuses lone surrogates
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise too_deep from None
+        raise HttpError(400, f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise HttpError(400, "The body should be a JSON object.")
+    level: list[Any] = [fields]
+    for _ in range(_JSON_DEPTH):
+        contents = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in contents for item in items if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return fields
 
 
 def _event(data: Json) -> bytes:

@@ -4,15 +4,15 @@ that lose."""
 from typing import Any
 
 import umbel
-from umbel.server.bodies import Fields, Json
+from umbel.openai_api.fields import Json, RequestBody
+from umbel.openai_api.options import OPTIONS, options_of, with_temperature
+from umbel.server import limits
 from umbel.server.exchange import Exchange
 from umbel.server.logprobs import finite, generated
 from umbel.server.metrics import Metrics
-from umbel.server.options import OPTIONS, options_of
-from umbel.server.prompts import checked_text
 
 
-class _GrowBody(Fields):
+class _GrowBody(RequestBody):
     prompt: str = ""
     chat: bool = False  # the prompt is a user's turn
     path: list[int] = []  # noqa: RUF012 - the tokens from the prompt to where the branches start
@@ -24,7 +24,7 @@ class Growing:
 
     async def grow(self, exchange: Exchange) -> None:
         """Events of `steps`, and at last one of the `completions`."""
-        prompt, options = await exchange.read(self._order)
+        prompt, options = await exchange.read(self._request)
         async with self._model.astream(prompt, **options) as stream:
             async for events in self._metrics.watch(stream, exchange.started):
                 # A beam search ends by sending its best again, whole.
@@ -44,10 +44,11 @@ class Growing:
         }
         await exchange.send_events([summary], last=True)
 
-    def _order(self, fields: Json) -> tuple[Any, Json]:
-        given, options = _GrowBody.parse(fields, OPTIONS), options_of(fields, 1)
-        text = checked_text(given.prompt)
-        prompt: Any = [{"role": "user", "content": text}] if given.chat else text
+    def _request(self, fields: Json) -> tuple[Any, Json]:
+        given, options = _GrowBody.parse(fields, OPTIONS), with_temperature(options_of(fields))
+        limits.check_options(fields, options, 1)
+        limits.check_prompts([given.prompt])
+        prompt: Any = [{"role": "user", "content": given.prompt}] if given.chat else given.prompt
         if not given.path:
             return prompt, options
         if not self._model.info.encoder_layers:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from umbel import Alternative, Completion, Event, Generation
-from umbel.server.bodies import Json
+from umbel.openai_api.fields import Json
 from umbel.text.incremental import IncrementalDecoder
 from umbel.text.tokenizer import Tokenizer
 

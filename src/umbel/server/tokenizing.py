@@ -3,19 +3,19 @@
 from typing import Any
 
 import umbel
-from umbel.server.bodies import Fields, Json
-from umbel.server.errors import bad_field
+from umbel.openai_api.fields import FieldError, Json, RequestBody
+from umbel.openai_api.prompts import conversation_of
 from umbel.server.exchange import Exchange
-from umbel.server.prompts import checked_text, conversation_of
+from umbel.server.limits import check_prompts
 
 
-class _TokenizeTextBody(Fields):
+class _TokenizeTextBody(RequestBody):
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
-class _TokenizeChatBody(Fields):
+class _TokenizeChatBody(RequestBody):
     messages: list[Any]
     add_generation_prompt: bool = True
     add_special_tokens: bool = False
@@ -23,7 +23,7 @@ class _TokenizeChatBody(Fields):
     return_token_strs: bool = False
 
 
-class _DetokenizeBody(Fields):
+class _DetokenizeBody(RequestBody):
     tokens: list[int]
 
 
@@ -53,21 +53,18 @@ class Tokenizing:
         }
 
     def _tokens(self, fields: Json) -> Json:
-        given = (_TokenizeTextBody if fields.get("messages") is None else _TokenizeChatBody).parse(
-            fields
-        )
-        assert isinstance(given, _TokenizeTextBody | _TokenizeChatBody)
-        tokens = (
-            self._of_text(given)
-            if isinstance(given, _TokenizeTextBody)
-            else self._of_messages(given)
-        )
+        given: _TokenizeTextBody | _TokenizeChatBody
+        if fields.get("messages") is None:
+            tokens = self._of_text(given := _TokenizeTextBody.parse(fields))
+        else:
+            tokens = self._of_messages(given := _TokenizeChatBody.parse(fields))
         texts = list(map(self._tokenizer.token_text, tokens)) if given.return_token_strs else None
         limit = self._model.context_length
         return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts}
 
     def _of_text(self, given: _TokenizeTextBody) -> list[int]:
-        text = checked_text(given.prompt)
+        text = given.prompt
+        check_prompts([text])
         if not given.add_special_tokens:
             return self._tokenizer.encode_marked(self._tokenizer.split_special(text))
         return self._model.encode(text) if text else self._tokenizer.encode("")
@@ -75,5 +72,7 @@ class Tokenizing:
     def _of_messages(self, given: _TokenizeChatBody) -> list[int]:
         for name in "add_generation_prompt", "add_special_tokens", "continue_final_message":
             if getattr(given, name) != (default := _TokenizeChatBody.model_fields[name].default):
-                raise bad_field(name, f"With messages, {name} can only be {str(default).lower()}.")
-        return self._model.encode(conversation_of(given.messages))
+                raise FieldError(name, f"With messages, {name} can only be {str(default).lower()}.")
+        conversation = conversation_of(given.messages)
+        check_prompts([conversation])
+        return self._model.encode(conversation)

@@ -40,6 +40,17 @@ def parse(text: str, place: str) -> Any:
         raise OptionError(f"{place} is not valid JSON{column} ({_reason(error)}).") from None
 
 
+def unpacked(value: Any, name: str) -> Any:
+    """A cell holds a structure as JSON."""
+    return parse(value, f"The {name} field") if isinstance(value, str) else value
+
+
+def whole(value: Any) -> Any:
+    """pandas writes 2.0 for 2 in a column that has gaps. Above 2**53, digits would be lost."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else value
+
+
 def json_lines(lines: Iterable[str], wanted: Wanted) -> Iterator[RowData]:
     for number, line in enumerate(lines, 1):
         if line.strip() and not FENCE.fullmatch(line):

@@ -1,0 +1,59 @@
+"""How much one request may ask of the server."""
+
+import json
+from typing import Any
+
+from umbel.openai_api.completions import CompletionRequest
+from umbel.openai_api.fields import FieldError, Json
+from umbel.options import CONSTRAINTS
+
+_TEXT_LENGTH = 2**20  # characters of one prompt; tokenising takes some 200 bytes for each
+
+
+def check_prompts(prompts: list[Any]) -> None:
+    """Each is text, token ids or messages."""
+    _check("prompt", len(prompts), 1024, "prompts")
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            _check("prompt", len(prompt), _TEXT_LENGTH, "characters")
+        elif isinstance(prompt[0], dict):
+            _check("messages", len(prompt), 4096, "messages")
+            _check("messages", sum(len(m["content"]) for m in prompt), _TEXT_LENGTH, "characters")
+
+
+def check_options(fields: Json, options: Json, prompts: int) -> None:
+    if not isinstance(options.get("json_schema", {}), dict):  # as text, it could nest at will
+        raise FieldError("json_schema", "json_schema should be an object.")
+    for name in "n", "best_of", "width":
+        _check(name, branches := fields.get(name), 256)
+        if isinstance(branches, int):
+            _check(name, branches * prompts, 4096, f"sequences to grow over {prompts:,} prompts")
+    for name in "max_tokens", "max_completion_tokens":
+        _check(name, fields.get(name), 2**20)  # only a sliding context can get there
+    for name in "logprobs", "top_logprobs":
+        _check(name, fields.get(name), 64)
+    stops = stop if isinstance(stop := options.get("stop", []), list) else [stop]
+    _check("stop", len(stops), 64, "strings")
+    longest = max((len(stop) for stop in stops if isinstance(stop, str)), default=0)
+    _check("stop", longest, 1024, "characters in one string")
+    for name in options.keys() & CONSTRAINTS:
+        length = len(json.dumps(options[name], ensure_ascii=False))
+        field = "response_format" if fields.get(name) is None else name
+        limit = 2**14 if name == "regex" else 2**17  # compiling a regex can take quadratic time
+        _check(field, length, limit, "characters")
+
+
+def check_echo(request: CompletionRequest) -> None:
+    """An answer that repeats its prompts grows with n, at no cost to the engine."""
+    if not request.chat and (request.echo or request.prompt_logprobs):
+        entries = request.n * (1 + request.options.get("top_logprobs", 0))
+        name = "echo" if request.echo else "prompt_logprobs"
+        what = "entries (prompt lengths, times n, times logprobs + 1)"
+        _check(name, sum(map(len, request.prompts)) * entries, 2**23, what)
+
+
+def _check(name: str, amount: object, limit: int, what: str = "") -> None:
+    """An amount that is no integer is left for the library to refuse."""
+    if isinstance(amount, int) and amount > limit:
+        subject = f"{name} has {amount:,} {what}" if what else f"{name} is {amount:,}"
+        raise FieldError(name, f"{subject}, above this server's limit of {limit:,}.", "over_limit")
