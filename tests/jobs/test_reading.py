@@ -4,6 +4,7 @@ import datetime
 import decimal
 import io
 import json
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -56,7 +57,7 @@ FILES = {
     "lines.json": JSONL,
     "array.json": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
-    "last comma.json": json.dumps(ROWS)[:-1] + ",]",
+    "joined.json": f"{json.dumps(ROWS[:1], indent=1)}\n\ufeff{json.dumps(ROWS[1:])}\x1a",
     "array.jsonl": json.dumps(ROWS),
     "jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
 }
@@ -117,6 +118,36 @@ def test_a_first_line_that_is_a_list_is_a_bad_row_and_no_array(read):
     assert (type(bad), good) == (Unreadable, {"prompt": "c"})
 
 
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_short_texts_and_the_name_that_a_job_stores(tmp_path, encoding):
+    """A job resumes only if its input's encoding is named as it was."""
+    stored = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+    for text in "£", "à é", "5 €", "¿Qué?", "½ « 3°", "Hyvää päivää", "“Hi” — ok…", "• a":
+        (path := tmp_path / "a.txt").write_text(f"{text}\n", encoding)
+        file = InputFile(path, Recipe({}).wanted)
+        assert list(file.rows()) == [(0, {"prompt": text})]
+        assert file.identity["encoding"] == stored.get(encoding, encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_short_utf16_without_a_mark(read, encoding):
+    for text in "a", "hi", "OK", "5 €", "-----":
+        assert read("a.txt", text.encode(encoding)) == [{"prompt": text}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_the_sample_may_end_within_a_character(read, encoding):
+    for margin in range(1, 9):
+        text = "a" * margin + "a 🦉" * 2000
+        assert read("a.txt", text.encode(encoding)) == [{"prompt": text}]
+
+
+def test_a_line_in_another_encoding_than_the_first_is_a_bad_row(read):
+    good, bad = read("a.txt", "é\n".encode() + "à é\n".encode("cp1252"))
+    assert good == {"prompt": "é"}
+    assert bad.reason.startswith("Line 2 has bytes or escapes that are not valid text")
+
+
 def test_a_guess_is_told(read):
     with pytest.warns(umbel.UmbelWarning, match="Line 300001 .* Windows-1252"):
         assert read("a.txt", b"    \n" * 300_000 + b"caf\xe9\n") == [{"prompt": "café"}]
@@ -160,11 +191,17 @@ def test_a_bad_row_spoils_no_other(read, name, bad, words):
         ("a.json", '{"data": [{"prompt": "a"}]}', r"has \['data'\]"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": b}]', "at line 2"),
         ("a.json", '[{"prompt": "a"}', "cut off"),
+        ("a.json", '[\n"a"]\n"b', "cut off"),
+        ("a.json", '["a",\n"b",\n]', "at line 3 .*comma before a closing bracket"),
+        ("a.json", '[{"prompt": "a", "x": NaN}]', "at line 1 .*NaN"),
+        ("a.json", '["a\tb"]', "at line 1 .*control character"),
+        ("a.json", '["a", ' + "[" * 9999, "nested too deep"),
         ("a.txt", JSONL, "--format jsonl"),
         ("a.txt", json.dumps(ROWS, indent=1), "--format json,"),
         ("a.txt", delimited("\t").encode("utf-16"), "--format csv"),
         ("a.txt", "ok\nПривет, мир\n".encode("cp1251"), "Line 2 .*--encoding"),  # noqa: RUF001
-        ("a.txt", "é\n".encode() + "à é\n".encode("cp1252"), "Line 2 .*a mix"),
+        ("a.txt", "猫です。\n".encode("shift_jis"), "Line 1 .*--encoding"),
+        ("a.txt", "写一个故事\n".encode("gbk"), "Line 1 .*--encoding"),
         ("a.xlsx", b"PK\x03\x04", "workbook"),
         ("a.jsonl.gz", b"\x1f\x8b\x08", "compressed"),
         ("a.txt", bytes(99), "NUL"),
@@ -184,6 +221,29 @@ def test_an_array_is_read_in_pieces(read, monkeypatch):
         *ours, number = read("a.json", json.dumps([*rows, -12.5e-9], indent=size % 3 or None))
         assert ours == rows
         assert "-1.25e-08" in number.reason
+
+
+def test_a_bad_item_of_an_array_spoils_no_other(read):
+    good = {"prompt": "é", "seed": 2**64 - 1, "x": [0.1, {"item": None}]}
+    bad = [rb'"a\ud83d b"', b'"\xff"', b'{"prompt": "a", "prompt": "b"}', b"[1]"]
+    item = json.dumps(good, ensure_ascii=False).encode()
+    first, *rest, last = read("a.json", b"[" + b",\n".join([item, *bad, item]) + b"]")
+    assert first == last == good
+    words = "not valid text", "not valid text", "'prompt' twice", "should be an object"
+    for line, (row, expected) in enumerate(zip(rest, words, strict=True), 2):
+        assert f"line {line} " in row.reason
+        assert expected in row.reason
+
+
+def test_an_array_on_one_line_is_not_held_in_memory(tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps(["é" + "a" * 50_000] * 800))
+    file = InputFile(path, Recipe({}).wanted)
+    tracemalloc.start()
+    count = sum(1 for _ in file.rows())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 800
+    assert peak < 2**21
 
 
 def test_parquet_values_become_those_of_json(read):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from umbel.decoding.randomness import prompt_seed
 from umbel.errors import CapacityError, CheckpointError, DeviceMemoryError, OptionError
-from umbel.jobs.reading.rows import NumberedRow, RowData, Unreadable
+from umbel.jobs.reading.rows import RowData, Unreadable
 from umbel.jobs.recipe import Recipe
 from umbel.openai_api.completions import CompletionRequest
 from umbel.results import Generation
@@ -48,7 +48,7 @@ def answers(
     model: "LanguageModel",
     recipe: Recipe,
     seed: int,
-    rows: Iterable[NumberedRow],
+    rows: Iterable[tuple[int, RowData]],
     concurrency: int = CONCURRENCY,
 ) -> Iterator[Record]:
     """A row starts whenever another ends. If this is left early, close the model to stop them."""
@@ -56,7 +56,7 @@ def answers(
     freed: SimpleQueue[int] = SimpleQueue()
     room = 2 * concurrency
 
-    def run(result: Future[Record], row: NumberedRow, request: _Asked, share: int) -> None:
+    def run(result: Future[Record], row: tuple[int, RowData], request: _Asked, share: int) -> None:
         number, fields = row
         try:
             answer = _answer(model, request, recipe.labels, prompt_seed(seed, number))

@@ -2,29 +2,21 @@
 
 import codecs
 import io
+import math
 import re
-from functools import partial
 from typing import BinaryIO, TextIO
 
 from umbel.errors import OptionError, warn
 
-_CHUNK = 1 << 20
-_MARKS = {  # UTF-32's first, since one of them starts as UTF-16's does
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_SAMPLE = 4096  # bytes
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or as plain text",
     **dict.fromkeys([b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"], "compressed. Unpack it"),
 }
 _WAY_OUT = "Save it as UTF-8, or give umbel batch its --encoding."
-_UNDECODED = re.compile(r"[\udc80-\udcff]")  # as surrogateescape spells a byte
-# Western text has an accent here and there. Other scripts have whole words of such bytes.
-_FOREIGN_WORD = re.compile(r"[\udc80-\udcff]{3,}|[\udc81\udc8d\udc8f\udc90\udc9d]")
+# Windows-1252 can decode other scripts too, but Western words have no such run of bytes.
+_OTHER_SCRIPT = re.compile(rb"[\xa1-\xff]{5}")
 
 
 def decoded(data: bytes, name: str) -> str:
@@ -57,44 +49,43 @@ def checked_encoding(name: str) -> str:
 
 
 def detect(file: BinaryIO, name: str) -> str:
-    start = file.read(4096)
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
+    start = file.read(_SAMPLE)
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
             raise OptionError(f"{name} is {what}.")
+    # A job records the byte order of a marked file, which charset-normalizer does not report.
+    for encoding in "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8":
+        if start.startswith("\ufeff".encode(encoding)):
+            return encoding
+    # In short texts, charset-normalizer mistakes UTF-16's byte order, and UTF-8 for UTF-16.
     even, odd = start[::2].count(0), start[1::2].count(0)
     if max(even, odd) > max(len(start) // 8, 8 * min(even, odd)):  # the high bytes of Latin text
         return "utf-16-be" if even > odd else "utf-16-le"
     if even + odd > len(start) // 200 + 1:
         raise OptionError(f"{name} holds NUL bytes, so is not text. {_WAY_OUT}")
-    file.seek(0)
-    return _utf8_or_windows(file, name)
-
-
-def _utf8_or_windows(file: BinaryIO, name: str) -> str:
-    """Reads it all: a file's only accent may be on its last line."""
-    valid = invalid = foreign = 0  # characters beyond ASCII
-    line = 1  # of the first invalid one
-    chunks = iter(partial(file.read, _CHUNK), b"")
-    for text in codecs.iterdecode(chunks, "utf-8", "surrogateescape"):
-        first = None if text.isascii() else _UNDECODED.search(text)
-        if not invalid:
-            line += text.count("\n", 0, first.start() if first else None)
-        undecoded = len(_UNDECODED.findall(text)) if first else 0
-        invalid += undecoded
-        valid += len(text) - len(text.encode("ascii", "ignore")) - undecoded
-        foreign += sum(map(len, _FOREIGN_WORD.findall(text))) if first else 0
-    if valid >= invalid:
+    line, sample = _beyond_ascii(file)
+    if not sample:
         return "utf-8"
-    if valid or 2 * foreign > invalid:
-        raise OptionError(
-            f"Line {line} of {name} is not UTF-8, and the file does not look like Windows-1252 "
-            f"either: it has another encoding, or a mix. {_WAY_OUT}"
-        )
+    from charset_normalizer import from_bytes  # slow to import, and most prompts are ASCII
+
+    # Its threshold would reject a short line with a symbol, and it may rank valid UTF-8 second.
+    matches = from_bytes(sample, threshold=math.inf, cp_isolation=["utf_8", "cp1252"])
+    if any(match.encoding == "utf_8" for match in matches):
+        return "utf-8"
+    if not matches or _OTHER_SCRIPT.search(sample):
+        raise OptionError(f"Line {line} of {name} is neither UTF-8 nor Windows-1252. {_WAY_OUT}")
     warn(f"Line {line} of {name} is not UTF-8, so the file is read as Windows-1252.")
     return "cp1252"
+
+
+def _beyond_ascii(file: BinaryIO) -> tuple[int, bytes]:
+    """The number of the first line that is not ASCII, and a piece of it with whole characters."""
+    file.seek(0)
+    line = 1
+    while (piece := file.readline(_SAMPLE)) and piece.isascii():
+        line += piece.endswith(b"\n")
+    more = b"" if piece.endswith(b"\n") else file.read(3)
+    return line, piece + re.split(rb"[^\x80-\xbf]", more)[0]
 
 
 def _mark(error: UnicodeError) -> tuple[str, int]:

@@ -13,15 +13,7 @@ from umbel.extras import require
 from umbel.jobs.reading import tables
 from umbel.jobs.reading.encodings import as_text, checked_encoding, detect
 from umbel.jobs.reading.json_rows import json_lines, json_values, parse
-from umbel.jobs.reading.rows import (
-    FENCE,
-    NumberedRow,
-    RowData,
-    Unreadable,
-    Wanted,
-    checked,
-    plain_lines,
-)
+from umbel.jobs.reading.rows import FENCE, RowData, Unreadable, Wanted, checked, plain_lines
 
 _BY_SUFFIX = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
@@ -69,7 +61,8 @@ class InputFile:
         """Equal for sources with equal rows."""
         return {"input": self._digest, "format": self._format, "encoding": self._encoding}
 
-    def rows(self, start: int = 0) -> Iterator[NumberedRow]:
+    def rows(self, start: int = 0) -> Iterator[tuple[int, RowData]]:
+        """Each with its number, from 0."""
         with self._explained():
             for row in islice(enumerate(self._read()), start, None):
                 self._check_unchanged()

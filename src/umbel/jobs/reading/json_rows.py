@@ -1,18 +1,21 @@
 """JSON Lines, where a bad line is a bad row, and JSON that spans lines, read a value at a time."""
 
 import json
-import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from typing import Any, TextIO
+
+from ijson import IncompleteJSONError, JSONError, from_iter
+from ijson.backends.python import basic_parse  # the C parser garbles half a surrogate pair
 
 from umbel.errors import OptionError
 from umbel.jobs.reading.rows import FENCE, RowData, Unreadable, Wanted, checked
 
-_CHUNK = 1 << 16
-_LONGEST_VALUE = 1 << 26  # and so the most that a syntax error makes us hold
-_NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
+_CHUNK = 1 << 16  # characters; an array may be one endless line
+_ARRAY_START, _ARRAY_END = ("start_array", None), ("end_array", None)
+_OBJECT_START, _OBJECT_END = ("start_map", None), ("end_map", None)
 
 
 class _Twice(dict[str, Any]):
@@ -62,19 +65,38 @@ def json_lines(lines: Iterable[str], wanted: Wanted) -> Iterator[RowData]:
 
 def json_values(file: TextIO, wanted: Wanted, name: str) -> Iterator[RowData]:
     """The items of an array, or values one after another, as jq prints them."""
-    text = _Scanner(file, name)
-    while text.peek():
-        if text.skip_fence():
-            continue
-        if not text.skip("["):
-            place = f"The value on line {text.line}"
-            yield _row(text.value(), wanted, place)
-            continue
-        while not text.skip("]"):
-            place = f"The item on line {text.line}"
-            yield _row(text.value(), wanted, place)
-            if not text.skip(",") and text.peek() != "]":
-                raise text.refusal("Expecting ',' or ']'" if text.peek() else "It is cut off")
+    line = 1
+
+    def pieces() -> Iterator[bytes]:
+        nonlocal line
+        while text := file.readline(_CHUNK):
+            if not FENCE.fullmatch(plain := text.lstrip("\ufeff").rstrip("\x1a")):
+                # The parser keeps all that it has read until a piece ends outside a string.
+                parts = plain.encode(errors="backslashreplace").rpartition(b'",')
+                yield from filter(None, parts)
+            line += text.endswith("\n")
+
+    events = basic_parse(from_iter(pieces()), multiple_values=True)
+    try:
+        for first in events:
+            for item in iter(events.__next__, _ARRAY_END) if first == _ARRAY_START else [first]:
+                place = f"The value on line {line}"
+                yield _row(_value(item, events), wanted, place)
+    except (JSONError, ValueError, RecursionError) as error:
+        raise OptionError(
+            f"{name} is not valid JSON at line {line} ({_reason(error)}). Repair it or, if it has "
+            "a row a line, give --format jsonl."
+        ) from None
+
+
+def _value(first: tuple[str, Any], events: Iterator[tuple[str, Any]]) -> Any:
+    """The value that starts with this event. `ijson.items` would hide a repeated key."""
+    if first == _ARRAY_START:
+        return [_value(item, events) for item in iter(events.__next__, _ARRAY_END)]
+    if first == _OBJECT_START:
+        keys = iter(events.__next__, _OBJECT_END)
+        return _object([(key, _value(next(events), events)) for _, key in keys])
+    return float(first[1]) if isinstance(first[1], Decimal) else first[1]
 
 
 def _row(value: Any, wanted: Wanted, place: str) -> RowData:
@@ -88,63 +110,9 @@ def _row(value: Any, wanted: Wanted, place: str) -> RowData:
 def _reason(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return error.msg.removesuffix(" at").removesuffix(" starting")
+    if isinstance(error, IncompleteJSONError):
+        return "It is cut off"
+    if isinstance(error, JSONError):
+        symbol = str(error).rpartition(" at ")[0] or str(error)
+        return f"{symbol[:60]}; JSON has no NaN, Infinity or comma before a closing bracket"
     return "It is nested too deep" if isinstance(error, RecursionError) else "A number is too long"
-
-
-class _Scanner:
-    def __init__(self, file: TextIO, name: str) -> None:
-        self._file, self._name = file, name
-        self._text, self._at = "", 0
-        self.line = 1
-
-    def peek(self) -> str:
-        """Moves to the next character that is not white space. Empty at the end."""
-        while not (match := _NOT_SPACE.search(self._text, self._at)):
-            self._move(len(self._text))
-            if not self._read_more():
-                return ""
-        self._move(match.start())
-        return match[0]
-
-    def skip(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._at += found
-        return found
-
-    def skip_fence(self) -> bool:
-        if self.peek() != "`":
-            return False
-        self._read_more()
-        match = FENCE.match(self._text, self._at)
-        self._move(match.end() if match else self._at)
-        return bool(match)
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:  # or the rest is only unread
-                if len(self._text) - self._at < _LONGEST_VALUE and self._read_more():
-                    continue
-                self._move(error.pos)
-                raise self.refusal(_reason(error)) from None
-            except (ValueError, RecursionError) as error:
-                raise self.refusal(_reason(error)) from None
-            if end + len("e-") < len(self._text) or not self._read_more():  # a number may go on
-                self._move(end)
-                return value
-
-    def refusal(self, reason: str) -> OptionError:
-        return OptionError(
-            f"{self._name} is not valid JSON at line {self.line} ({reason}). Repair it or, if it "
-            "has a row a line, give --format jsonl."
-        )
-
-    def _move(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _read_more(self) -> bool:
-        if more := self._file.read(max(_CHUNK, len(self._text) - self._at)):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)

@@ -20,7 +20,6 @@ class Cells(dict[str, Any]):
 
 
 RowData: TypeAlias = dict[str, Any] | Unreadable
-NumberedRow: TypeAlias = tuple[int, RowData]  # with its number, from 0
 
 
 class Wanted(NamedTuple):
