@@ -235,8 +235,9 @@ def test_a_bad_item_of_an_array_spoils_no_other(read):
         assert expected in row.reason
 
 
-def test_an_array_on_one_line_is_not_held_in_memory(tmp_path):
-    (path := tmp_path / "a.json").write_text(json.dumps(["é" + "a" * 50_000] * 800))
+@pytest.mark.parametrize("item", ['"%s"', '{"prompt": "%s"}', '{"prompt": ["%s"]}'])
+def test_an_array_on_one_line_is_not_held_in_memory(tmp_path, item):
+    (path := tmp_path / "a.json").write_text(f"[{', '.join([item % ('a' * 50_000)] * 800)}]")
     file = InputFile(path, Recipe({}).wanted)
     tracemalloc.start()
     count = sum(1 for _ in file.rows())

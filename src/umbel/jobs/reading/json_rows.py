@@ -1,6 +1,7 @@
 """JSON Lines, where a bad line is a bad row, and JSON that spans lines, read a value at a time."""
 
 import json
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from umbel.errors import OptionError
 from umbel.jobs.reading.rows import FENCE, RowData, Unreadable, Wanted, checked
 
 _CHUNK = 1 << 16  # characters; an array may be one endless line
+_STRING_END = re.compile(rb'("[,}\]])')
 _ARRAY_START, _ARRAY_END = ("start_array", None), ("end_array", None)
 _OBJECT_START, _OBJECT_END = ("start_map", None), ("end_map", None)
 
@@ -72,7 +74,7 @@ def json_values(file: TextIO, wanted: Wanted, name: str) -> Iterator[RowData]:
         while text := file.readline(_CHUNK):
             if not FENCE.fullmatch(plain := text.lstrip("\ufeff").rstrip("\x1a")):
                 # The parser keeps all that it has read until a piece ends outside a string.
-                parts = plain.encode(errors="backslashreplace").rpartition(b'",')
+                parts = _STRING_END.split(plain.encode(errors="backslashreplace"))
                 yield from filter(None, parts)
             line += text.endswith("\n")
 
