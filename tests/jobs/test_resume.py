@@ -200,7 +200,7 @@ def test_edits_other_versions_and_the_input_are_safe(batch):
     lines = Path("out").read_bytes().splitlines(keepends=True)
     Path("out").write_bytes(lines[0] + lines[1] + lines[3])
     assert "Line 3" in batch("in.jsonl", "out", *FLAGS, status=2)
-    tiny.edit_json(Path("out.job"), umbel_batch=2)
+    tiny.edit_json(Path("out.job"), umbel_batch=3)
     assert "another version" in batch("in.jsonl", "out", *FLAGS, status=2)
     Path("link").symlink_to("in.jsonl")
     assert "its input" in batch("in.jsonl", "link", "--overwrite", status=2)

@@ -10,7 +10,7 @@ from umbel.checkpoints.files import read_text
 from umbel.checkpoints.named_tokenizers import open_tokenizer
 from umbel.checkpoints.naming import match_weights
 from umbel.checkpoints.opening import open_saved_model
-from umbel.checkpoints.saved import Conventions, SavedModel
+from umbel.checkpoints.saved import AsStored, Conventions, SavedModel
 from umbel.checkpoints.tokenizer_files import TokenizerFiles
 from umbel.errors import CheckpointError, OptionError, warn
 from umbel.model.architecture import Architecture
@@ -33,6 +33,7 @@ class Checkpoint:
     eos_token_ids: tuple[int, ...]
     bos_token_id: int | None  # with an encoder, the decoder's first token
     conventions: Conventions
+    stored: AsStored
 
     @property
     def parameters(self) -> int:
@@ -93,6 +94,7 @@ def assemble(
         tuple(eos),
         next(iter(bos), None),
         saved.conventions,
+        saved.stored,
     )
 
 

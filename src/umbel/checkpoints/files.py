@@ -15,6 +15,12 @@ class Fields(BaseModel):
     """The fields of a JSON file that matter here."""
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False, defer_build=True)
+    _given: Any = None
+
+    @property
+    def raw(self) -> dict[str, Any]:
+        """As the file has them, less the extra ones that a subclass has found harmless."""
+        return {k: v for k, v in self._given.items() if k not in (self.model_extra or ())}
 
 
 SomeFields = TypeVar("SomeFields", bound=Fields)
@@ -66,7 +72,7 @@ def read_fields(path: Path, kind: type[SomeFields]) -> SomeFields:
 
 def parse_fields(values: object, kind: type[SomeFields], origin: Path) -> SomeFields:
     try:
-        return kind.model_validate(values)
+        fields = kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
@@ -75,6 +81,8 @@ def parse_fields(values: object, kind: type[SomeFields], origin: Path) -> SomeFi
         elif problem["loc"]:
             reason = f"{problem['loc'][0]} has {reprlib.repr(problem['input'])}, but {reason}"
         raise CheckpointError(f"Umbel cannot run {origin}: {reason}.") from None
+    fields._given = values
+    return fields
 
 
 def some(names: Collection[str], shown: int = 3) -> str:

@@ -1,5 +1,6 @@
 """From a source and the load options to a saved model, with its adapter merged."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ def open_saved_model(source: str, options: LoadOptions) -> Opened:
     if has_adapter and adapter is None:
         warn(f"{folder} has a whole model and an adapter. To add that, name it as the adapter.")
     model = recognise(folder, weights, contents)
+    model = replace(model, stored=((model.config, contents.tensors),))
     if adapter:
         from umbel.checkpoints.adapters import adapted  # only an adapter pays for the import
 

@@ -3,10 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 from umbel.checkpoints.families.base import Family, TokenIds
+from umbel.checkpoints.files import Fields
 from umbel.checkpoints.tokenizer_files import TokenizerFiles
 from umbel.model.weights import Tensor
+
+# A model's config and tensors as its files have them, and then its adapter's.
+AsStored: TypeAlias = tuple[tuple[Fields, dict[str, Tensor]], ...]
 
 
 @dataclass(frozen=True)
@@ -35,3 +40,4 @@ class SavedModel:
     start_text: str | None = None  # what an empty prompt stands for
     chat_template: str | None = None
     conventions: Conventions = field(default_factory=Conventions)
+    stored: AsStored = ()

@@ -1,54 +1,77 @@
-"""Tells models apart by their contents, since a training run saves new weights under old names."""
+"""Tells models apart by their contents, since a training run saves new weights under old names.
+
+Records on users' disks hold these hashes, so a change to what goes into them needs a new version.
+"""
 
 import hashlib
 import json
-from dataclasses import asdict
+import re
 from typing import Any
 
 import numpy as np
 
+import umbel
 from umbel.api.info import ModelInfo
-from umbel.checkpoints.checkpoint import open_checkpoint
+from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from umbel.errors import OptionError
+from umbel.jobs.version_1 import as_version_1
+from umbel.model.precision import HELD_AS
+from umbel.model.weights import Tensor
 from umbel.options import LoadOptions
-from umbel.text.tokenizer import Tokenizer
 
 _PROBE = "The 2 naïve owls'  wings,\n\tand 1234 猫."  # shows how a tokenizer splits and normalises
 _SAMPLED_TOKENS = 2048
+_CONVENTIONS = ("slides", "parse_special", "any_length", "frame")
+# Settings that say how a model was trained or saved. The tokenizer's hash has the token ids.
+_IRRELEVANT = re.compile(
+    r".*(name_or_path|dropout(_rate)?|_pdrop|_token_id)|(torch_)?dtype|initializer_.*"
+    r"|architectures|revision|transformers_version|use_cache"
+)
 
 
-def fingerprint(info: ModelInfo, load: dict[str, Any]) -> dict[str, str]:
-    """Of the model that `umbel.load(info.source, **load)` gave."""
+def fingerprint(info: ModelInfo, load: dict[str, Any], *, version_1: bool) -> dict[str, str]:
+    """Of the model that `umbel.load(info.source, **load)` gave, and of what runs it."""
     checkpoint = open_checkpoint(info.source, LoadOptions.parse(load))
-    tokenizer, template = checkpoint.tokenizer, checkpoint.chat_template
-    sampled = range(0, tokenizer.size, tokenizer.size // _SAMPLED_TOKENS + 1)
-    text = [
-        [tokenizer.token_bytes(token).hex() for token in sampled],
-        sorted(tokenizer.special_tokens.items()),
-        _probed(tokenizer),
-        template and template.source,
-        (checkpoint.bos_token_id, checkpoint.eos_token_ids, asdict(checkpoint.conventions)),
-    ]
-    # Rounded, since the last bit of a RoPE frequency depends on the machine's maths library.
-    shape = json.dumps(asdict(checkpoint.architecture), default=sorted)
-    model = hashlib.sha256(repr(json.loads(shape, parse_float=_rounded)).encode())
-    for name in sorted(checkpoint.weights):
-        for _, rows in checkpoint.weights[name].slices():
-            model.update(np.ascontiguousarray(rows).data)
     return {
-        "model": model.hexdigest(),
-        "tokenizer": hashlib.sha256(json.dumps(text).encode()).hexdigest(),
+        "model": _hash(*_as_stored(checkpoint)),
+        **({"version_1_model": _hash(*as_version_1(checkpoint))} if version_1 else {}),
+        "tokenizer": _hash(_text_handling(checkpoint), []),
         "dtype": info.dtype,
         "backend": info.backend,
+        "umbel": umbel.__version__,
+        "instruction_set": info.instruction_set,
     }
 
 
-def _rounded(number: str) -> str:
-    return f"{float(number):.6g}"
+def _hash(description: str, tensors: list[Tensor]) -> str:
+    digest = hashlib.sha256(description.encode())
+    for tensor in tensors:
+        for _, rows in tensor.slices():
+            digest.update(np.ascontiguousarray(rows).data)
+    return digest.hexdigest()
 
 
-def _probed(tokenizer: Tokenizer) -> list[int] | None:
+def _as_stored(checkpoint: Checkpoint) -> tuple[str, list[Tensor]]:
+    """An adapter counts unmerged, since the last bits of a merge depend on the machine."""
+    description, tensors = [], []
+    for config, stored in checkpoint.stored:
+        settings = {k: v for k, v in config.raw.items() if not _IRRELEVANT.fullmatch(str(k))}
+        # A tensor that is empty, a scalar or not of floats is a buffer that nothing reads.
+        names = sorted(n for n, t in stored.items() if t.dtype in HELD_AS and min(t.shape or [0]))
+        description.append([settings, {n: (stored[n].dtype, stored[n].shape) for n in names}])
+        tensors += [stored[name] for name in names]
+    return json.dumps(description, sort_keys=True, default=str), tensors
+
+
+def _text_handling(checkpoint: Checkpoint) -> str:
+    tokenizer, template = checkpoint.tokenizer, checkpoint.chat_template
     try:
-        return tokenizer.encode(_PROBE)
+        probed = tokenizer.encode(_PROBE)
     except OptionError:  # a vocabulary of characters
-        return None
+        probed = None
+    sampled = range(0, tokenizer.size, tokenizer.size // _SAMPLED_TOKENS + 1)
+    pieces = [tokenizer.token_bytes(token).hex() for token in sampled]
+    specials = sorted(tokenizer.special_tokens.items())
+    conventions = {name: getattr(checkpoint.conventions, name) for name in _CONVENTIONS}
+    prompting = checkpoint.bos_token_id, checkpoint.eos_token_ids, conventions
+    return json.dumps([pieces, specials, probed, template and template.source, prompting])

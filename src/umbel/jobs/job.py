@@ -21,6 +21,7 @@ class JobSpec(NamedTuple):
     load: dict[str, Any]  # the options of `umbel.load`
     recipe: Recipe
     concurrency: int = CONCURRENCY
+    version_1: bool = False  # a record of that version is there, and needs its hash of the model
 
 
 class Workers(Protocol):
@@ -34,7 +35,7 @@ class ThisProcess:
     def __init__(self, model: "umbel.LanguageModel", work: JobSpec) -> None:
         rehearse(model, work.recipe)
         self.model, self._work = model, work
-        self.fingerprint = fingerprint(model.info, work.load)
+        self.fingerprint = fingerprint(model.info, work.load, version_1=work.version_1)
 
     def lines(self, source: InputFile, start: int, seed: int) -> Iterator[bytes]:
         recipe, concurrency = self._work.recipe, self._work.concurrency
@@ -57,16 +58,19 @@ def run_job(
 ) -> Tally:
     """`report` is called once at the start, with what an earlier run did, and after each row."""
     settings = source.identity | {"options": work.recipe.identity}
-    output.earlier_job(seed, settings, source.count)  # refuses what it can before the model loads
+    earlier = output.earlier_job(seed, settings, source.count)  # may refuse before the model loads
+    work = work._replace(version_1=earlier is not None and earlier[0].version == 1)
     with hire(work) as workers:
         settings |= workers.fingerprint
+        old = {"model": settings.pop("version_1_model")} if work.version_1 else {}
         if seed is None and work.recipe.labels:
             seed = 0  # scoring draws nothing, so two runs need not differ
         new = Manifest(fresh_seed() if seed is None else seed, settings)
-        manifest, kept = output.earlier_job(seed, settings, source.count) or (new, None)
+        manifest, kept = output.earlier_job(seed, settings | old, source.count) or (new, None)
         output.begin(manifest, kept)
         report(output.tally)
         if output.tally.rows < source.count:
+            manifest.warn_of_another_build(settings)
             for line in workers.lines(source, output.tally.rows, manifest.seed):
                 output.append(line)
                 report(output.tally)

@@ -4,16 +4,18 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from umbel.errors import OptionError
+from umbel.errors import OptionError, warn
 from umbel.jobs.durable import replacing
 
-_VERSION = 1
+_VERSION = 2  # version 1 has another hash of the model, and nothing of _BUILD
 _HASHED = {"input": "input", "model": "model", "tokenizer": "tokenizer or chat template"}
+_BUILD = {"umbel": "Umbel", "instruction_set": "the instruction set"}  # these may change
 
 
 class Manifest(NamedTuple):
     seed: int
     settings: dict[str, Any]  # all else that the output depends on
+    version: int = _VERSION
 
     def difference(self, seed: int | None, settings: dict[str, Any]) -> str | None:
         """Why a job is not this one. It may give only some settings, and no seed."""
@@ -24,15 +26,25 @@ class Manifest(NamedTuple):
                 old, new = theirs[name], settings[name]
                 pairs = [(option, old.get(option), new.get(option)) for option in old | new]
             for what, was, now in pairs:
-                if json.dumps(was) == json.dumps(now):  # the order of a schema's keys counts
+                if what in _BUILD or json.dumps(was) == json.dumps(now):  # a schema's order counts
                     continue
                 if what in _HASHED:
                     return f"a different {_HASHED[what]}"
                 return f"a different {what} ({_shown(was)}, not {_shown(now)})"
         return None
 
+    def warn_of_another_build(self, settings: dict[str, Any]) -> None:
+        changes = " and ".join(
+            f"{what} {self.settings[name]} (now {settings[name]})"
+            for name, what in _BUILD.items()
+            if self.settings.get(name) not in (None, settings[name])
+        )
+        if changes:
+            warn(f"The remaining rows may differ from an unbroken run's: it began with {changes}.")
+
     def dump(self) -> str:
-        return json.dumps({"umbel_batch": _VERSION, **self._asdict()}, indent=1) + "\n"
+        document = {"umbel_batch": self.version, "seed": self.seed, "settings": self.settings}
+        return json.dumps(document, indent=1) + "\n"
 
     def write(self, path: Path) -> None:
         with replacing(path) as file:
@@ -47,13 +59,13 @@ def read_manifest(path: Path) -> Manifest | None:
     except (ValueError, RecursionError):
         document = None
     match document:
-        case {"umbel_batch": int(version)} if version != _VERSION:
+        case {"umbel_batch": int(version)} if version not in (1, _VERSION):
             raise OptionError(
                 f"{path} is from another version of Umbel. Finish the job with that, or start "
                 "again with --overwrite."
             )
         case {"umbel_batch": int(), "seed": int(seed), "settings": {"options": dict()} as settings}:
-            return Manifest(seed, dict(settings))
+            return Manifest(seed, dict(settings), document["umbel_batch"])
     raise OptionError(
         f"{path} is damaged or is not a job's record. Choose another output, or give --overwrite."
     )

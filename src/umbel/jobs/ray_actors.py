@@ -11,6 +11,7 @@ from umbel.errors import CheckpointError
 from umbel.jobs.answers import answers
 from umbel.jobs.job import JobSpec, ThisProcess, this_process
 from umbel.jobs.lines import to_line
+from umbel.jobs.manifest import Manifest
 
 
 class _Warnings:
@@ -48,7 +49,9 @@ class Worker:
     def __init__(self, work: JobSpec, seed: int, fingerprint: dict[str, str]) -> None:
         self._work, self._seed, self._heard = work, seed, _Warnings()
         self._model = umbel.load(work.model, **work.load)
-        self._is_the_jobs = ThisProcess(self._model, work).fingerprint == fingerprint
+        job, own = Manifest(seed, fingerprint), ThisProcess(self._model, work).fingerprint
+        self._is_the_jobs = job.difference(seed, own) is None
+        job.warn_of_another_build(own)
 
     def __call__(self, batch: Any) -> dict[str, list[bytes]]:
         if not self._is_the_jobs:  # here, since Ray would retry a constructor

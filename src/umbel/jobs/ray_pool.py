@@ -78,7 +78,8 @@ class RayPool:
         # On a worker, so that this machine needs neither the model nor the room for it.
         as_task = ray.remote(max_retries=self._retries, max_calls=1, **self._resources)
         self.fingerprint, heard = ray.get(as_task(ray_actors.probe).remote(self._work))
-        _tell(heard)
+        self._told: set[str] = set()
+        self._tell(heard)
 
     def lines(self, source: InputFile, start: int, seed: int) -> Iterator[bytes]:
         import ray.data
@@ -105,7 +106,7 @@ class RayPool:
             label_selector=here,
             ray_remote_args={"max_retries": self._retries},
         )
-        share = self._work._replace(concurrency=max(concurrency // _CALLS, 1))
+        share = self._work._replace(concurrency=max(concurrency // _CALLS, 1), version_1=False)
         answered = chunks.map_batches(
             ray_actors.Worker,
             fn_constructor_args=(share, seed, self.fingerprint),
@@ -123,13 +124,14 @@ class RayPool:
         for batch in answered.iter_batches(batch_size=None, batch_format="pyarrow"):
             for answer in batch["answers"].to_pylist():
                 lines, heard = pickle.loads(answer)
-                _tell(heard)
+                self._tell(heard)
                 yield from lines
 
-
-def _tell(heard: list[str]) -> None:
-    for message in heard:
-        warn(message)
+    def _tell(self, heard: list[str]) -> None:
+        for message in heard:
+            if message not in self._told:  # each worker may give the same warning
+                self._told.add(message)
+                warn(message)
 
 
 def _quieten(context: Any) -> None:

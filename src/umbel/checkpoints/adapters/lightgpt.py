@@ -19,12 +19,12 @@ _CHAT_TEMPLATE = (
 )
 
 
-class _Arguments(Fields):
+class _Arguments(Fields, extra="allow"):
     alpha: float
 
 
 def adapted(model: SavedModel, path: Path, contents: Contents) -> SavedModel:
-    alpha = parse_fields(contents.fields["lora_args"], _Arguments, path).alpha
+    config = parse_fields(contents.fields["lora_args"], _Arguments, path)
     adapter, tensors = Adapter(path), dict(model.tensors)
     for key, tensor in contents.tensors.items():
         match = _KEY.fullmatch(bare_name(key, "model."))
@@ -34,10 +34,11 @@ def adapted(model: SavedModel, path: Path, contents: Contents) -> SavedModel:
     adapter.check_targets(tensors)
     for name in adapter.parts:
         # Unlike PEFT, it does not divide alpha by the rank.
-        change = LowRank(adapter.need(name, "lora_a"), adapter.need(name, "lora_b"), alpha)
+        change = LowRank(adapter.need(name, "lora_a"), adapter.need(name, "lora_b"), config.alpha)
         tensors[name] = adapter.merged(name, tensors[name], change, transposed=False)
+    model = replace(model, tensors=tensors, stored=(*model.stored, (config, contents.tensors)))
     conventions = replace(model.conventions, frame=_FRAME)
-    return replace(model, tensors=tensors, conventions=conventions, chat_template=_CHAT_TEMPLATE)
+    return replace(model, conventions=conventions, chat_template=_CHAT_TEMPLATE)
 
 
 def base_of(path: Path) -> str:

@@ -19,7 +19,7 @@ from umbel.checkpoints.saved import SavedModel
 from umbel.checkpoints.tokenizer_files import TOKENIZER, read_tokenizer
 from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, read_weights
 from umbel.errors import CheckpointError
-from umbel.model.weights import Tensor
+from umbel.model.weights import Tensor, Weights
 
 _KEY = re.compile(
     r"(.*)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)"
@@ -122,7 +122,9 @@ def base_of(folder: Path) -> tuple[str, str | None]:
 def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
     config, family = _read_config(folder), model.config
     saved = (folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file())
-    adapter, modules = _read_parts(file or next(saved, folder / ADAPTER_WEIGHTS[0]), family)
+    path = file or next(saved, folder / ADAPTER_WEIGHTS[0])
+    stored = read_weights(path).tensors
+    adapter, modules = _read_parts(path, stored, family)
     tensors = dict(model.tensors)
     embedding, head = family.place_of("embedding").name, family.place_of("head").name
     if family.architecture().tied and (tied := tensors.get(embedding) or tensors.get(head)):
@@ -144,16 +146,15 @@ def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
             tensors[name] = adapter.merged(name, tensors[name], change, transposed=is_transposed)
     if _WHOLE in adapter.parts.get(embedding, {}) and tensors[embedding].shape:
         family = family.model_copy(update={"vocab_size": tensors[embedding].shape[0]})  # new tokens
-    model = replace(model, config=family, tensors=tensors)
+    model = replace(model, config=family, tensors=tensors, stored=(*model.stored, (config, stored)))
     if (folder / TOKENIZER).is_file():
         return replace(model, find_tokenizer=partial(read_tokenizer, folder))
     return model
 
 
-def _read_parts(path: Path, family: Family) -> tuple[Adapter, dict[str, str]]:
+def _read_parts(path: Path, saved: Weights, family: Family) -> tuple[Adapter, dict[str, str]]:
     """Also gives, for each weight, PEFT's name for its module."""
     adapter, modules = Adapter(path), {}
-    saved = read_weights(path).tensors
     for given, tensor in saved.items():
         key = bare_name(given, "base_model.model.")
         # A saved module can come with its frozen original, and under two names.

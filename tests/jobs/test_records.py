@@ -1,0 +1,166 @@
+"""What `OUTPUT.job` tells apart, and that records which are on users' disks stay readable.
+
+Umbel 0.1.0 wrote the jobs in records/, and the `version_1_model` and `tokenizer` hashes in
+models.json. Never update a hash there: a change to one refuses every unfinished job.
+"""
+
+import json
+import pickle
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import umbel
+from tests.jobs import fixed_models
+from tests.jobs.fixed_models import MODELS, RECORDS
+from tests.support import tiny
+from umbel.jobs import fingerprint as fingerprints
+from umbel.jobs.job import JobSpec
+from umbel.jobs.ray_actors import Worker
+from umbel.jobs.recipe import Recipe
+
+FLAGS = ["--max-tokens", "3", "-n", "2"]
+
+
+def hashes(folder, options, version_1=False):
+    with umbel.load(folder, **options) as lm:
+        return fingerprints.fingerprint(lm.info, options, version_1=version_1)
+
+
+def change_a_weight(path):
+    tensors = load_file(path)
+    max(tensors.values(), key=np.size).flat[0] += 1
+    save_file(tensors, path)
+
+
+@pytest.fixture
+def job(batch):
+    """Runs the job of records/, among copies of its files."""
+    for path in RECORDS.iterdir():
+        shutil.copy(path, ".")
+    fixed_models.write("llama", Path("llama"))
+    return lambda output, *flags, status=0: batch(
+        "in.txt", output, *FLAGS, *flags, status=status, model="./llama"
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_no_hash_changes(tmp_path, name):
+    found = hashes(tmp_path / "m", fixed_models.write(name, tmp_path / "m"), version_1=True)
+    for what in "model", "version_1_model", "tokenizer":
+        assert found[what] == MODELS[name][what], what
+
+
+def test_only_what_can_matter_makes_another_model(tmp_path):
+    options = fixed_models.write("peft", folder := tmp_path / "m")
+    seen = [MODELS["peft"]["model"]]
+    config, lora = folder / "config.json", folder / "lora/adapter_config.json"
+    config.write_text(json.dumps(dict(reversed(json.loads(config.read_text()).items())), indent=3))
+    tiny.edit_json(config, transformers_version="9", use_cache=False, attention_dropout=0.5)
+    tiny.edit_json(lora, base_model_name_or_path="moved", lora_dropout=0.5, target_modules=["v"])
+    buffers = {"scalar": np.array(1.0), "empty": np.ones((2, 0)), "mask": np.ones(3, bool)}
+    buffers = {f"{name}.rotary_emb.inv_freq": values for name, values in buffers.items()}
+    save_file(load_file(folder / "model.safetensors") | buffers, folder / "model.safetensors")
+    assert hashes(folder, options)["model"] == seen[0]
+
+    for change in (
+        lambda: tiny.edit_json(config, rms_norm_eps=0.1),
+        lambda: tiny.edit_json(lora, lora_alpha=5),
+        lambda: change_a_weight(folder / "model.safetensors"),
+        lambda: change_a_weight(options["adapter"]),
+        lambda: options.pop("adapter"),
+    ):
+        change()
+        seen.append(hashes(folder, options)["model"])
+    assert len(set(seen)) == len(seen)
+
+
+def test_a_training_run_is_its_weights_and_their_settings(tmp_path):
+    import torch
+
+    options = fixed_models.write("a run", folder := tmp_path / "m")
+    saved = torch.load(folder / "latest.pt")
+    torch.save(saved | {"iteration": 9}, folder / "latest.pt")
+    tiny.edit_json(folder / "run_config.json", lr=0.5, out_dir="moved")
+    assert hashes(folder, options)["model"] == MODELS["a run"]["model"]
+    saved["model"]["ln_final.weight"][0] += 1
+    torch.save(saved, folder / "latest.pt")
+    assert hashes(folder, options)["model"] != MODELS["a run"]["model"]
+
+
+@pytest.mark.filterwarnings("error::umbel.UmbelWarning")
+def test_unfinished_jobs_of_version_1_resume(job):
+    job("new.jsonl", "--seed", "7")
+    kept = Path("cut.jsonl").read_bytes().splitlines(keepends=True)[:2]
+    expected = [*kept, *Path("new.jsonl").read_bytes().splitlines(keepends=True)[2:]]
+    for output in "cut.jsonl", "cut.parquet":
+        assert "Resuming after 2 of 6" in job(output)
+        assert "already has all 6" in job(output)
+    assert Path("cut.jsonl").read_bytes() == b"".join(expected)
+    logprobs = [[c["logprobs"] for c in json.loads(line)["completions"]] for line in expected]
+    rows = pq.read_table("cut.parquet")["completions"].to_pylist()
+    assert [[c["logprobs"] for c in row] for row in rows] == logprobs
+    ours, theirs = (pq.read_metadata(f"{name}.parquet").metadata for name in ("cut", "done"))
+    assert ours[b"umbel_job"] == theirs[b"umbel_job"]
+
+
+@pytest.mark.parametrize("output", ["done.jsonl", "done.parquet"])
+def test_a_finished_job_of_version_1_is_left_alone(job, output):
+    assert "already has all 6" in job(output)
+    assert Path(output).read_bytes() == (RECORDS / output).read_bytes()
+
+
+@pytest.mark.parametrize("output", ["cut.jsonl", "cut.parquet", "done.parquet"])
+def test_version_1_refuses_another_model_and_is_replaced_by_version_2(job, output):
+    change_a_weight("llama/model.safetensors")
+    assert "different model" in job(output, status=2)
+    assert "Wrote 6 rows" in job(output, "--overwrite", "--seed", "7")
+    job("new.jsonl", "--seed", "7")
+    assert Path(f"{output}.job").read_text() == Path("new.jsonl.job").read_text()
+    assert json.loads(Path("new.jsonl.job").read_text())["umbel_batch"] == 2
+
+
+def test_other_jobs_do_not_pay_for_the_hash_of_version_1(job, monkeypatch):
+    monkeypatch.setattr(fingerprints, "as_version_1", pytest.fail)
+    assert "Wrote 6 rows" in job("new.jsonl")
+    assert "already has all 6" in job("new.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("recorded", "reason"),
+    [
+        ({}, None),
+        ({"umbel": "0.0.1"}, f"Umbel 0.0.1 (now {umbel.__version__})"),
+        ({"instruction_set": "mmx"}, "the instruction set mmx (now "),
+        ({"umbel": "0.0.1", "instruction_set": "mmx"}, ") and the instruction set mmx"),
+    ],
+)
+def test_another_build_resumes_with_one_warning(job, recorded, reason):
+    job("out")
+    whole, settings = Path("out").read_bytes(), json.loads(Path("out.job").read_text())["settings"]
+    assert recorded.keys() <= settings.keys()
+    tiny.edit_json(Path("out.job"), settings=settings | recorded)
+    assert "may differ" not in job("out")  # no rows remain
+    Path("out").write_bytes(whole[:-9])
+    said = [line for line in job("out").splitlines() if "remaining rows may differ" in line]
+    assert [reason in line for line in said] == [True] * bool(reason)
+    assert Path("out").read_bytes() == whole
+
+
+def test_a_worker_may_have_another_build_but_not_another_model(llama_folder, monkeypatch):
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)  # a worker replaces it
+    work = JobSpec(str(llama_folder), {}, Recipe({"max_tokens": 1}))
+    chunks = pa.table({"rows": [pickle.dumps([(row, {"prompt": "a"})]) for row in range(2)]})
+    own = hashes(llama_folder, {})
+    answers = Worker(work, 0, own | {"instruction_set": "mmx"})(chunks)["answers"]
+    (first, [warning]), (second, later) = map(pickle.loads, answers)
+    assert (len(first), len(second), later) == (1, 1, [])
+    assert "the instruction set mmx" in warning
+    with pytest.raises(umbel.CheckpointError, match="another model"):
+        Worker(work, 0, own | {"model": "0f"})(chunks)
