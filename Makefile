@@ -23,7 +23,8 @@ lint: .venv/.built .venv/.lint
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
-format: .venv/.lint
+format: .venv/.built .venv/.lint
+	$(BIN)/python scripts/write_arguments.py
 	$(BIN)/ruff check --fix --select I .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)

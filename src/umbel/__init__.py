@@ -14,6 +14,15 @@ if TYPE_CHECKING:
     from umbel.api.loading import load
     from umbel.api.statistics import Statistics
     from umbel.api.stream import Stream
+    from umbel.arguments import (
+        FromTorchArgs,
+        GenerateArgs,
+        LoadArgs,
+        PerplexityArgs,
+        PredictorArgs,
+        PrefillArgs,
+        ScoreArgs,
+    )
     from umbel.live import from_torch
 
 __version__ = "0.1.0"
@@ -26,10 +35,17 @@ __all__ = [
     "CheckpointError",
     "Completion",
     "Event",
+    "FromTorchArgs",
+    "GenerateArgs",
     "Generation",
     "LanguageModel",
+    "LoadArgs",
     "ModelInfo",
     "OptionError",
+    "PerplexityArgs",
+    "PredictorArgs",
+    "PrefillArgs",
+    "ScoreArgs",
     "Statistics",
     "Stream",
     "UmbelError",
@@ -38,7 +54,7 @@ __all__ = [
     "load",
 ]
 
-# Imported on first use, so that `import umbel` and `umbel --help` stay quick.
+# Imported on first use, so that `import umbel` and `umbel --help` stay quick. So are the Args.
 _MODULE_OF = {
     "AsyncStream": "api.async_stream",
     "Branch": "api.branch",
@@ -53,9 +69,9 @@ _MODULE_OF = {
 if not TYPE_CHECKING:  # a type checker would take every misspelt name for an attribute
 
     def __getattr__(name: str) -> Any:
-        if name not in _MODULE_OF:
+        if name not in __all__:
             raise AttributeError(f"module 'umbel' has no attribute {name!r}")
-        return getattr(import_module(f"umbel.{_MODULE_OF[name]}"), name)
+        return getattr(import_module(f"umbel.{_MODULE_OF.get(name, 'arguments')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,13 @@
 """A loaded model, and everything that can be asked of it."""
 
+# An empty list fits both one prompt and a batch. No other argument is in doubt.
+# mypy: disable-error-code="overload-overlap"
+
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from umbel.api.branch import Branch, Snapshot
 from umbel.api.continuations import scoring_tasks
@@ -14,6 +17,7 @@ from umbel.api.preparation import Call, Preparer
 from umbel.api.prompts import AnyPrompts, OnePrompt, Prompts, token_id_lists
 from umbel.api.statistics import Statistics, statistics_of
 from umbel.api.stream import Stream
+from umbel.arguments import GenerateArgs, PerplexityArgs, PrefillArgs, ScoreArgs
 from umbel.checkpoints.checkpoint import Checkpoint
 from umbel.decoding.beam_search import beam_search
 from umbel.decoding.diverse_beam_search import diverse_beam_search
@@ -54,43 +58,49 @@ class LanguageModel:
         weakref.finalize(self, self._thread.stop)
 
     @overload
-    def generate(self, prompt: OnePrompt = "", **options: Any) -> Generation: ...
+    def generate(self, prompt: OnePrompt = "", **options: Unpack[GenerateArgs]) -> Generation: ...
     @overload
-    def generate(self, prompt: Prompts, **options: Any) -> list[Generation]: ...
+    def generate(self, prompt: Prompts, **options: Unpack[GenerateArgs]) -> list[Generation]: ...
     @overload
-    def generate(self, prompt: AnyPrompts, **options: Any) -> Any: ...
+    def generate(self, prompt: AnyPrompts, **options: Unpack[GenerateArgs]) -> Any: ...
     def generate(self, prompt: AnyPrompts = "", **options: Any) -> Any:
         """Continue a prompt. A batch gives a list, in order. With `width`, it is `beam_search`."""
         return wait(self._start(prompt, options, None))
 
-    def stream(self, prompt: AnyPrompts = "", **options: Any) -> Stream:
+    def stream(self, prompt: AnyPrompts = "", **options: Unpack[GenerateArgs]) -> Stream:
         """Like `generate`, with an event for each token as it is drawn."""
         return Stream(partial(self._start, prompt, options))
 
     @overload
-    async def agenerate(self, prompt: OnePrompt = "", **options: Any) -> Generation: ...
+    async def agenerate(
+        self, prompt: OnePrompt = "", **options: Unpack[GenerateArgs]
+    ) -> Generation: ...
     @overload
-    async def agenerate(self, prompt: Prompts, **options: Any) -> list[Generation]: ...
+    async def agenerate(
+        self, prompt: Prompts, **options: Unpack[GenerateArgs]
+    ) -> list[Generation]: ...
     @overload
-    async def agenerate(self, prompt: AnyPrompts, **options: Any) -> Any: ...
+    async def agenerate(self, prompt: AnyPrompts, **options: Unpack[GenerateArgs]) -> Any: ...
     async def agenerate(self, prompt: AnyPrompts = "", **options: Any) -> Any:
         """`generate` for asyncio. Cancelling the task stops the work."""
         from umbel.api.async_stream import outcome_of  # only these pay for importing asyncio
 
         return await outcome_of(partial(self._start, prompt, options, None))
 
-    def astream(self, prompt: AnyPrompts = "", **options: Any) -> "AsyncStream":
+    def astream(self, prompt: AnyPrompts = "", **options: Unpack[GenerateArgs]) -> "AsyncStream":
         """`stream` for asyncio."""
         from umbel.api.async_stream import AsyncStream
 
         return AsyncStream(partial(self._start, prompt, options))
 
     @overload
-    def beam_search(self, prompt: OnePrompt = "", **options: Any) -> Generation: ...
+    def beam_search(
+        self, prompt: OnePrompt = "", **options: Unpack[GenerateArgs]
+    ) -> Generation: ...
     @overload
-    def beam_search(self, prompt: Prompts, **options: Any) -> list[Generation]: ...
+    def beam_search(self, prompt: Prompts, **options: Unpack[GenerateArgs]) -> list[Generation]: ...
     @overload
-    def beam_search(self, prompt: AnyPrompts, **options: Any) -> Any: ...
+    def beam_search(self, prompt: AnyPrompts, **options: Unpack[GenerateArgs]) -> Any: ...
     def beam_search(self, prompt: AnyPrompts = "", **options: Any) -> Any:
         """The `n` best of `width` beams or, with a temperature, `n` distinct samples."""
         if options.get("width") is None:
@@ -98,11 +108,17 @@ class LanguageModel:
         return self.generate(prompt, **options)
 
     @overload
-    def score(self, prompt: OnePrompt, continuations: Any, **options: Any) -> Generation: ...
+    def score(
+        self, prompt: OnePrompt, continuations: Any, **options: Unpack[ScoreArgs]
+    ) -> Generation: ...
     @overload
-    def score(self, prompt: Prompts, continuations: Any, **options: Any) -> list[Generation]: ...
+    def score(
+        self, prompt: Prompts, continuations: Any, **options: Unpack[ScoreArgs]
+    ) -> list[Generation]: ...
     @overload
-    def score(self, prompt: AnyPrompts, continuations: Any, **options: Any) -> Any: ...
+    def score(
+        self, prompt: AnyPrompts, continuations: Any, **options: Unpack[ScoreArgs]
+    ) -> Any: ...
     def score(self, prompt: AnyPrompts, continuations: Any, **options: Any) -> Any:
         """A completion for each continuation, text or token ids, in the order given."""
         call = self._call("score", prompt, options)
@@ -112,11 +128,11 @@ class LanguageModel:
         return wait(gather(self._thread.submit(methods), as_list=call.is_batch))
 
     @overload
-    def perplexity(self, text: OnePrompt, **options: Any) -> float: ...
+    def perplexity(self, text: OnePrompt, **options: Unpack[PerplexityArgs]) -> float: ...
     @overload
-    def perplexity(self, text: Prompts, **options: Any) -> list[float]: ...
+    def perplexity(self, text: Prompts, **options: Unpack[PerplexityArgs]) -> list[float]: ...
     @overload
-    def perplexity(self, text: AnyPrompts, **options: Any) -> Any: ...
+    def perplexity(self, text: AnyPrompts, **options: Unpack[PerplexityArgs]) -> Any: ...
     def perplexity(self, text: AnyPrompts, **options: Any) -> Any:
         """Of a text of any length, in windows of the context's length that are `stride` apart."""
         call = self._call("perplexity", text, options)
@@ -126,17 +142,17 @@ class LanguageModel:
         methods = [partial(perplexity, task) for task in tasks]
         return wait(gather(self._thread.submit(methods), as_list=call.is_batch))
 
-    def encode(self, prompt: OnePrompt, **options: Any) -> list[int]:
+    def encode(self, prompt: OnePrompt, **options: Unpack[PrefillArgs]) -> list[int]:
         """The token ids that a prompt of any form and length stands for."""
         call = self._call("prefill", [prompt], options)
         return self._preparer.prompt(call.prompts[0], call.options).given
 
     @overload
-    def prefill(self, prompt: OnePrompt = "", **options: Any) -> Branch: ...
+    def prefill(self, prompt: OnePrompt = "", **options: Unpack[PrefillArgs]) -> Branch: ...
     @overload
-    def prefill(self, prompt: Prompts, **options: Any) -> list[Branch]: ...
+    def prefill(self, prompt: Prompts, **options: Unpack[PrefillArgs]) -> list[Branch]: ...
     @overload
-    def prefill(self, prompt: AnyPrompts, **options: Any) -> Any: ...
+    def prefill(self, prompt: AnyPrompts, **options: Unpack[PrefillArgs]) -> Any: ...
     def prefill(self, prompt: AnyPrompts = "", **options: Any) -> Any:
         """Read a prompt, and return a branch to build on. A batch gives a list."""
         call = self._call("prefill", prompt, options)
@@ -191,14 +207,14 @@ class LanguageModel:
     def __repr__(self) -> str:
         return f"<LanguageModel {self.info.source} in {self.info.dtype}>"
 
-    def _call(self, method: str, prompt: object, options: dict[str, Any]) -> Call:
+    def _call(self, method: str, prompt: object, options: Mapping[str, Any]) -> Call:
         def unwrap(item: object) -> object:
             return item._state(self).prompt if isinstance(item, Branch) else item
 
         return self._preparer.call(method, prompt, options, unwrap)
 
     def _start(
-        self, prompt: object, options: dict[str, Any], emit: Callable[[Event], None] | None
+        self, prompt: object, options: Mapping[str, Any], emit: Callable[[Event], None] | None
     ) -> Future[Any]:
         name = "generate" if options.get("width") is None else "beam_search"
         call = self._call(name, prompt, options)

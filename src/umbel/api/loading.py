@@ -1,24 +1,20 @@
 """`load`: a checkpoint, a runner for it, and an engine on that."""
 
 import os
-from typing import Any
+from typing import Unpack
 
 from umbel.api.backend_choice import Placement, place
 from umbel.api.info import LoadedRunner, describe
 from umbel.api.language_model import LanguageModel
+from umbel.arguments import LoadArgs
 from umbel.backends.native.runner import NativeRunner
 from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from umbel.errors import CheckpointError, OptionError
 from umbel.options import LoadOptions
 
 
-def load(source: str | os.PathLike[str], **options: Any) -> LanguageModel:
-    """Open a model by hub name, folder, run directory or weights file.
-
-    The options are `checkpoint`, `tokenizer`, `chat_template`, `adapter`, `revision`, `dtype`,
-    `device`, `backend`, `threads`, `cache_memory`, `tensor_parallel` and `compile`: see
-    docs/python.md and docs/devices.md.
-    """
+def load(source: str | os.PathLike[str], **options: Unpack[LoadArgs]) -> LanguageModel:
+    """Open a model by hub name, folder, run directory or weights file. See docs/python.md."""
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"source={source!r}: should be a hub name or a path.")
     name, settings = os.fspath(source), LoadOptions.parse(options)

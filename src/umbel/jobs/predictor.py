@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pyarrow as pa
 
 import umbel
+from umbel.arguments import LoadArgs, PredictorArgs
 from umbel.decoding.randomness import fresh_seed
 from umbel.errors import OptionError
 from umbel.jobs.answers import answers, rehearse
@@ -28,14 +29,14 @@ class Predictor:
         self,
         model: str | os.PathLike[str],
         *,
-        load: Mapping[str, Any] | None = None,
+        load: LoadArgs | None = None,
         column: str | None = None,
         template: str | None = None,
         chat: bool = False,
         system: str | None = None,
         labels: Sequence[str] = (),
         seed: int | None = None,
-        **options: Any,
+        **options: Unpack[PredictorArgs],
     ) -> None:
         parsed = Options.parse({"seed": seed}).seed
         if isinstance(parsed, list):
@@ -44,7 +45,8 @@ class Predictor:
         self._recipe = Recipe(
             options, column=column, template=template, chat=chat, system=system, labels=labels
         )
-        self._model = umbel.load(model, **{"threads": _assigned_cpus(), **(load or {})})
+        settings: LoadArgs = {"threads": _assigned_cpus(), **(load or {})}
+        self._model = umbel.load(model, **settings)
         rehearse(self._model, self._recipe)
 
     def __call__(self, batch: Any) -> pa.Table:

@@ -1,23 +1,20 @@
 """`from_torch`: a model that exists as a module in memory. The other files import PyTorch."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from umbel.api.language_model import LanguageModel
+from umbel.arguments import FromTorchArgs
 from umbel.errors import OptionError
 from umbel.extras import require
 from umbel.options import LoadOptions
 
-_FOR_FILES = "checkpoint", "adapter", "revision", "tensor_parallel"
+FOR_FILES = "checkpoint", "adapter", "revision", "tensor_parallel"
 
 
-def from_torch(module: Any, tokenizer: Any, **options: Any) -> LanguageModel:
-    """Generate from a live torch module. Each call sees its weights as they are then.
-
-    The options are `dtype`, `device`, `backend`, `threads`, `cache_memory`, `compile` and
-    `chat_template`: see docs/devices.md.
-    """
+def from_torch(module: Any, tokenizer: Any, **options: Unpack[FromTorchArgs]) -> LanguageModel:
+    """Generate from a live torch module. Each call sees its weights as they are then."""
     settings = LoadOptions.parse(options)
-    for name in _FOR_FILES:
+    for name in FOR_FILES:
         if getattr(settings, name) != LoadOptions.model_fields[name].default:
             raise OptionError(f"{name} is for umbel.load, not from_torch. Leave it out.")
     if not callable(module):

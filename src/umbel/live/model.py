@@ -1,11 +1,11 @@
 """A `LanguageModel` whose weights may change between calls."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 from weakref import WeakSet
 
 from umbel.api.branch import Branch, Snapshot
@@ -14,6 +14,7 @@ from umbel.api.language_model import LanguageModel
 from umbel.api.preparation import Call
 from umbel.api.prompts import AnyPrompts
 from umbel.api.stream import Start, Stream
+from umbel.arguments import GenerateArgs
 from umbel.backends.pytorch.runner import TorchRunner
 from umbel.decoding.task import Prompt
 from umbel.engine.thread import EngineThread
@@ -38,7 +39,7 @@ class LiveModel(LanguageModel):
         """Read the module's weights again, and forget all that was computed from them."""
         self._follow(always=True)
 
-    def stream(self, prompt: AnyPrompts = "", **options: Any) -> Stream:
+    def stream(self, prompt: AnyPrompts = "", **options: Unpack[GenerateArgs]) -> Stream:
         return _LiveStream(partial(self._start, prompt, options), self._thread)
 
     def advance(
@@ -54,7 +55,7 @@ class LiveModel(LanguageModel):
             branch._snapshot = branch._snapshot and snapshot
         return super().advance(branches, tokens)
 
-    def _call(self, method: str, prompt: object, options: dict[str, Any]) -> Call:
+    def _call(self, method: str, prompt: object, options: Mapping[str, Any]) -> Call:
         call = super()._call(method, prompt, options)
         self._follow()
         return call

@@ -1,0 +1,104 @@
+"""Each call's options, for editors. scripts/write_arguments.py writes this from options.py."""
+
+from collections.abc import Callable, Collection, Mapping
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+
+import numpy as np
+from pydantic import BaseModel
+
+if TYPE_CHECKING:
+    import torch
+
+Int: TypeAlias = int | np.integer[Any]
+Float: TypeAlias = float | np.floating[Any] | Int
+
+
+class _Padding(TypedDict, total=False):
+    attention_mask: Collection[Int] | Collection[Collection[Int]] | None
+    pad_id: Int | None
+
+
+class _Common(TypedDict, total=False):
+    eos_token_id: Collection[Int] | Int | None
+    bos_token_id: Int | None
+    parse_special: bool | None
+    top_logprobs: Int | None
+    prompt_logprobs: bool | None
+    context_length: Int | None
+    overflow: Literal["stop", "slide"] | None
+    context_stride: Int | None
+    use_cache: bool | None
+    speculate: Int | Literal["auto"] | None
+
+
+class _Decoding(_Common, total=False):
+    max_tokens: Int | None
+    n: Int | None
+    temperature: Float | None
+    top_k: Int | None
+    top_fraction: Float | None
+    top_p: Float | None
+    min_p: Float | None
+    typical_p: Float | None
+    entmax: Float | None
+    repetition_penalty: Float | None
+    presence_penalty: Float | None
+    frequency_penalty: Float | None
+    no_repeat_ngram: Int | None
+    logit_bias: Mapping[Any, Float] | None
+    processors: Collection[Callable[[list[int], Any], Any]] | Callable[[list[int], Any], Any] | None
+    json_schema: Mapping[str, Any] | str | type[BaseModel] | None
+    regex: str | None
+    choices: Collection[str] | None
+    grammar: str | None
+    stop: Collection[str] | str | None
+    min_tokens: Int | None
+    never_end: bool | None
+    ignore_eos: bool | None
+    width: Int | None
+    length_penalty: Float | None
+    early_stopping: bool | Literal["never"] | None
+    groups: Int | None
+    diversity: Float | None
+
+
+class GenerateArgs(_Decoding, _Padding, total=False):
+    seed: Int | Collection[Int] | None
+
+
+class ScoreArgs(_Common, _Padding, total=False):
+    end: bool | None
+
+
+class PerplexityArgs(_Padding, total=False):
+    parse_special: bool | None
+    context_length: Int | None
+    stride: Int | None
+
+
+class PrefillArgs(_Padding, total=False):
+    bos_token_id: Int | None
+    parse_special: bool | None
+
+
+class PredictorArgs(_Decoding, total=False):
+    end: bool | None
+
+
+class FromTorchArgs(TypedDict, total=False):
+    chat_template: str | PathLike[str] | None
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"] | None
+    device: "str | torch.device | None"
+    backend: Literal["auto", "native", "torch"] | None
+    threads: Int | None
+    cache_memory: Int | float | str | None
+    compile: bool | None
+
+
+class LoadArgs(FromTorchArgs, total=False):
+    checkpoint: str | PathLike[str] | None
+    tokenizer: str | PathLike[str] | None
+    adapter: str | PathLike[str] | None
+    revision: str | PathLike[str] | None
+    tensor_parallel: Int | None

@@ -1,0 +1,62 @@
+"""Editors and type checkers see each call's options."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import umbel
+from scripts import write_arguments
+from umbel.compatibility import TAKES
+from umbel.options import LoadOptions, Options
+
+ROOT, PROGRAMS = Path(__file__).parents[2], Path(__file__).with_name("programs")
+PAGES = "README.md", "docs/python.md", "docs/decoding.md", "docs/devices.md", "docs/batch.md"
+# Reading PyTorch and the like would take most of a minute, and no option's type is theirs to tell.
+UNREAD = ["torch", "transformers", "peft", "ray", "pyarrow", "lm_eval", "datasets"]
+UNREAD += ["umbel.backends", "umbel.checkpoints", "umbel.decoding", "umbel.engine"]
+SETTINGS = f"""
+[mypy]
+check_untyped_defs = True
+no_implicit_reexport = True
+follow_imports = silent
+[mypy-{",".join(f"{package}.*" for package in UNREAD)}]
+follow_imports = skip
+ignore_missing_imports = True
+"""
+
+
+def test_the_written_types_are_current():
+    assert write_arguments.TARGET.read_text() == write_arguments.source(), "Run: make format"
+
+
+def test_each_call_shows_what_it_takes():
+    padding = {"attention_mask", "pad_id"}
+    for kind, names in (
+        (umbel.GenerateArgs, TAKES["beam_search"] | padding),
+        (umbel.ScoreArgs, TAKES["score"] | padding),
+        (umbel.PerplexityArgs, TAKES["perplexity"] | padding),
+        (umbel.PrefillArgs, TAKES["prefill"] | padding),
+        (umbel.PredictorArgs, Options.model_fields.keys() - {"seed", "stride"}),
+        (umbel.LoadArgs, LoadOptions.model_fields.keys()),
+    ):
+        assert (kind.__optional_keys__, kind.__required_keys__) == (names, set())
+
+
+def test_mypy_accepts_right_programs_and_refuses_each_wrong_call(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "mypy.ini").write_text(SETTINGS)
+    for page in map(ROOT.joinpath, PAGES):
+        blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+        (tmp_path / f"page_{page.stem}.py").write_text("\n".join(blocks), "utf-8")
+    # That one example uses Umbel only over HTTP.
+    examples = [path for path in ROOT.glob("examples/*.py") if path.stem != "lm_eval_agreement"]
+    programs = [*PROGRAMS.glob("*.py"), *examples, *tmp_path.glob("*.py")]
+    command = [sys.executable, "-m", "mypy", *programs]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    main = ast.parse((PROGRAMS / "wrong.py").read_text()).body[-1]
+    errors = set(re.findall(r"(\w+\.py):(\d+): error", said))
+    assert errors == {("wrong.py", str(line.lineno)) for line in main.body}, said
