@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from umbel.checkpoints.locate import ADAPTER_CONFIG, local, locate_adapter, locate_model
 from umbel.checkpoints.recognition import recognise
@@ -12,13 +11,8 @@ from umbel.errors import CheckpointError, OptionError, warn
 from umbel.options import LoadOptions
 
 
-class Opened(NamedTuple):
-    folder: Path
-    model: SavedModel
-    adapter: Path | None = None
-
-
-def open_saved_model(source: str, options: LoadOptions) -> Opened:
+def open_saved_model(source: str, options: LoadOptions) -> tuple[Path, SavedModel, Path | None]:
+    """The model's folder, the model, and the adapter that is merged into it."""
     if options.checkpoint and not ((path := local(source)) and path.is_dir()):
         raise OptionError(
             f"checkpoint={options.checkpoint!r} needs a folder, but {source} is not one."
@@ -50,10 +44,10 @@ def open_saved_model(source: str, options: LoadOptions) -> Opened:
         from umbel.checkpoints.adapters import adapted  # only an adapter pays for the import
 
         model = adapted(model, adapter)
-    return Opened(folder, model, adapter)
+    return folder, model, adapter
 
 
-def _on_its_base(adapter: Path, options: LoadOptions) -> Opened:
+def _on_its_base(adapter: Path, options: LoadOptions) -> tuple[Path, SavedModel, Path | None]:
     from umbel.checkpoints.adapters import base_of
 
     if options.adapter:

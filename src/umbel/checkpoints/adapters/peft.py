@@ -11,7 +11,8 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, field_validator, model_validator
 
 from umbel.checkpoints.adapters.merging import Adapter, LowRank, floats
-from umbel.checkpoints.families.base import Family, Size
+from umbel.checkpoints.families.base import Family
+from umbel.checkpoints.families.fields import Size
 from umbel.checkpoints.files import Fields, parse_fields, read_json
 from umbel.checkpoints.locate import ADAPTER_CONFIG
 from umbel.checkpoints.naming import bare_name

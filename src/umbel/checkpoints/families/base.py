@@ -3,30 +3,12 @@
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import field_validator
 
 from umbel.checkpoints.files import Fields
 from umbel.model.architecture import Architecture
-from umbel.model.declarations import Activation
-
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-}
-
-Size = Annotated[int, Field(ge=1, le=2**24)]
-LayerCount = Annotated[int, Field(ge=1, le=4096)]
-Positive = Annotated[float, Field(gt=0)]
-HubActivation = Annotated[
-    Activation, BeforeValidator(lambda name: _ACTIVATIONS.get(str(name), name))
-]
 
 
 class Stored(NamedTuple):

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-from umbel.checkpoints.families.base import HubActivation, LayerCount, Positive, Size, Stored
+from umbel.checkpoints.families.base import Stored
+from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positive, Size
 from umbel.checkpoints.families.llama import LayerType, LlamaLayout
 from umbel.checkpoints.families.rope import Rope, first_rope
 from umbel.model.architecture import Layer, Stack

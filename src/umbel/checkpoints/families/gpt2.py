@@ -2,15 +2,8 @@
 
 from typing import ClassVar, Literal
 
-from umbel.checkpoints.families.base import (
-    Family,
-    HubActivation,
-    LayerCount,
-    Positive,
-    Size,
-    Stored,
-    head_size_of,
-)
+from umbel.checkpoints.families.base import Family, Stored, head_size_of
+from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positive, Size
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention
 from umbel.model.declarations import NormSpec

@@ -2,15 +2,8 @@
 
 from typing import ClassVar
 
-from umbel.checkpoints.families.base import (
-    Family,
-    HubActivation,
-    LayerCount,
-    Positive,
-    Size,
-    Stored,
-    head_size_of,
-)
+from umbel.checkpoints.families.base import Family, Stored, head_size_of
+from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positive, Size
 from umbel.checkpoints.families.rope import Rope, Share, first_rope
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention

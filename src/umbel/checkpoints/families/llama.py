@@ -3,15 +3,8 @@
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-from umbel.checkpoints.families.base import (
-    Family,
-    HubActivation,
-    LayerCount,
-    Positive,
-    Size,
-    Stored,
-    kv_heads_of,
-)
+from umbel.checkpoints.families.base import Family, Stored, kv_heads_of
+from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positive, Size
 from umbel.checkpoints.families.rope import Rope, Share, first_rope
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention

@@ -1,6 +1,6 @@
 """Mistral: Llama with a sliding window."""
 
-from umbel.checkpoints.families.base import Size
+from umbel.checkpoints.families.fields import Size
 from umbel.checkpoints.families.llama import LayerType, LlamaLayout
 
 

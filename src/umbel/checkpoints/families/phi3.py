@@ -2,7 +2,8 @@
 
 from typing import ClassVar
 
-from umbel.checkpoints.families.base import Positive, Size, Stored
+from umbel.checkpoints.families.base import Stored
+from umbel.checkpoints.families.fields import Positive, Size
 from umbel.checkpoints.families.llama import LlamaLayout
 from umbel.model.architecture import Architecture
 

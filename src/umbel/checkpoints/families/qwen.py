@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from umbel.checkpoints.families.base import Size
+from umbel.checkpoints.families.fields import Size
 from umbel.checkpoints.families.llama import LayerType, LlamaLayout
 from umbel.model.attention import Attention
 

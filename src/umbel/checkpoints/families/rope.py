@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, Field, field_validator
 
-from umbel.checkpoints.families.base import Positive, Size
+from umbel.checkpoints.families.fields import Positive, Size
 from umbel.checkpoints.files import Fields
 from umbel.model.declarations import Rotary
 

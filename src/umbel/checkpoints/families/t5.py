@@ -7,14 +7,8 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 
-from umbel.checkpoints.families.base import (
-    Family,
-    HubActivation,
-    LayerCount,
-    Positive,
-    Size,
-    Stored,
-)
+from umbel.checkpoints.families.base import Family, Stored
+from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positive, Size
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention, PositionBias
 from umbel.model.declarations import Activation, NormSpec

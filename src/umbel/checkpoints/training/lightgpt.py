@@ -7,7 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from umbel.checkpoints.families import parse_config
-from umbel.checkpoints.families.base import LayerCount, Size, Stored, TokenIds, head_size_of
+from umbel.checkpoints.families.base import Stored, TokenIds, head_size_of
+from umbel.checkpoints.families.fields import LayerCount, Size
 from umbel.checkpoints.named_tokenizers import open_tiktoken
 from umbel.checkpoints.naming import bare_tensors
 from umbel.checkpoints.saved import Conventions, SavedModel

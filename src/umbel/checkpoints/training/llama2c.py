@@ -5,15 +5,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from umbel.checkpoints.families import parse_config
-from umbel.checkpoints.families.base import (
-    LayerCount,
-    Positive,
-    Size,
-    Stored,
-    TokenIds,
-    head_size_of,
-    kv_heads_of,
-)
+from umbel.checkpoints.families.base import Stored, TokenIds, head_size_of, kv_heads_of
+from umbel.checkpoints.families.fields import LayerCount, Positive, Size
 from umbel.checkpoints.families.rope import plain_rotary
 from umbel.checkpoints.naming import bare_name, bare_tensors
 from umbel.checkpoints.saved import Conventions, SavedModel

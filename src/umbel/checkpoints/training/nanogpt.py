@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from umbel.checkpoints.families import parse_config
-from umbel.checkpoints.families.base import LayerCount, Size, Stored
+from umbel.checkpoints.families.base import Stored
+from umbel.checkpoints.families.fields import LayerCount, Size
 from umbel.checkpoints.families.gpt2 import Gpt2
 from umbel.checkpoints.named_tokenizers import GPT2_SIZE, open_tokenizer
 from umbel.checkpoints.naming import bare_tensors

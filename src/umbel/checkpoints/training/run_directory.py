@@ -9,7 +9,8 @@ from pydantic import AliasChoices, Field
 
 from umbel.checkpoints.bpe_files import read_bpe
 from umbel.checkpoints.families import CONFIG, parse_config
-from umbel.checkpoints.families.base import LayerCount, Positive, Size, Stored, head_size_of
+from umbel.checkpoints.families.base import Stored, head_size_of
+from umbel.checkpoints.families.fields import LayerCount, Positive, Size
 from umbel.checkpoints.families.rope import plain_rotary
 from umbel.checkpoints.files import Fields, parse_fields, read_json
 from umbel.checkpoints.saved import Conventions, SavedModel
