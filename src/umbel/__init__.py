@@ -7,14 +7,7 @@ from umbel.errors import CapacityError, CheckpointError, OptionError, UmbelError
 from umbel.results import Alternative, Completion, Event, Generation
 
 if TYPE_CHECKING:
-    from umbel.api.async_stream import AsyncStream
-    from umbel.api.branch import Branch
-    from umbel.api.info import ModelInfo
-    from umbel.api.language_model import LanguageModel
-    from umbel.api.loading import load
-    from umbel.api.statistics import Statistics
-    from umbel.api.stream import Stream
-    from umbel.arguments import (
+    from umbel.api.arguments import (
         FromTorchArgs,
         GenerateArgs,
         LoadArgs,
@@ -23,6 +16,13 @@ if TYPE_CHECKING:
         PrefillArgs,
         ScoreArgs,
     )
+    from umbel.api.async_stream import AsyncStream
+    from umbel.api.branch import Branch
+    from umbel.api.info import ModelInfo
+    from umbel.api.language_model import LanguageModel
+    from umbel.api.loading import load
+    from umbel.api.statistics import Statistics
+    from umbel.api.stream import Stream
     from umbel.live import from_torch
 
 __version__ = "0.1.0"
@@ -71,7 +71,7 @@ if not TYPE_CHECKING:  # a type checker would take every misspelt name for an at
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'umbel' has no attribute {name!r}")
-        return getattr(import_module(f"umbel.{_MODULE_OF.get(name, 'arguments')}"), name)
+        return getattr(import_module(f"umbel.{_MODULE_OF.get(name, 'api.arguments')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
+from umbel.api.arguments import GenerateArgs, PerplexityArgs, PrefillArgs, ScoreArgs
 from umbel.api.branch import Branch, Snapshot
 from umbel.api.continuations import scoring_tasks
 from umbel.api.futures import gather, wait
@@ -17,7 +18,6 @@ from umbel.api.preparation import Call, Preparer
 from umbel.api.prompts import AnyPrompts, OnePrompt, Prompts, token_id_lists
 from umbel.api.statistics import Statistics, statistics_of
 from umbel.api.stream import Stream
-from umbel.arguments import GenerateArgs, PerplexityArgs, PrefillArgs, ScoreArgs
 from umbel.checkpoints.checkpoint import Checkpoint
 from umbel.decoding.beam_search import beam_search
 from umbel.decoding.diverse_beam_search import diverse_beam_search

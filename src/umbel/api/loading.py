@@ -3,10 +3,10 @@
 import os
 from typing import Unpack
 
+from umbel.api.arguments import LoadArgs
 from umbel.api.backend_choice import Placement, place
 from umbel.api.info import LoadedRunner, describe
 from umbel.api.language_model import LanguageModel
-from umbel.arguments import LoadArgs
 from umbel.backends.native.runner import NativeRunner
 from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from umbel.errors import CheckpointError, OptionError

@@ -2,8 +2,8 @@
 
 from typing import Any, Unpack
 
+from umbel.api.arguments import FromTorchArgs
 from umbel.api.language_model import LanguageModel
-from umbel.arguments import FromTorchArgs
 from umbel.errors import OptionError
 from umbel.extras import require
 from umbel.options import LoadOptions

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, Unpack
 from weakref import WeakSet
 
+from umbel.api.arguments import GenerateArgs
 from umbel.api.branch import Branch, Snapshot
 from umbel.api.info import describe
 from umbel.api.language_model import LanguageModel
 from umbel.api.preparation import Call
 from umbel.api.prompts import AnyPrompts
 from umbel.api.stream import Start, Stream
-from umbel.arguments import GenerateArgs
 from umbel.backends.pytorch.runner import TorchRunner
 from umbel.decoding.task import Prompt
 from umbel.engine.thread import EngineThread
