@@ -1,7 +1,7 @@
 """From a source and the load options to a saved model, with its adapter merged."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from umbel.checkpoints.locate import ADAPTER_CONFIG, local, locate_adapter, locate_model
 from umbel.checkpoints.recognition import recognise
@@ -11,13 +11,8 @@ from umbel.errors import CheckpointError, OptionError, warn
 from umbel.options import LoadOptions
 
 
-class Opened(NamedTuple):
-    folder: Path
-    model: SavedModel
-    adapter: Path | None = None
-
-
-def open_saved_model(source: str, options: LoadOptions) -> Opened:
+def open_saved_model(source: str, options: LoadOptions) -> tuple[Path, SavedModel, Path | None]:
+    """The model's folder, the model, and the adapter that is merged into it."""
     if options.checkpoint and not ((path := local(source)) and path.is_dir()):
         raise OptionError(
             f"checkpoint={options.checkpoint!r} needs a folder, but {source} is not one."
@@ -44,14 +39,15 @@ def open_saved_model(source: str, options: LoadOptions) -> Opened:
     if has_adapter and adapter is None:
         warn(f"{folder} has a whole model and an adapter. To add that, name it as the adapter.")
     model = recognise(folder, weights, contents)
+    model = replace(model, stored=((model.config, contents.tensors),))
     if adapter:
         from umbel.checkpoints.adapters import adapted  # only an adapter pays for the import
 
         model = adapted(model, adapter)
-    return Opened(folder, model, adapter)
+    return folder, model, adapter
 
 
-def _on_its_base(adapter: Path, options: LoadOptions) -> Opened:
+def _on_its_base(adapter: Path, options: LoadOptions) -> tuple[Path, SavedModel, Path | None]:
     from umbel.checkpoints.adapters import base_of
 
     if options.adapter:
