@@ -12,6 +12,7 @@ import pytest
 
 import umbel
 from umbel.cli.prompt_input import read_prompt
+from umbel.jobs.manifest import Manifest
 from umbel.jobs.reading import json_rows
 from umbel.jobs.reading.input_file import InputFile
 from umbel.jobs.reading.rows import Unreadable, field
@@ -119,20 +120,26 @@ def test_a_first_line_that_is_a_list_is_a_bad_row_and_no_array(read):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_short_texts_and_the_name_that_a_job_stores(tmp_path, encoding):
-    """A job resumes only if its input's encoding is named as it was."""
+def test_short_texts_and_the_name_that_version_1_of_a_job_stored(tmp_path, encoding):
     stored = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
-    for text in "£", "à é", "5 €", "¿Qué?", "½ « 3°", "Hyvää päivää", "“Hi” — ok…", "• a":
+    for text in "à é", "5 €", "¿Qué?", "½ « 3°", "Hyvää päivää", "“Hi” — ok…", "• a":
         (path := tmp_path / "a.txt").write_text(f"{text}\n", encoding)
         file = InputFile(path, Recipe({}).wanted)
         assert list(file.rows()) == [(0, {"prompt": text})]
-        assert file.identity["encoding"] == stored.get(encoding, encoding)
+        for name, is_same in (stored.get(encoding, encoding), True), ("koi8-r", False):
+            earlier = Manifest(0, file.identity | {"encoding": name}, version=1)
+            assert (earlier.difference(None, file.identity) is None) == is_same
+
+
+def test_utf8_is_never_taken_for_anything_else(read):
+    for text in "£", "¿?", "🦉", "→ ±", "\u00a0x":
+        assert read("a.txt", text) == [{"prompt": text}]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_short_utf16_without_a_mark(read, encoding):
-    for text in "a", "hi", "OK", "5 €", "-----":
-        assert read("a.txt", text.encode(encoding)) == [{"prompt": text}]
+def test_utf16_without_a_mark_is_a_guess(read, encoding):
+    with pytest.warns(umbel.UmbelWarning, match=encoding.upper()):
+        assert read("a.txt", "hi\n".encode(encoding)) == [{"prompt": "hi"}]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])

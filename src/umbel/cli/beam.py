@@ -25,7 +25,7 @@ _WIDTH, _CANDIDATES = 16, 3
 )
 def beam(**flags: Any) -> None:
     """Find the best continuations of each PROMPT. With none, ask for prompts until Ctrl-D."""
-    options = {"width": _WIDTH} | given(flags)
+    options: dict[str, Any] = {"width": _WIDTH} | given(flags)
     options.setdefault("n", max(min(_CANDIDATES, options["width"]), 1))
     checked("beam_search", options)
     view, prompts = OutputFormat(flags, options), PromptInput(flags, ask_if_none=True)

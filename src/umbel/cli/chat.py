@@ -47,7 +47,7 @@ class _Conversation:
         # A missing template or a bad option should show before anything is typed.
         model.generate(
             [*self._system, {"role": "user", "content": ""}],
-            **options | {"max_tokens": 0, "min_tokens": 0},
+            **{**options, "max_tokens": 0, "min_tokens": 0},
         )
 
     def reply(self, text: str) -> None:

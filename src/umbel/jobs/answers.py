@@ -35,7 +35,7 @@ def rehearse(model: "LanguageModel", recipe: Recipe) -> None:
     if recipe.labels:
         model.score(prompt, recipe.labels, **recipe.options)
     else:
-        model.generate(prompt, **recipe.options | {"n": 1, "max_tokens": 0, "min_tokens": 0})
+        model.generate(prompt, **{**recipe.options, "n": 1, "max_tokens": 0, "min_tokens": 0})
 
 
 def weight(options: dict[str, Any], concurrency: int) -> int:
@@ -104,7 +104,7 @@ def _answer(model: "LanguageModel", request: _Asked, labels: list[str], seed: in
 
 def _generated(model: "LanguageModel", request: CompletionRequest, seed: int) -> Generation:
     """The first prompt's generation, with the completions of all the prompts in order."""
-    made: list[Generation] = model.generate(request.prompts, **{"seed": seed} | request.options)
+    made: list[Generation] = model.generate(request.prompts, **{"seed": seed, **request.options})
     completions = []
     for prompt, each in zip(request.prompts, made, strict=True):
         echo = prompt if request.echo else ""

@@ -90,7 +90,7 @@ class Completions:
             self._writer(request, index, prompts[index // request.n])
             for index in range(len(prompts) * request.n)
         ]
-        options = request.options | {"prompt_logprobs": False}
+        options = {**request.options, "prompt_logprobs": False}
         async with self._model.astream(request.prompts, **options) as stream:
             async for events in self._metrics.watch(stream, exchange.started):
                 # Nothing is sent before the first event, so that a refusal can have its status.

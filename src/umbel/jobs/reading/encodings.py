@@ -15,8 +15,8 @@ _NOT_TEXT = {
     **dict.fromkeys([b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"], "compressed. Unpack it"),
 }
 _WAY_OUT = "Save it as UTF-8, or give umbel batch its --encoding."
-# Windows-1252 can decode other scripts too, but Western words have no such run of bytes.
-_OTHER_SCRIPT = re.compile(rb"[\xa1-\xff]{5}")
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]  # the last two need a byte-order mark
+_MID_CHARACTER = re.compile(rb"([\x80-\xff]|[\xd8-\xdb].)\Z", re.DOTALL)  # in UTF-8 or UTF-16
 
 
 def decoded(data: bytes, name: str) -> str:
@@ -49,43 +49,40 @@ def checked_encoding(name: str) -> str:
 
 
 def detect(file: BinaryIO, name: str) -> str:
-    start = file.read(_SAMPLE)
+    from charset_normalizer import from_bytes  # slow to import, and few commands read a file
+
+    start = file.read(8)
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
             raise OptionError(f"{name} is {what}.")
-    # A job records the byte order of a marked file, which charset-normalizer does not report.
-    for encoding in "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8":
-        if start.startswith("\ufeff".encode(encoding)):
-            return encoding
-    # In short texts, charset-normalizer mistakes UTF-16's byte order, and UTF-8 for UTF-16.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) // 8, 8 * min(even, odd)):  # the high bytes of Latin text
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even + odd > len(start) // 200 + 1:
+    line, sample = _sample(file)
+    unmarked = ["utf_16_le", "utf_16_be"] * (b"\0" in sample)
+    matches = from_bytes(sample, threshold=math.inf, cp_isolation=_ENCODINGS + unmarked)
+    # It ranks by how much a text looks like prose, but bytes are never valid UTF-8 by chance.
+    best = min(matches, key=lambda m: bool(unmarked) or m.encoding != "utf_8", default=None)
+    if best and "\0\0" in str(best):
         raise OptionError(f"{name} holds NUL bytes, so is not text. {_WAY_OUT}")
-    line, sample = _beyond_ascii(file)
-    if not sample:
-        return "utf-8"
-    from charset_normalizer import from_bytes  # slow to import, and most prompts are ASCII
-
-    # Its threshold would reject a short line with a symbol, and it may rank valid UTF-8 second.
-    matches = from_bytes(sample, threshold=math.inf, cp_isolation=["utf_8", "cp1252"])
-    if any(match.encoding == "utf_8" for match in matches):
-        return "utf-8"
-    if not matches or _OTHER_SCRIPT.search(sample):
+    if not best or (best.encoding == "cp1252" and best.chaos >= 1):
         raise OptionError(f"Line {line} of {name} is neither UTF-8 nor Windows-1252. {_WAY_OUT}")
-    warn(f"Line {line} of {name} is not UTF-8, so the file is read as Windows-1252.")
-    return "cp1252"
+    encoding = codecs.lookup(best.encoding).name
+    if encoding != "utf-8" and not best.bom:
+        guess = encoding.upper().replace("CP", "Windows-")
+        warn(f"Line {line} of {name} is not UTF-8, so the file is read as {guess}.")
+    return encoding
 
 
-def _beyond_ascii(file: BinaryIO) -> tuple[int, bytes]:
-    """The number of the first line that is not ASCII, and a piece of it with whole characters."""
+def _sample(file: BinaryIO) -> tuple[int, bytearray]:
+    """Whole characters from the first line that is not ASCII, or from a start that has NULs."""
     file.seek(0)
-    line = 1
-    while (piece := file.readline(_SAMPLE)) and piece.isascii():
-        line += piece.endswith(b"\n")
-    more = b"" if piece.endswith(b"\n") else file.read(3)
-    return line, piece + re.split(rb"[^\x80-\xbf]", more)[0]
+    line, sample = 1, file.read(_SAMPLE)
+    if b"\0" not in sample:
+        file.seek(0)
+        while (sample := file.readline(_SAMPLE)) and sample.isascii():
+            line += sample.endswith(b"\n")
+    whole = bytearray(sample)
+    while _MID_CHARACTER.search(whole[-2:]) and (more := file.read(4)):
+        whole += more
+    return line, whole
 
 
 def _mark(error: UnicodeError) -> tuple[str, int]:
