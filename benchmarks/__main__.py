@@ -30,7 +30,7 @@ def main() -> int:
 def _run(name: str, flags: Namespace) -> bool:
     log(f"\n== {name}")
     start, commit = time.perf_counter(), provenance.commit()
-    record = results.read(flags.results).on(provenance.machine(flags.threads))
+    record = results.read(flags.results).for_section(name, provenance.machine(flags.threads))
     try:
         with closing(Bench(flags)) as bench:
             data = SECTIONS[name].measure(bench)

@@ -8,16 +8,20 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from benchmarks import tiny
 from benchmarks.engines import Contender
+from benchmarks.workloads import TINY
 
 ROOT = Path(__file__).resolve().parents[1]
 HOME = ROOT / ".bench"
+RELEASE = "0dcb129"  # the commit of the last one
 
 _LLAMA_CPP = "llama-cpp-python==0.3.38"
 _CTRANSLATE2 = "ctranslate2==4.9.4"
 _PACKAGES = {
     # Built from source, since a wheel would lack this CPU's instructions.
     "llama.cpp": ["--no-binary=llama-cpp-python", "--no-cache-dir", _LLAMA_CPP],
+    "umbel_release": [f"umbel @ git+{ROOT.as_uri()}@{RELEASE}"],
     "openvino": ["openvino-genai==2026.4.1.0"],
     "ctranslate2": [_CTRANSLATE2],
     # Apart from the engines, so that no PyTorch is loaded beside one that is being timed.
@@ -77,6 +81,10 @@ def checkpoint(model: str) -> Path:
 
 def source(contender: Contender, model: str) -> str:
     """What the engine opens: the hub name if it reads checkpoints, else a converted copy."""
+    if model == TINY:
+        if not (folder := HOME / "models" / TINY).exists():
+            tiny.write(folder)
+        return str(folder)
     folder = checkpoint(model)
     if contender.engine not in _CONVERTERS:
         return model

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from benchmarks.worker import timed
 from benchmarks.workloads import Prompts, Workload
 
 if TYPE_CHECKING:
@@ -40,8 +39,10 @@ def generate(
     return seconds, [list(zip(c.tokens, c.logprobs, strict=True)) for c in generation.completions]
 
 
-def python_share(engine: "Umbel", workload: Workload, prompts: Prompts) -> float:
-    """The part of a call that is spent outside the kernels."""
+def split_time(
+    engine: "Umbel", workload: Workload, prompts: Prompts, options: dict[str, Any]
+) -> tuple[float, float]:
+    """The seconds that a call takes, and how many of them are spent outside the kernels."""
     from unittest.mock import patch  # imports asyncio, which no other probe should pay for
 
     from umbel.backends.native import _kernels
@@ -58,9 +59,15 @@ def python_share(engine: "Umbel", workload: Workload, prompts: Prompts) -> float
 
         return wrapper
 
+    run = engine.prepare(workload, **options)
+    sampler = "sample" if hasattr(_kernels, "sample") else "choose"  # in the release
     with (
         patch.object(_kernels.Program, "run", clocked(_kernels.Program.run)),
-        patch.object(_kernels, "sample", clocked(_kernels.sample)),
+        patch.object(_kernels, sampler, clocked(getattr(_kernels, sampler))),
     ):
-        seconds, _ = timed(engine, workload, prompts)
-    return 1 - inside / seconds
+        start = time.perf_counter()
+        lengths = run(prompts)
+        seconds = time.perf_counter() - start
+    if lengths != workload.output_lengths:
+        raise RuntimeError(f"it made {lengths} tokens in place of {workload.output_lengths}")
+    return seconds, seconds - inside

@@ -27,6 +27,14 @@ def machine(threads: int) -> dict[str, Any]:
     }
 
 
+def describe(machine: dict[str, Any]) -> str:
+    features = f" with {', '.join(machine['features'])}" if machine["features"] else ""
+    return (
+        f"Measured on {machine['cpu']}{features}: {machine['threads']} threads on "
+        f"{machine['cores']} cores, {machine['system']}."
+    )
+
+
 def cpu_features() -> list[str]:
     fields = _cpu_fields()
     present = fields.get("flags", fields.get("Features", "")).split()

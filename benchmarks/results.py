@@ -1,14 +1,17 @@
-"""The results file: the latest figures of each section, all from one machine."""
+"""The results file: the latest figures of each section."""
 
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from benchmarks import provenance
 from benchmarks.markdown import table
 from benchmarks.sections import SECTIONS
 
 FORMAT = 1  # raise it when a section's data changes shape
+# Sections are read against each other, so all are from one machine. This one names its own.
+_ON_ITS_OWN = "release"
 
 
 class ResultsError(Exception):
@@ -29,27 +32,24 @@ class Results:
     machine: dict[str, Any] = field(default_factory=dict)
     sections: dict[str, Section] = field(default_factory=dict)
 
-    def on(self, machine: dict[str, Any]) -> "Results":
-        """What may stand beside new figures from this machine: nothing from another."""
-        return self if machine == self.machine else Results(machine)
+    def for_section(self, name: str, machine: dict[str, Any]) -> "Results":
+        """What may stand beside a section's new figures from this machine."""
+        if machine == self.machine or (name == _ON_ITS_OWN and self.machine):
+            return self
+        return Results(machine, {n: s for n, s in self.sections.items() if n == _ON_ITS_OWN})
 
     def blocks(self, name: str) -> dict[str, str]:
         everything = {name: section.data for name, section in self.sections.items()}
         return SECTIONS[name].render(everything[name], everything)
 
     def all_blocks(self) -> dict[str, str]:
-        blocks = {"machine": self.describe_machine(), "versions": self._describe_versions()}
+        blocks = {
+            "machine": provenance.describe(self.machine),
+            "versions": self._describe_versions(),
+        }
         for name in self.sections:
             blocks |= self.blocks(name)
         return blocks
-
-    def describe_machine(self) -> str:
-        machine = self.machine
-        features = f" with {', '.join(machine['features'])}" if machine["features"] else ""
-        return (
-            f"Measured on {machine['cpu']}{features}: {machine['threads']} threads on "
-            f"{machine['cores']} cores, {machine['system']}."
-        )
 
     def _describe_versions(self) -> str:
         runs: dict[tuple[str, str], dict[str, Section]] = {}

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 T5 = "google/flan-t5-small"
+TINY = "tiny"  # see tiny.py
 
 TOP_K, TOP_P, TEMPERATURE = 40, 0.9, 0.9
 

@@ -16,6 +16,7 @@ TITLES = {
 # Those whose versions are recorded.
 PACKAGES = {
     "umbel": ["umbel"],
+    "umbel_release": ["umbel"],
     "umbel_torch": ["umbel", "torch"],
     "llama.cpp": ["llama-cpp-python"],
     "openvino": ["openvino-genai"],

@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 import umbel
 from benchmarks.engines import Contender, Run
 from benchmarks.workloads import Prompts, Workload
-from umbel.protocols import LogitsRequest, SamplingParams, Steps, Tree
+from umbel.protocols import Steps, Tree
 
 
 class Engine:
@@ -18,7 +19,7 @@ class Engine:
             os.environ["UMBEL_ISA"] = contender.variant
         self.lm = umbel.load(source, dtype=contender.dtype, threads=threads)
 
-    def prepare(self, workload: Workload) -> Run:
+    def prepare(self, workload: Workload, **options: Any) -> Run:
         def run(prompts: Prompts) -> list[int]:
             generations = self.lm.generate(
                 prompts,
@@ -28,6 +29,7 @@ class Engine:
                 ignore_eos=True,
                 speculate=0,
                 **workload.sampling,
+                **options,
             )
             if sum(g.cached_tokens for g in generations) > 0.02 * sum(workload.prompt_lengths):
                 raise RuntimeError("the prefix cache did part of the work")
@@ -41,6 +43,8 @@ class Engine:
 
 
 def _every_row(tokens: list[int], tree: Tree) -> Steps[NDArray[np.float32]]:
+    from umbel.protocols import LogitsRequest, SamplingParams  # the release has other names
+
     branch = tree.plant(tokens, use_cache=False)
     whole = SamplingParams(keep_row=True)
     tree.ask(branch, [LogitsRequest(position, whole) for position in range(len(tokens))])

@@ -22,11 +22,11 @@ def measure(bench: Bench) -> dict[str, Any]:
     runs, single = bench.flags.runs or 3, WORKLOADS["single"]
     worker = bench.worker(_UMBEL, SMALL)
     worker.time(single.shortened(), bench.prompts(single.shortened()))
-    shares = [worker.call(probes.python_share, single, bench.prompts(single)) for _ in range(runs)]
+    times = [worker.call(probes.split_time, single, bench.prompts(single), {}) for _ in range(runs)]
     return {
         "start": _start_seconds(bench, bench.flags.runs or 9),  # a second is easily disturbed
         "memory": {name: _memory(bench, WORKLOADS[name]) for name in _MEMORY_TARGETS},
-        "python": statistics.median(shares),
+        "python": statistics.median(python / whole for whole, python in times),
     }
 
 
