@@ -122,6 +122,15 @@ void register_params(SamplingParams* place, int vocabulary, double temperature, 
   new (place) SamplingParams(std::move(params));
 }
 
+// An empty list for each row would keep Python's garbage collector busy, so those are all ().
+template <class Entry>
+nb::list ragged(const std::vector<std::vector<Entry>>& rows) {
+  nb::list lists;
+  const nb::tuple none;
+  for (const auto& row : rows) row.empty() ? lists.append(none) : lists.append(row);
+  return lists;
+}
+
 auto sample_tokens(Cpu& cpu, Array2d<float, nb::c_contig> logits, std::vector<int> rows,
                    std::vector<std::shared_ptr<const SamplingParams>> params,
                    std::vector<uint64_t> seeds, std::vector<int> steps, std::vector<int> targets,
@@ -131,7 +140,8 @@ auto sample_tokens(Cpu& cpu, Array2d<float, nb::c_contig> logits, std::vector<in
   for (nb::handle each : edits) batch.edits.push_back(edits_of(each));
   const Rows checked = rows_of(logits);
   SamplerOutput out = exclusively(cpu, [&] { return sample(cpu, checked, batch); });
-  return nb::make_tuple(out.tokens, out.logprobs, out.log_normalisers, out.top, out.candidates);
+  return nb::make_tuple(out.tokens, out.logprobs, out.log_normalisers, ragged(out.top),
+                        ragged(out.candidates));
 }
 
 }  // namespace

@@ -47,6 +47,6 @@ def _every_row(tokens: list[int], tree: Tree) -> Steps[NDArray[np.float32]]:
 
     branch = tree.plant(tokens, use_cache=False)
     whole = SamplingParams(keep_row=True)
-    tree.ask(branch, [LogitsRequest(position, whole) for position in range(len(tokens))])
-    ((_, results),) = yield
-    return np.stack([result.row for result in results])
+    branch.ask([LogitsRequest(position, whole) for position in range(len(tokens))])
+    yield
+    return np.stack([result.row for result in branch.results])

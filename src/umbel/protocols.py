@@ -206,13 +206,20 @@ def _starts(parts: Iterable[Sequence[int]]) -> Indices:
 
 
 class TreeBranch(Protocol):
-    """A token sequence. It must not be changed between `Tree.ask` and its results."""
+    """A token sequence. It must not be changed between `ask` and its results."""
 
     length: int
     capacity: int  # the most tokens that the cache can hold for it
-    cached_tokens: int  # that its last results did not have to compute: of its source, if any
+    results: list[LogitsResult]  # one for each request of the last `ask`
+
+    @property
+    def cached_tokens(self) -> int:
+        """That those results did not have to compute: of its source, if it has one."""
 
     def tokens(self, start: int = 0, stop: int | None = None) -> Sequence[int]: ...
+
+    def ask(self, requests: Sequence[LogitsRequest]) -> None:
+        """At least one, in order of position. Their results come together, at some later yield."""
 
     def extend(self, tokens: Sequence[int]) -> None: ...
 
@@ -248,17 +255,13 @@ class Tree(Protocol):
     def keep(self, branch: TreeBranch) -> Lease:
         """Take a branch out of the request, for later requests to fork."""
 
-    def ask(self, branch: TreeBranch, requests: Sequence[LogitsRequest]) -> None:
-        """At least one, in order of position. Their results come together, at some later yield."""
-
     def spare_rows(self) -> int:
         """How many more tokens each branch could bring to the next step at little cost."""
 
 
 Result = TypeVar("Result")
 
-# A decoding method asks about branches and yields. It is resumed with the branches that a step
-# completed, each with its results: at least one branch, but not always all.
-Completed: TypeAlias = list[tuple[TreeBranch, list[LogitsResult]]]
-Steps: TypeAlias = Generator[None, Completed, Result]
+# A decoding method asks about branches and yields. It is resumed with the branches whose results a
+# step completed: at least one, but not always all.
+Steps: TypeAlias = Generator[None, Sequence[TreeBranch], Result]
 Method: TypeAlias = Callable[[Tree], Steps[Result]]

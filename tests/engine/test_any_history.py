@@ -57,10 +57,10 @@ class AnyHistory(RuleBasedStateMachine):
                 branch.extend(tokens[len(kept) :])
                 assert list(branch.tokens()) == tokens
                 positions = range(first % branch.length, branch.length)
-                tree.ask(branch, [LogitsRequest(position) for position in positions])
-                ((_, results),) = yield
+                branch.ask([LogitsRequest(position) for position in positions])
+                yield
                 expected = [fingerprint(tokens[: position + 1]) for position in positions]
-                assert [result.token for result in results] == expected
+                assert [result.token for result in branch.results] == expected
             self.leases.append(tree.keep(branch))
 
         self.submit(method, None)

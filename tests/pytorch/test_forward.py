@@ -98,13 +98,14 @@ def test_what_a_page_held_before_cannot_leak(llama_folder, shared_model):
 def test_a_branch_that_is_cut_back_and_asked_about_several_positions(llama_folder, shared_model):
     def guess_wrongly(tree):
         branch = tree.plant([*IDS[:30], 5, 6, 7, 8])
-        tree.ask(branch, [LogitsRequest(at) for at in range(29, 34)])
-        ((_, first),) = yield
+        branch.ask([LogitsRequest(at) for at in range(29, 34)])
+        yield
+        first = branch.results
         branch.truncate(31)
         branch.extend([9, 9])
-        tree.ask(branch, [LogitsRequest(at) for at in (31, 32)])
-        ((_, second),) = yield
-        return [(result.token, result.logprob) for result in first + second]
+        branch.ask([LogitsRequest(at) for at in (31, 32)])
+        yield
+        return [(result.token, result.logprob) for result in first + branch.results]
 
     module = oracle.load(llama_folder)
     wrapped = umbel.from_torch(lambda ids: module(ids), llama_folder)

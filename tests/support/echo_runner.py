@@ -67,22 +67,22 @@ def grow(prompt, steps, samples=1, use_cache=True, source=()):
 
     def method(tree):
         root = tree.plant(prompt, source=source, use_cache=use_cache)
-        tree.ask(root, [LogitsRequest(len(prompt) - 1)])
+        root.ask([LogitsRequest(len(prompt) - 1)])
         yield
         branches = [tree.fork(root) for _ in range(samples)]
         tree.release(root)
         for index, branch in enumerate(branches):
             branch.extend([index])
-            tree.ask(branch, [LogitsRequest(len(prompt))])
+            branch.ask([LogitsRequest(len(prompt))])
         left = samples
         while left:
-            for branch, (result,) in (yield):
-                branch.extend([result.token])
+            for branch in (yield):
+                branch.extend([branch.results[0].token])
                 if branch.length == len(prompt) + 1 + steps:
                     tree.release(branch)
                     left -= 1
                 else:
-                    tree.ask(branch, [LogitsRequest(branch.length - 1)])
+                    branch.ask([LogitsRequest(branch.length - 1)])
         return [list(branch.tokens()) for branch in branches]
 
     return method

@@ -66,11 +66,11 @@ class Beams:
             assert beam.branch is not None
             self._task.follow(beam.branch, beam.text.tokens)
             waiting[beam.branch] = beam, (request := self._sampler.request(beam.text))
-            self._tree.ask(beam.branch, [request])
+            beam.branch.ask([request])
         self._branches = list(waiting)
         while waiting:
-            for branch, (result,) in (yield):
-                self._take(*waiting.pop(branch), result)
+            for branch in (yield):
+                self._take(*waiting.pop(branch), *branch.results)
 
     def result(self, finished: Sequence[tuple[Beam, float]]) -> Generation:
         """From beams in order, each with its score."""

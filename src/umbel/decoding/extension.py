@@ -23,8 +23,9 @@ def extend(prompt: Prompt, tokens: Sequence[int], tree: Tree) -> Steps[Extension
     branch.extend(tokens)
     targets = enumerate(tokens[1:], len(prompt.tokens))
     requests = [LogitsRequest(position, target=token) for position, token in targets]
-    tree.ask(branch, [*requests, LogitsRequest(branch.length - 1, _WHOLE_ROW)])
-    ((_, (*scored, last)),) = yield
+    branch.ask([*requests, LogitsRequest(branch.length - 1, _WHOLE_ROW)])
+    yield
+    *scored, last = branch.results
     check_finite(last)
     assert last.row is not None
     logprobs = [logprob_of(result) for result in scored]

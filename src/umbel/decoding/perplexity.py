@@ -24,7 +24,7 @@ def perplexity(task: Task, tree: Tree) -> Steps[float]:
 def _window(tree: Tree, tokens: Sequence[int], first: int) -> Steps[float]:
     """The summed log-probability of `tokens[first:]`."""
     branch = tree.plant(tokens, use_cache=False)
-    tree.ask(branch, [LogitsRequest(i - 1, target=tokens[i]) for i in range(first, len(tokens))])
-    ((_, results),) = yield
+    branch.ask([LogitsRequest(i - 1, target=tokens[i]) for i in range(first, len(tokens))])
+    yield
     tree.release(branch)
-    return math.fsum(map(logprob_of, results))
+    return math.fsum(map(logprob_of, branch.results))

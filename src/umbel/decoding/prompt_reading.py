@@ -35,7 +35,7 @@ def read_prompt(task: Task, tree: Tree, requests: Sequence[LogitsRequest]) -> St
     earlier = ask_targets(task, tree, root, tokens, scored[: len(scored) - len(own)])
     asked = [*(task.scoring(i - 1 - start, tokens[i]) for i in own), *requests]
     if asked:
-        tree.ask(root, asked)
+        root.ask(asked)
     results = yield from gather(tree, [*earlier, root] if asked else earlier, keep=root)
     logprobs = [None, *map(logprob_of, results[: len(scored)])]
     tops = [None, *(task.alternatives(result.top) for result in results[: len(scored)])]
@@ -60,7 +60,7 @@ def ask_targets(
             branch.extend(tokens[len(task.prompt.tokens) : indices[-1]])
         else:
             branch.restart(tokens[start : indices[-1]])
-        tree.ask(branch, [task.scoring(i - 1 - start, tokens[i]) for i in indices])
+        branch.ask([task.scoring(i - 1 - start, tokens[i]) for i in indices])
         branches.append(branch)
     return branches
 
@@ -69,10 +69,10 @@ def gather(
     tree: Tree, branches: Sequence[TreeBranch], keep: TreeBranch | None = None
 ) -> Steps[list[LogitsResult]]:
     """All the branches' results, end to end. Each but `keep` is released as its results come."""
-    completed: dict[TreeBranch, list[LogitsResult]] = {}
-    while len(completed) < len(branches):
-        for branch, results in (yield):
-            completed[branch] = results
+    waiting = len(branches)
+    while waiting:
+        for branch in (yield):
+            waiting -= 1
             if branch is not keep:
                 tree.release(branch)
-    return [result for branch in branches for result in completed[branch]]
+    return [result for branch in branches for result in branch.results]

@@ -10,7 +10,7 @@ from umbel.decoding.sampler import Sampler
 from umbel.decoding.speculation import Proposer
 from umbel.decoding.task import Task
 from umbel.errors import OptionError
-from umbel.protocols import LogitsResult, Steps, Tree, TreeBranch
+from umbel.protocols import Steps, Tree, TreeBranch
 from umbel.results import Generation
 
 
@@ -24,10 +24,12 @@ def sample(task: Task, tree: Tree) -> Steps[Generation]:
     tree.release(prompt.root)
     for index, each in enumerate([] if requests else samples):
         each.text.report(index, branch=index)
-    completed = [(b, [prompt.results[0 if shared else i]]) for i, b in enumerate(growing)]
+    for index, branch in enumerate(growing):
+        branch.results = [prompt.results[0 if shared else index]]
+    completed: Sequence[TreeBranch] = list(growing)
     while True:
-        for branch, results in completed:
-            if not growing[branch].grow(branch, results):
+        for branch in completed:
+            if not growing[branch].grow(branch):
                 del growing[branch]
         if not growing:
             return prompt.generation([each.text.completion() for each in samples])
@@ -44,10 +46,10 @@ class _Sample:
         # For the next token, and then for the one after each guess.
         self.requests = [] if text.finish_reason else [sampler.request(text, self._seed)]
 
-    def grow(self, branch: TreeBranch, results: Sequence[LogitsResult]) -> bool:
+    def grow(self, branch: TreeBranch) -> bool:
         """Take the draws up to the first unguessed one, and ask for more. False if it ends."""
         task, text, guesses, right = self._task, self.text, self._guesses, 0
-        for result in results:
+        for result in branch.results:
             token, logprob = self._sampler.drawn(text, self.requests[right], result)
             text.accept(token, logprob, result.top)
             if task.emit:
@@ -66,7 +68,7 @@ class _Sample:
         self.requests = [self._sampler.request(text, self._seed)]
         if proposed := self._proposer.propose(text.tokens, self._tree.spare_rows()):
             self._look_ahead(branch, proposed)
-        self._tree.ask(branch, self.requests)
+        branch.ask(self.requests)
         return True
 
     def _look_ahead(self, branch: TreeBranch, proposed: list[int]) -> None:

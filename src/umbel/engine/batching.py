@@ -20,21 +20,21 @@ def requests_of(plan: Plan) -> tuple[list[int], SamplingBatch | None, list[list[
     logit_rows: dict[int, int] = {}  # from a row of the batch to its row of logits
     requests: list[LogitsRequest] = []
     rows, destinations, first_row = [], [], 0
-    for branch, pending in plan.work.items():
-        shift, stop = first_row - branch.computed, pending.stop
-        for request in pending.requests[len(pending.results) :]:
+    for branch in plan.work:
+        shift, stop = first_row - branch.computed, branch.stop
+        for request in branch.requests[len(branch.results) :]:
             if request.position >= stop:
                 break
             requests.append(request)
             rows.append(logit_rows.setdefault(request.position + shift, len(logit_rows)))
-            destinations.append(pending.results)
+            destinations.append(branch.results)
         first_row = shift + stop
     _, *columns = zip(*requests, strict=True) if requests else [()]
     return list(logit_rows), SamplingBatch(rows, *columns) if requests else None, destinations
 
 
 def batch_of(plan: Plan, logit_rows: list[int]) -> Batch:
-    branches, stops = list(plan.work), [pending.stop for pending in plan.work.values()]
+    branches, stops = list(plan.work), [branch.stop for branch in plan.work]
     new_tokens = [b.tokens(b.computed, stop) for b, stop in zip(branches, stops, strict=True)]
     sources, inputs = [b.source for b in branches if b.source], list(plan.encode)
 

@@ -1,10 +1,12 @@
-"""A token sequence and the pages that cache it."""
+"""A token sequence, the pages that cache it, and the logits that are asked of it."""
 
 from array import array
 from collections.abc import Sequence
 
 from umbel.engine.pages import PagePool, digest_of
 from umbel.engine.source import PagedSource
+from umbel.errors import CapacityError
+from umbel.protocols import LogitsRequest, LogitsResult
 
 
 class PagedBranch:
@@ -24,7 +26,12 @@ class PagedBranch:
         self.source = source
         self.use_cache = use_cache
         self.capacity = (pool.total - (source.page_count if source else 0)) * pool.page_size
-        self.cached_tokens = 0
+        self.requests: Sequence[LogitsRequest] = ()  # until all have their results
+        self.results: list[LogitsResult] = []
+        self.position = 0  # of the first request that has no result
+        self.end = 0  # how many tokens the requests need
+        self.stop = 0  # how many will be computed once the planned step has run
+        self.spent = 0  # tokens that were computed for the requests: of the source, if any
         self.computed = 0  # how many tokens have their keys and values in `pages`
         self.pages = array("i")  # any beyond those tokens are reserved, and not shared
         # While it is shorter than this, it grows into a page of its own and needs no `reserve`.
@@ -49,6 +56,22 @@ class PagedBranch:
     @property
     def has_pages(self) -> bool:
         return bool(self.pages or (self.source and self.source.is_held_by(self)))
+
+    @property
+    def cached_tokens(self) -> int:
+        return max((len(self.source.tokens) if self.source else self.end) - self.spent, 0)
+
+    def ask(self, requests: Sequence[LogitsRequest]) -> None:
+        self.position, self.end = requests[0].position, requests[-1].position + 1
+        if (excess := self.end - self.capacity) > 0:
+            total = self._pool.total * self._pool.page_size
+            raise CapacityError(
+                f"A sequence of {total + excess} tokens does not fit in the KV cache, which holds "
+                f"{total}. Raise cache_memory, or use a shorter prompt or a lower max_tokens."
+            )
+        self.requests, self.results, self.spent = requests, [], 0
+        if self.computed != self.position:
+            self.seek(self.position)
 
     def tokens(self, start: int = 0, stop: int | None = None) -> Sequence[int]:
         shared, stop = len(self._prompt), self.length if stop is None else stop
@@ -95,15 +118,15 @@ class PagedBranch:
             return None
         return self._digest(index)
 
-    def pages_needed(self, end: int) -> int:
-        """How many of the pool's available pages `reserve(end)` takes."""
+    def pages_needed(self) -> int:
+        """How many of the pool's available pages `reserve` takes."""
         index = self.computed // self._pool.page_size
         shared = index < len(self.pages) and self._pool.holders(self.pages[index]) > 1
         source = self.source.pages_needed if self.source else 0
-        return max(self._pool.pages_for(end) - len(self.pages), 0) + shared + source
+        return max(self._pool.pages_for(self.end) - len(self.pages), 0) + shared + source
 
-    def reserve(self, end: int) -> list[tuple[int, int]]:
-        """Get writable pages up to token `end`. Returns the copies to make before writing."""
+    def reserve(self) -> list[tuple[int, int]]:
+        """Get writable pages for all that is asked. Returns the copies to make before writing."""
         copies = []
         if self.source:
             self.source.hold(self)
@@ -114,18 +137,27 @@ class PagedBranch:
             self.pages[index] = self._pool.allocate()
             if self.pages[index] != page:
                 copies.append((page, self.pages[index]))
-        while len(self.pages) < self._pool.pages_for(end):
+        while len(self.pages) < self._pool.pages_for(self.end):
             self.pages.append(self._pool.allocate())
         return copies
 
-    def commit(self, end: int) -> None:
-        """Record that tokens up to `end` are computed, and index the pages that they filled."""
-        if end >= self.private_end:
+    def commit(self) -> bool:
+        """Record that the step has run, and index the pages that it filled. True if all is done."""
+        stop = self.stop
+        if stop >= self.private_end:
             size = self._pool.page_size
-            for index in range(self.computed // size, end // size) if self._indexed else ():
+            for index in range(self.computed // size, stop // size) if self._indexed else ():
                 self._adopt(index, self._pool.publish(self.pages[index], self._digest(index)))
-            self.private_end = self._pool.pages_for(end) * size
-        self.computed = end
+            self.private_end = self._pool.pages_for(stop) * size
+        self.spent += 0 if self.source else stop - self.computed
+        self.computed = stop
+        if stop < self.end:
+            self.position = self.requests[len(self.results)].position
+            return False
+        self.requests = ()
+        if not self.use_cache:
+            self._rewind(0)
+        return True
 
     def _adopt(self, index: int, page: int) -> None:
         self._pool.hold(page)

@@ -12,7 +12,7 @@ from umbel.engine.leases import Leases
 from umbel.engine.pages import PagePool
 from umbel.engine.request import Load, Request
 from umbel.engine.scheduler import Plan, schedule
-from umbel.protocols import Completed, LogitsResult, Method, Runner
+from umbel.protocols import LogitsResult, Method, Runner, TreeBranch
 
 
 class Engine:
@@ -48,11 +48,12 @@ class Engine:
         if not self.running:
             return
         plan = schedule(self.running, self.leases, self.pool, self.runner.limits.batch_rows)
+        assert plan.work, "a decoding method yielded without asking for logits"
         self._load.branches = len(plan.work)
         try:
             self._run(plan)
         except Exception as error:
-            for request in {pending.owner for pending in plan.work.values()}:
+            for request in set(plan.work.values()):
                 request.abort(error)
         else:
             self._hand_back(plan)
@@ -108,21 +109,11 @@ class Engine:
                 destination.append(result)
 
     def _hand_back(self, plan: Plan) -> None:
-        completed: dict[Request, Completed] = {}
+        completed: dict[Request, list[TreeBranch]] = {}
         for source in plan.encode:
             source.commit()
-        for branch, pending in plan.work.items():
-            if not branch.source:
-                pending.computed += pending.stop - branch.computed
-            branch.commit(pending.stop)
-            if pending.stop < pending.end:
-                pending.position = pending.requests[len(pending.results)].position
-                continue
-            needed = len(branch.source.tokens) if branch.source else pending.end
-            branch.cached_tokens = needed - pending.computed if needed > pending.computed else 0
-            if not branch.use_cache:
-                branch.seek(0)
-            pending.owner.branches[branch] = None
-            completed.setdefault(pending.owner, []).append((branch, pending.results))
+        for branch, request in plan.work.items():
+            if branch.commit():
+                completed.setdefault(request, []).append(branch)
         for request, branches in completed.items():
             request.resume(branches)

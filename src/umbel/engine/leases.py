@@ -21,6 +21,7 @@ class Leases:
 
     def grant(self, branch: PagedBranch) -> Lease:
         self._branches[branch] = None
+        branch.results = []  # which may hold a row of logits
         lease = Lease(branch)
         weakref.finalize(lease, self._expire, branch)
         return lease

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from umbel.engine.branch import PagedBranch
 from umbel.engine.pages import PagePool
-from umbel.engine.request import Pending, Request
+from umbel.engine.request import Request
 from umbel.engine.source import PagedSource
 
 _ENCODER_STEPS = 4  # how many steps' worth of rows one step may give to an encoder
@@ -17,7 +17,7 @@ _ENCODER_STEPS = 4  # how many steps' worth of rows one step may give to an enco
 
 class Plan:
     def __init__(self, pool: PagePool, rows: int) -> None:
-        self.work: dict[PagedBranch, Pending] = {}  # each is computed up to its `stop`
+        self.work: dict[PagedBranch, Request] = {}  # each is computed up to its `stop`
         self.copies: list[tuple[int, int]] = []
         self.encode: dict[PagedSource, None] = {}
         self.spare_rows = rows
@@ -27,30 +27,30 @@ class Plan:
 
     def spend(self, request: Request, rows: int, victims: Iterator[PagedBranch]) -> bool:
         """Give a request's branches up to `rows` more, oldest first. False if pages ran out."""
-        for branch, pending in request.branches.items():
+        for branch in request.branches:
             if rows == 0:
                 break
-            if pending is None:
+            if not branch.requests:
                 continue
             if branch not in self.work:
-                if branch.computed != pending.position or branch.length >= branch.private_end:
-                    if self._must_wait(branch, pending):
+                if branch.computed != branch.position or branch.length >= branch.private_end:
+                    if self._must_wait(branch):
                         continue
-                    if not self._reserve(branch, pending, victims):
+                    if not self._reserve(branch, victims):
                         return False
-                self.work[branch], pending.stop = pending, branch.computed
-            taken = pending.end - pending.stop
+                self.work[branch], branch.stop = request, branch.computed
+            taken = branch.end - branch.stop
             if taken > rows:
                 taken = rows
-            pending.stop += taken
+            branch.stop += taken
             rows -= taken
             self.spare_rows -= taken
         return True
 
-    def _must_wait(self, branch: PagedBranch, pending: Pending) -> bool:
+    def _must_wait(self, branch: PagedBranch) -> bool:
         """For a page that another branch computes now, to share it, or for the encoder."""
-        branch.seek(pending.position)
-        digest = branch.next_digest() if branch.computed < pending.position else None
+        branch.seek(branch.position)
+        digest = branch.next_digest() if branch.computed < branch.position else None
         return bool(digest and digest in self._under_way) or not self._may_encode(branch.source)
 
     def _may_encode(self, source: PagedSource | None) -> bool:
@@ -59,19 +59,17 @@ class Plan:
             return True
         return source.rows_needed <= max(self._encoder_rows, 0)
 
-    def _reserve(
-        self, branch: PagedBranch, pending: Pending, victims: Iterator[PagedBranch]
-    ) -> bool:
+    def _reserve(self, branch: PagedBranch, victims: Iterator[PagedBranch]) -> bool:
         """Pages for all that is asked, so that a prompt that cannot finish does not start."""
-        while branch.pages_needed(pending.end) > self._pool.available:
+        while branch.pages_needed() > self._pool.available:
             others = (v for v in victims if v.has_pages and v is not branch and v not in self.work)
             if (victim := next(others, None)) is None:
                 return False
             victim.drop_pages()
-        self.copies += branch.reserve(pending.end)
+        self.copies += branch.reserve()
         self._under_way.add(branch.next_digest())
         if (source := branch.source) and not source.encoded and source not in self.encode:
-            self.encode[source], pending.computed = None, len(source.tokens)
+            self.encode[source], branch.spent = None, len(source.tokens)
             self._encoder_rows -= len(source.tokens)
         return True
 
