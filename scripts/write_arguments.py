@@ -1,4 +1,4 @@
-"""Writes src/umbel/api/arguments.py from the options' definitions. `make format` runs it.
+"""Writes src/umbel/arguments.py from the options' definitions. `make format` runs it.
 
 Type checkers cannot derive a `TypedDict` from a pydantic model, so they get one in writing.
 """
@@ -14,7 +14,7 @@ from umbel.compatibility import TAKES
 from umbel.live import FOR_FILES
 from umbel.options import LoadOptions, Options
 
-TARGET = Path(__file__).parents[1] / "src/umbel/api/arguments.py"
+TARGET = Path(__file__).parents[1] / "src/umbel/arguments.py"
 
 HEADER = '''\
 """Each call's options, for editors. scripts/write_arguments.py writes this from options.py."""

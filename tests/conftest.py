@@ -2,14 +2,14 @@ import pytest
 
 import umbel
 from tests.support import tiny
-from umbel.api import backend_choice
+from umbel.api import loading
 
 
 @pytest.fixture(scope="session", autouse=True)
 def no_gpu_unless_asked():
     """Most tests are of the native back end's promises, on a machine with a GPU too."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend_choice, "_GPU_FILES", ())
+        patch.setattr(loading, "_GPU_FILES", ())
         yield
 
 

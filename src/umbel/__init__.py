@@ -7,60 +7,27 @@ from umbel.errors import CapacityError, CheckpointError, OptionError, UmbelError
 from umbel.results import Alternative, Completion, Event, Generation
 
 if TYPE_CHECKING:
-    from umbel.api.arguments import (
-        FromTorchArgs,
-        GenerateArgs,
-        LoadArgs,
-        PerplexityArgs,
-        PredictorArgs,
-        PrefillArgs,
-        ScoreArgs,
-    )
     from umbel.api.async_stream import AsyncStream
     from umbel.api.branch import Branch
-    from umbel.api.info import ModelInfo
+    from umbel.api.info import ModelInfo, Statistics
     from umbel.api.language_model import LanguageModel
     from umbel.api.loading import load
-    from umbel.api.statistics import Statistics
     from umbel.api.stream import Stream
     from umbel.live import from_torch
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Alternative",
-    "AsyncStream",
-    "Branch",
-    "CapacityError",
-    "CheckpointError",
-    "Completion",
-    "Event",
-    "FromTorchArgs",
-    "GenerateArgs",
-    "Generation",
-    "LanguageModel",
-    "LoadArgs",
-    "ModelInfo",
-    "OptionError",
-    "PerplexityArgs",
-    "PredictorArgs",
-    "PrefillArgs",
-    "ScoreArgs",
-    "Statistics",
-    "Stream",
-    "UmbelError",
-    "UmbelWarning",
-    "from_torch",
-    "load",
-]
+__all__ = ["AsyncStream", "Branch", "LanguageModel", "Stream", "from_torch", "load"]
+__all__ += ["Alternative", "Completion", "Event", "Generation", "ModelInfo", "Statistics"]
+__all__ += ["CapacityError", "CheckpointError", "OptionError", "UmbelError", "UmbelWarning"]
 
-# Imported on first use, so that `import umbel` and `umbel --help` stay quick. So are the Args.
+# Imported on first use, so that `import umbel` and `umbel --help` stay quick.
 _MODULE_OF = {
     "AsyncStream": "api.async_stream",
     "Branch": "api.branch",
     "LanguageModel": "api.language_model",
     "ModelInfo": "api.info",
-    "Statistics": "api.statistics",
+    "Statistics": "api.info",
     "Stream": "api.stream",
     "from_torch": "live",
     "load": "api.loading",
@@ -69,9 +36,9 @@ _MODULE_OF = {
 if not TYPE_CHECKING:  # a type checker would take every misspelt name for an attribute
 
     def __getattr__(name: str) -> Any:
-        if name not in __all__:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'umbel' has no attribute {name!r}")
-        return getattr(import_module(f"umbel.{_MODULE_OF.get(name, 'api.arguments')}"), name)
+        return getattr(import_module(f"umbel.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,12 @@
-"""What this machine offers: cores and memory."""
+"""What this machine offers: cores, and memory for a KV cache."""
 
 import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from umbel.errors import OptionError
 
 
 def default_threads(root: Path = Path("/")) -> int:
@@ -32,6 +34,20 @@ def memory_bytes(root: Path = Path("/")) -> int:
         if limit.isdecimal():
             limits.append(int(limit))
     return min(limits)
+
+
+def modest_cache(free: int, one_context: int) -> int:
+    """The default bytes for a cache that shares `free` memory with others."""
+    return max(min(2 << 30, free // 4), min(one_context, free // 2))
+
+
+def pages_in(cache_memory: int, page_bytes: int, page_size: int) -> int:
+    if cache_memory < page_bytes:
+        raise OptionError(
+            f"cache_memory={cache_memory} is less than one page of {page_size} tokens. "
+            f"Give this model at least {page_bytes} bytes."
+        )
+    return cache_memory // page_bytes
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

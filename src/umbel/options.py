@@ -11,14 +11,8 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PydanticUserError,
-    ValidationError,
-    field_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic.errors import PydanticUserError
 
 from umbel.errors import OptionError
 
@@ -135,9 +129,7 @@ class Options(_Strict):
         None,
         description="At the context's edge. Unset: slide with context_length, or a training run.",
     )
-    context_stride: int = Field(
-        1, ge=1, description="Tokens that a sliding context drops at a time."
-    )
+    context_stride: int = Field(1, ge=1, description="Tokens that a sliding context drops at once.")
     use_cache: bool = Field(True, description="Off, each step recomputes the whole sequence.")
     speculate: int | Literal["auto"] = Field(
         "auto", description="Tokens to guess ahead, or auto; 0 is off. The output is the same."
@@ -151,10 +143,7 @@ class Options(_Strict):
     )
     groups: int = Field(1, ge=1, description="Split the beams into groups that differ.")
     diversity: float = Field(
-        0.0,
-        ge=0,
-        le=1e6,
-        description="A token's penalty for each earlier group's beam that took it.",
+        0.0, ge=0, le=1e6, description="Penalise a token for each earlier group's use of it."
     )
     end: bool = Field(False, description="Score an end token after each continuation.")
     stride: int | None = Field(
@@ -243,9 +232,7 @@ class LoadOptions(_Strict):
         None, min_length=1, description="The weights file, if the folder has several."
     )
     tokenizer: str | None = Field(
-        None,
-        min_length=1,
-        description="A hub name, tiktoken name, folder or file, in place of the model's own.",
+        None, min_length=1, description="Another tokenizer: a hub or tiktoken name, folder or file."
     )
     chat_template: str | None = Field(
         None, description="A Jinja template, or a file with one, in place of the model's own."
@@ -253,9 +240,7 @@ class LoadOptions(_Strict):
     adapter: str | None = Field(
         None, min_length=1, description="A LoRA adapter to merge: a hub name, folder or file."
     )
-    revision: str | None = Field(
-        None, min_length=1, description="A branch, tag or commit on the hub."
-    )
+    revision: str | None = Field(None, min_length=1, description="A hub branch, tag or commit.")
     dtype: Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"] = Field(
         "auto", description="The weights' precision; auto is the checkpoint's own."
     )

@@ -51,9 +51,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans
     allowed: bytes | None = None  # token i is bit i % 8 of byte i // 8
     top_logprobs: int = 0  # how many of the likeliest tokens to report
-    candidates: int = (
-        0  # in place of a draw, edit the log-probabilities and list so many, best first
-    )
+    candidates: int = 0  # in place of a draw, list so many by their edited log-probabilities
     keep_row: bool = False  # in place of a draw, return the logits
 
     def penalised(self, edits: Edits) -> Indices:

@@ -14,8 +14,12 @@ from umbel.backends.pytorch.network import Network
 from umbel.backends.pytorch.parallel import follow
 from umbel.backends.pytorch.ranks import Ranks
 from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from umbel.errors import UmbelWarning
-from umbel.model.sharding import shard
+from umbel.errors import OptionError, UmbelWarning
+from umbel.model.architecture import Architecture
+from umbel.model.attention import Attention
+from umbel.model.block import Scope
+from umbel.model.mlp import Dense
+from umbel.model.weights import Tensor, Weights
 from umbel.options import LoadOptions
 
 
@@ -27,9 +31,9 @@ class TPWorker(NamedTuple):
     def load(self, checkpoint: Checkpoint) -> Network:
         """This rank's shard."""
         own = shard(checkpoint.architecture, checkpoint.weights, self.ranks.rank, self.ranks.size)
-        options, all_reduce = self.settings, self.ranks.all_reducer()
+        dtype, compile = self.settings.dtype, self.settings.compile
         return Network(
-            *own, options.dtype, self.device, compile=options.compile, all_reduce=all_reduce
+            *own, dtype, self.device, compile=compile, all_reduce=self.ranks.all_reducer()
         )
 
 
@@ -57,3 +61,22 @@ def main(rank: int, folder: str) -> None:
 
 if __name__ == "__main__":
     main(int(sys.argv[1]), sys.argv[2])
+
+
+def check_divisible(model: Architecture, ranks: int) -> None:
+    heads = min(attention.heads for attention in model.find(Attention))
+    if ranks > (most := min([heads, *(mlp.intermediate_size for mlp in model.find(Dense))])):
+        raise OptionError(
+            f"tensor_parallel={ranks}: each rank needs a head, and the model has {heads}. "
+            f"Use {most} or fewer."
+        )
+
+
+def shard(
+    model: Architecture, weights: Weights, rank: int, ranks: int
+) -> tuple[Architecture, Weights]:
+    model, own = model.at(Scope(rank=rank, ranks=ranks)), dict[str, Tensor]()
+    for name, shape, part, _ in model.parameters.values():
+        cut = weights[name].columns if part and part.axis else weights[name].rows
+        own[name] = cut(part.start, shape[part.axis]) if part else weights[name]
+    return model, own

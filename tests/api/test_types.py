@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-import umbel
 from scripts import write_arguments
+from umbel import arguments
 from umbel.compatibility import TAKES
 from umbel.options import LoadOptions, Options
 
@@ -36,12 +36,12 @@ def test_the_written_types_are_current():
 def test_each_call_shows_what_it_takes():
     padding = {"attention_mask", "pad_id"}
     for kind, names in (
-        (umbel.GenerateArgs, TAKES["beam_search"] | padding),
-        (umbel.ScoreArgs, TAKES["score"] | padding),
-        (umbel.PerplexityArgs, TAKES["perplexity"] | padding),
-        (umbel.PrefillArgs, TAKES["prefill"] | padding),
-        (umbel.PredictorArgs, Options.model_fields.keys() - {"seed", "stride"}),
-        (umbel.LoadArgs, LoadOptions.model_fields.keys()),
+        (arguments.GenerateArgs, TAKES["beam_search"] | padding),
+        (arguments.ScoreArgs, TAKES["score"] | padding),
+        (arguments.PerplexityArgs, TAKES["perplexity"] | padding),
+        (arguments.PrefillArgs, TAKES["prefill"] | padding),
+        (arguments.PredictorArgs, Options.model_fields.keys() - {"seed", "stride"}),
+        (arguments.LoadArgs, LoadOptions.model_fields.keys()),
     ):
         assert (kind.__optional_keys__, kind.__required_keys__) == (names, set())
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 from scipy.special import softmax
 
 from tests.support.rig import FIXED_POINT, PAGE, Rig, rounded
-from umbel.model.declarations import AttentionSpec
+from umbel.model.ops import AttentionSpec
 
 TOKENS = 150
 POISON = TOKENS  # a token whose keys and values are NaN

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.batches import asking, ints, results_of, sequences_of, tables_of
 from umbel.backends.native import _kernels as k
-from umbel.backends.native.logits import NativeLogits
+from umbel.backends.native.runner import NativeLogits
 from umbel.protocols import Edits, PageTables, Sequences
 
 F32 = k.Dtype.float32

@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from tests.support.rig import FIXED_POINT, Rig, as_held, as_multiplied, rounded
 from umbel.backends.native import _kernels
-from umbel.model.declarations import AttentionSpec
+from umbel.model.ops import AttentionSpec
 
 RUN = 256
 pytestmark = pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import erf, expit
 
 from tests.support.rig import Rig, as_held, as_multiplied, rounded
-from umbel.model.declarations import Norm, NormSpec, Rotary
+from umbel.model.ops import Norm, NormSpec, Rotary
 
 WIDTHS = [1, 3, 16, 17, 100, 577]
 

@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 from tests.support import reference
 from tests.support.batches import asking, results_of
 from umbel.backends.native import _kernels
-from umbel.backends.native.logits import NativeLogits
+from umbel.backends.native.runner import NativeLogits
 from umbel.decoding.randomness import sample_seed
 from umbel.protocols import NO_TOKEN
 

@@ -11,7 +11,7 @@ from tests.support.trained import bpe, sentencepiece_model
 from umbel import CheckpointError, UmbelWarning
 from umbel.checkpoints.bpe_files import read_bpe
 from umbel.checkpoints.tokenizer_files import read_tokenizer
-from umbel.text.byte_alphabet import spelled
+from umbel.text.json_tokenizer import spelled
 
 VOCABULARY, MERGES = bpe()
 TEXT = f"{tiny.TEXT}</s>\x00\x85\xa0 \r\n\t"

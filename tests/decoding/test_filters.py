@@ -11,7 +11,7 @@ import transformers as hf
 import umbel
 from tests.support import reference, tiny
 from umbel.decoding import filters
-from umbel.decoding.entmax import entmax as our_entmax
+from umbel.decoding.filters import entmax as our_entmax
 from umbel.decoding.penalties import Ngrams
 from umbel.decoding.randomness import sample_seed
 

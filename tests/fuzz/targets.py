@@ -24,7 +24,7 @@ from umbel.jobs.output import Output
 from umbel.jobs.reading.input_file import InputFile
 from umbel.jobs.recipe import Recipe
 from umbel.options import Options
-from umbel.text.byte_alphabet import spelled
+from umbel.text.json_tokenizer import spelled
 
 HI = [{"role": "user", "content": "Hi"}]
 

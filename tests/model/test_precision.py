@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from umbel.model.precision import convert
+from umbel.model.weights import convert
 
 
 def test_bfloat16_rounds_as_torch_does():

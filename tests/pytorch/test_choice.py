@@ -10,13 +10,13 @@ from benchmarks.provenance import cpu_features
 from tests.support.refusals import refusal
 from tests.support.shell import run
 from umbel import CapacityError, OptionError
-from umbel.api import backend_choice
+from umbel.api import loading
 from umbel.backends.pytorch import devices, network
 from umbel.options import LoadOptions
 
 
 def placed(**options):
-    return tuple(backend_choice.place(LoadOptions.parse(options)))
+    return tuple(loading.place(LoadOptions.parse(options)))
 
 
 def test_a_machine_with_no_gpu_does_not_import_torch(llama_folder, monkeypatch):
@@ -32,7 +32,7 @@ def test_a_machine_with_no_gpu_does_not_import_torch(llama_folder, monkeypatch):
 
 def test_auto_takes_a_gpu_where_the_options_allow(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(backend_choice, "_GPU_FILES", [__file__])
+    monkeypatch.setattr(loading, "_GPU_FILES", [__file__])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert placed() == placed(compile=True) == placed(backend="torch") == ("torch", "cuda")
     for options in {"dtype": "int8"}, {"dtype": "int4"}, {"backend": "native"}, {"device": "cpu"}:

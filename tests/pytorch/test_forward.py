@@ -17,7 +17,7 @@ from tests.support.agreement import RAGGED, assert_agree, assert_same_completion
 from tests.support.batches import Span, asking, batch_of, results_of
 from tests.support.hub_models import IDS, assert_same, save
 from tests.support.trained import Plain, write_run
-from umbel.backends.pytorch import layout, tiling
+from umbel.backends.pytorch import layout
 from umbel.backends.pytorch.logits import TorchLogits
 from umbel.backends.pytorch.network import Network
 from umbel.checkpoints.checkpoint import open_checkpoint
@@ -46,8 +46,8 @@ def test_the_two_back_ends_give_the_same_tokens(tmp_path, name):
 
 
 def test_in_a_small_pool_and_in_many_small_stacks(llama_folder, shared_model, monkeypatch):
-    monkeypatch.setattr(tiling, "MAX_KEYS", 256)
-    monkeypatch.setattr(tiling, "TILE_ROWS", 7)
+    monkeypatch.setattr(layout, "MAX_KEYS", 256)
+    monkeypatch.setattr(layout, "TILE_ROWS", 7)
     lm = umbel.load(llama_folder, cache_memory=100_000, **TORCH)
     assert lm.info.cache_tokens == 128
     assert_agree(lm, shared_model, requests=["samples", "beams"])

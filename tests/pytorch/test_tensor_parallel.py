@@ -22,8 +22,8 @@ from tests.support.hub_models import IDS, save
 from umbel.backends.pytorch import launch, layout
 from umbel.backends.pytorch.network import Network
 from umbel.checkpoints.checkpoint import open_checkpoint
-from umbel.model.sharding import shard
 from umbel.options import LoadOptions
+from umbel.tp_worker import shard
 
 SPLIT = {"tensor_parallel": 2, "device": "cpu", "threads": 1}
 NO_HANG = 60  # seconds, against the half hour that gloo would wait

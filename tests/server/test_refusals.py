@@ -11,7 +11,7 @@ import umbel
 from tests.server.serving import CHAT, HI, TEXT, Reply, in_process, in_thread
 from tests.support import tiny
 from tests.support.shell import run
-from umbel.openai_api.options import OPTIONS
+from umbel.openai_api.fields import OPTIONS
 from umbel.server import running
 from umbel.server.settings import ServerConfig
 

@@ -4,11 +4,9 @@ import numpy as np
 
 from tests.support.batches import ints, sequences_of
 from umbel.backends.native import _kernels
-from umbel.backends.native.packing import PackedWeights, cache_dtype
-from umbel.backends.native.recorder import Recorder
-from umbel.model.declarations import KVSpec, Linear, Parameter
-from umbel.model.precision import convert
-from umbel.model.weights import Tensor
+from umbel.backends.native.recorder import PackedWeights, Recorder, cache_dtype
+from umbel.model.ops import KVSpec, Linear, Parameter
+from umbel.model.weights import Tensor, convert
 
 PAGE = _kernels.PAGE_SIZE
 FIXED_POINT = ("avx2", "avx512", "avx512vnni")  # these hold bfloat16 as 16-bit integers

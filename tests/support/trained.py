@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from torch.nn import functional
 
 from tests.support import tiny
-from umbel.text.byte_alphabet import BYTE_OF
+from umbel.text.json_tokenizer import BYTE_OF
 
 WIDTH, HEADS, LAYERS, CONTEXT = 24, 3, 2, 40
 

@@ -13,12 +13,12 @@ import umbel
 from tests.support import tiny
 from tests.support.trained import bpe, sentencepiece_model
 from umbel.checkpoints.named_tokenizers import open_tokenizer
-from umbel.text.byte_level import ByteLevelTokenizer
 from umbel.text.characters import CharacterTokenizer
 from umbel.text.incremental import IncrementalDecoder
-from umbel.text.losses import warn_of_losses
+from umbel.text.json_tokenizer import ByteLevelTokenizer
 from umbel.text.sentencepiece_tokenizer import SentencePieceTokenizer
 from umbel.text.tiktoken_tokenizer import TiktokenTokenizer
+from umbel.text.tokenizer import warn_of_losses
 
 words = st.sampled_from([*tiny.TEXT.split(), *tiny.SPECIALS, " ", "  ", "\n", "\r\n", "'s", "'LL"])
 texts = st.lists(words | st.text(max_size=6), max_size=12).map("".join)

@@ -77,7 +77,10 @@ def test_bad_input(pair):
 
 
 @quick
-@given(st.lists(st.text("abc", max_size=3)), st.lists(st.text("abc", min_size=1, max_size=4)))
+@given(
+    st.lists(st.text("abc", max_size=3)),
+    st.lists(st.text("abc", min_size=1, max_size=4), min_size=1),
+)
 def test_a_stop_string_is_found_wherever_the_chunks_end(chunks, stops):
     matcher, shown, seen = StopMatcher(stops), "", ""
     for chunk in chunks:

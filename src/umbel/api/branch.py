@@ -2,25 +2,12 @@
 
 import threading
 import weakref
-from dataclasses import dataclass
 from operator import index
 from typing import Self
 
-from umbel.decoding.task import Prompt
+from umbel.decoding.scoring import Snapshot
 from umbel.errors import OptionError
 from umbel.protocols import Row
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A branch's state. It never changes, so forks and running requests simply share it.
-
-    The engine gets the pages back when the last of them lets go.
-    """
-
-    prompt: Prompt
-    logits: Row
-    log_normaliser: float
 
 
 class Branch:

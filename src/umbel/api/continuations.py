@@ -9,7 +9,7 @@ from umbel.decoding.scoring import Given
 from umbel.decoding.task import Task
 from umbel.errors import OptionError
 from umbel.text.incremental import IncrementalDecoder
-from umbel.text.losses import warn_of_losses
+from umbel.text.tokenizer import warn_of_losses
 
 
 def scoring_tasks(
@@ -29,10 +29,8 @@ def scoring_tasks(
     work = []
     for index, task in enumerate(preparer.tasks(call._replace(prompts=contexts))):
         with naming_prompt(index, call):
-            givens = [
-                Given(*_tokenise(task, prompts[index], contexts[index], c), end_token)
-                for c in lists[index]
-            ]
+            spelt = (_tokenise(task, prompts[index], contexts[index], c) for c in lists[index])
+            givens = [Given(text, tokens, end_token) for text, tokens in spelt]
             # The last token is predicted, never read.
             longest = len(task.prompt.tokens) + max(len(given.targets) for given in givens) - 1
             preparer.check_length(longest, call.options, "The prompt and a continuation need")
@@ -62,16 +60,10 @@ def _lists(continuations: object, call: Call) -> list[list[Any]]:
         )
     items = [listed(item) for item in items]
     first = items[0]
-    if not (
-        call.is_batch
-        and isinstance(first, list)
-        and first
-        and isinstance(listed(first[0]), str | list)
-    ):
+    is_nested = isinstance(first, list) and first and isinstance(listed(first[0]), str | list)
+    if not (call.is_batch and is_nested):
         return [items] * len(call.prompts)
-    if len(items) != len(call.prompts) or not all(
-        isinstance(each, list) and each for each in items
-    ):
+    if len(items) != len(call.prompts) or not all(isinstance(i, list) and i for i in items):
         raise OptionError(
             f"continuations should be {len(call.prompts)} lists: one for each prompt."
         )

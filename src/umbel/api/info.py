@@ -1,9 +1,11 @@
-"""Facts about a loaded model."""
+"""Facts about a loaded model, and a look at its running engine."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from umbel.checkpoints.checkpoint import Checkpoint
+from umbel.engine.thread import EngineThread
+from umbel.errors import UmbelError
 from umbel.options import LoadOptions
 from umbel.protocols import Runner
 
@@ -61,7 +63,7 @@ def describe(
     layers = model.decoder.layers  # none are known of a module that runs its own forward pass
     return ModelInfo(
         source=source,
-        folder=str(checkpoint.folder),
+        folder=str(checkpoint.saved.folder),
         family=model.family,
         parameters=checkpoint.parameters,
         dtype=loaded.dtype,
@@ -85,8 +87,31 @@ def describe(
         cache_bytes=loaded.cache_bytes,
         cache_tokens=limits.page_count * limits.page_size if loaded.cache_bytes else 0,
         encoder_layers=max(len(model.encoder.layers), 1) if model.encoder else 0,
-        adapter=str(checkpoint.adapter) if checkpoint.adapter else None,
+        adapter=str(checkpoint.saved.adapter) if checkpoint.saved.adapter else None,
         device=loaded.device,
         tensor_parallel=settings.tensor_parallel,
         compiled=settings.compile,
     )
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Taken without stopping the engine, so while it works the figures may be a step apart."""
+
+    running: int  # prompts
+    waiting: int
+    page_size: int  # tokens
+    held_pages: int  # in use by a request or a branch
+    cached_pages: int  # kept for a later prompt with the same start, until the room is needed
+    free_pages: int
+
+
+def statistics_of(thread: EngineThread) -> Statistics:
+    if (engine := thread.engine) is None:
+        raise UmbelError("The model is closed. Load it again.")
+    runner = getattr(engine, "runner", None)  # which an engine that is ending lets go of
+    if failure := getattr(runner, "failure", None):  # one that is split over ranks can lose one
+        raise UmbelError(failure)
+    pages = engine.pool.counts
+    running, size = sum(not request.ended for request in engine.running), engine.pool.page_size
+    return Statistics(running, engine.waiting, size, pages.held, pages.cached, pages.free)

@@ -9,22 +9,18 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
-from umbel.api.arguments import GenerateArgs, PerplexityArgs, PrefillArgs, ScoreArgs
-from umbel.api.branch import Branch, Snapshot
+from umbel.api.branch import Branch
 from umbel.api.continuations import scoring_tasks
 from umbel.api.futures import gather, wait
-from umbel.api.info import ModelInfo
+from umbel.api.info import ModelInfo, Statistics, statistics_of
 from umbel.api.preparation import Call, Preparer
 from umbel.api.prompts import AnyPrompts, OnePrompt, Prompts, token_id_lists
-from umbel.api.statistics import Statistics, statistics_of
 from umbel.api.stream import Stream
+from umbel.arguments import GenerateArgs, PerplexityArgs, PrefillArgs, ScoreArgs
 from umbel.checkpoints.checkpoint import Checkpoint
-from umbel.decoding.beam_search import beam_search
-from umbel.decoding.diverse_beam_search import diverse_beam_search
-from umbel.decoding.extension import Extension, extend
-from umbel.decoding.perplexity import perplexity
+from umbel.decoding.beam_search import beam_search, diverse_beam_search
 from umbel.decoding.sampling import sample
-from umbel.decoding.scoring import score
+from umbel.decoding.scoring import Snapshot, extend, perplexity, score
 from umbel.decoding.stochastic_beam_search import stochastic_beam_search
 from umbel.decoding.task import Prompt, Task
 from umbel.engine.thread import EngineThread
@@ -122,9 +118,8 @@ class LanguageModel:
     def score(self, prompt: AnyPrompts, continuations: Any, **options: Any) -> Any:
         """A completion for each continuation, text or token ids, in the order given."""
         call = self._call("score", prompt, options)
-        methods = [
-            partial(score, *work) for work in scoring_tasks(self._preparer, call, continuations)
-        ]
+        tasks = scoring_tasks(self._preparer, call, continuations)
+        methods = [partial(score, *work) for work in tasks]
         return wait(gather(self._thread.submit(methods), as_list=call.is_batch))
 
     @overload
@@ -223,9 +218,7 @@ class LanguageModel:
         return gather(self._thread.submit(methods), as_list=call.is_batch)
 
     def _extend(self, work: list[tuple[Prompt, list[int]]]) -> list[tuple[Snapshot, list[float]]]:
-        methods = [partial(extend, prompt, tokens) for prompt, tokens in work]
-        done: list[Extension] = wait(gather(self._thread.submit(methods)))
-        return [(Snapshot(e.prompt, e.logits, e.log_normaliser), e.logprobs) for e in done]
+        return list(wait(gather(self._thread.submit([partial(extend, *each) for each in work]))))
 
 
 def _method_for(options: Options) -> Callable[[Task, Tree], Steps[Generation]]:

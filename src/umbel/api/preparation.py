@@ -17,8 +17,7 @@ from umbel.decoding.task import Prompt, Task, Window
 from umbel.errors import OptionError
 from umbel.options import Options
 from umbel.results import Event
-from umbel.text.losses import warn_of_losses
-from umbel.text.tokenizer import Tokenizer
+from umbel.text.tokenizer import Tokenizer, warn_of_losses
 
 
 class Call(NamedTuple):
@@ -33,7 +32,7 @@ class Preparer:
         self.tokenizer = checkpoint.tokenizer
         self.vocab_size = checkpoint.architecture.vocab_size
         self.has_encoder = bool(checkpoint.architecture.encoder)
-        self.conventions = checkpoint.conventions
+        self.conventions = checkpoint.saved.conventions
         self._chat_template = checkpoint.chat_template
         self._context_length = checkpoint.architecture.context_length
         self._eos_token_ids = checkpoint.eos_token_ids
@@ -55,10 +54,8 @@ class Preparer:
                 values[name] = default
         options = Options.parse(values)
         check_options(method, options)
-        any_length = self.conventions.any_length
-        check_against_model(
-            options, self.tokenizer.size, self._context_length, any_length=any_length
-        )
+        size, any_length = self.tokenizer.size, self.conventions.any_length
+        check_against_model(options, size, self._context_length, any_length=any_length)
         if self.has_encoder and (method == "perplexity" or options.prompt_logprobs):
             raise OptionError(
                 f"{'prompt_logprobs' if options.prompt_logprobs else method} needs a model that "
@@ -71,6 +68,8 @@ class Preparer:
         options = call.options
         window = Window(options.context_length or self._context_length, options.context_stride)
         compiled = cache(partial(self._constraints.compile, options))
+        ends, vocabulary = frozenset(self.end_tokens(options)), (self.vocab_size, self._spellable)
+        task = partial(Task, options, ends, self.tokenizer, *vocabulary, window, emit)
         tasks = []
         for index, seed in enumerate(_seeds(options, len(call.prompts))):
             with naming_prompt(index, call):
@@ -79,26 +78,11 @@ class Preparer:
                     self.check_length(len(prompt.tokens), options)
                 max_tokens = _max_tokens(options, window.length - len(prompt.tokens))
             constraint = compiled(opens_text=self.tokenizer.opens_text(prompt.tokens))
-            if constraint and not self.end_tokens(options):
+            if constraint and not ends:
                 raise OptionError(
                     f"{constraint.name} finishes with an end token. Give an eos_token_id."
                 )
-            tasks.append(
-                Task(
-                    prompt=prompt,
-                    index=index,
-                    seed=seed,
-                    options=options,
-                    max_tokens=max_tokens,
-                    end_tokens=frozenset(self.end_tokens(options)),
-                    tokenizer=self.tokenizer,
-                    vocab_size=self.vocab_size,
-                    spellable=self._spellable,
-                    window=window,
-                    constraint=constraint and constraint.fork(),
-                    emit=emit,
-                )
-            )
+            tasks.append(task(prompt, index, seed, max_tokens, constraint and constraint.fork()))
         return tasks
 
     def end_tokens(self, options: Options) -> list[int]:

@@ -11,15 +11,14 @@ import torch
 from umbel import tp_worker
 from umbel.api.info import LoadedRunner
 from umbel.backends.pytorch import devices, launch
-from umbel.backends.pytorch.network import Network
+from umbel.backends.pytorch.network import Network, TorchRunner
 from umbel.backends.pytorch.parallel import ParallelRunner, Team, follow
 from umbel.backends.pytorch.ranks import Ranks
-from umbel.backends.pytorch.runner import TorchRunner
 from umbel.checkpoints.checkpoint import Checkpoint
 from umbel.errors import OptionError
 from umbel.host import default_threads
-from umbel.model.sharding import check_divisible
 from umbel.options import LoadOptions
+from umbel.tp_worker import check_divisible
 
 
 def check_devices(settings: LoadOptions, name: str) -> torch.device:
@@ -50,9 +49,8 @@ def start(
     if size == 1:
         model, weights = checkpoint.architecture, checkpoint.weights
         network = Network(model, weights, dtype, device, compile=settings.compile)
-        runner = TorchRunner(
-            network, network.pages_in(settings.cache_memory, modest=modest), threads
-        )
+        pages = network.pages_in(settings.cache_memory, modest=modest)
+        runner = TorchRunner(network, pages, threads)
     else:
         check_divisible(checkpoint.architecture, size)
         settled = settings.model_copy(update={"dtype": dtype, "device": name})

@@ -12,8 +12,7 @@ from typing import Any, TypeAlias
 from umbel.checkpoints.files import parse_json, read_text
 from umbel.checkpoints.pickles import is_pickle, read_plain_pickle
 from umbel.errors import CheckpointError, warn
-from umbel.text.byte_alphabet import BYTE_OF
-from umbel.text.byte_level import ByteLevelTokenizer
+from umbel.text.json_tokenizer import BYTE_OF, ByteLevelTokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 

@@ -10,7 +10,7 @@ from umbel.checkpoints.files import read_text
 from umbel.checkpoints.named_tokenizers import open_tokenizer
 from umbel.checkpoints.naming import match_weights
 from umbel.checkpoints.opening import open_saved_model
-from umbel.checkpoints.saved import AsStored, Conventions, SavedModel
+from umbel.checkpoints.saved import SavedModel
 from umbel.checkpoints.tokenizer_files import TokenizerFiles
 from umbel.errors import CheckpointError, OptionError, warn
 from umbel.model.architecture import Architecture
@@ -24,16 +24,13 @@ _IMAGE_TOKEN = "<image_soft_token>"  # Gemma 3's text models lack this, their to
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
-    adapter: Path | None
+    saved: SavedModel
     architecture: Architecture
     weights: Weights
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
     eos_token_ids: tuple[int, ...]
     bos_token_id: int | None  # with an encoder, the decoder's first token
-    conventions: Conventions
-    stored: AsStored
 
     @property
     def parameters(self) -> int:
@@ -50,18 +47,12 @@ class Checkpoint:
 
 def open_checkpoint(source: str, options: LoadOptions) -> Checkpoint:
     """The weights themselves are not read yet."""
-    folder, saved, adapter = open_saved_model(source, options)
-    architecture, weights = match_weights(saved.config, saved.tensors, saved.origin)
-    return assemble(folder, saved, adapter, options, architecture, weights)
+    saved = open_saved_model(source, options)
+    return assemble(saved, options, *match_weights(saved.config, saved.tensors, saved.origin))
 
 
 def assemble(
-    folder: Path,
-    saved: SavedModel,
-    adapter: Path | None,
-    options: LoadOptions,
-    architecture: Architecture,
-    weights: Weights,
+    saved: SavedModel, options: LoadOptions, architecture: Architecture, weights: Weights
 ) -> Checkpoint:
     """Add the tokenizer, the chat template and the special ids."""
     text = _tokenizer(saved, options.tokenizer, architecture.vocab_size)
@@ -84,18 +75,8 @@ def assemble(
             text.bos_token_id,
             list(text.tokenizer.special_tokens),
         )
-    return Checkpoint(
-        folder,
-        adapter,
-        architecture,
-        weights,
-        text.tokenizer,
-        _chat_template(options.chat_template, saved, text),
-        tuple(eos),
-        next(iter(bos), None),
-        saved.conventions,
-        saved.stored,
-    )
+    template, first = _chat_template(options.chat_template, saved, text), next(iter(bos), None)
+    return Checkpoint(saved, architecture, weights, text.tokenizer, template, tuple(eos), first)
 
 
 def _tokenizer(saved: SavedModel, given: str | None, vocab_size: int) -> TokenizerFiles:

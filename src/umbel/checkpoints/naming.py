@@ -13,9 +13,8 @@ from umbel.checkpoints.files import some
 from umbel.errors import CheckpointError
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
-from umbel.model.declarations import Parameter
-from umbel.model.precision import HELD_AS
-from umbel.model.weights import Tensor, Weights
+from umbel.model.ops import Parameter
+from umbel.model.weights import HELD_AS, Tensor, Weights
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # left by torch.compile and DDP
 
@@ -63,9 +62,8 @@ def match_weights(
         architecture = replace(architecture, tied=False)
 
     shapes = {name: parameter.shape for name, parameter in architecture.parameters.items()}
-    head_sizes = {
-        w.name: a.head_size for a in architecture.find(Attention) for w in a.find(Parameter)
-    }
+    attentions = architecture.find(Attention)
+    head_sizes = {w.name: each.head_size for each in attentions for w in each.find(Parameter)}
     stacks: defaultdict[Stored, list[str]] = defaultdict(list)
     for name in shapes:
         stacks[config.place_of(name)].append(name)

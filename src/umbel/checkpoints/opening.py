@@ -1,18 +1,21 @@
 """From a source and the load options to a saved model, with its adapter merged."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
+from umbel.checkpoints.families.base import TokenIds
+from umbel.checkpoints.files import read_fields, read_json
 from umbel.checkpoints.locate import ADAPTER_CONFIG, local, locate_adapter, locate_model
-from umbel.checkpoints.recognition import recognise
-from umbel.checkpoints.saved import SavedModel
-from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, read_weights, weights_in
+from umbel.checkpoints.saved import SavedModel, saved_model
+from umbel.checkpoints.tokenizer_files import read_tokenizer
+from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, Contents, read_weights, weights_in
 from umbel.errors import CheckpointError, OptionError, warn
 from umbel.options import LoadOptions
 
 
-def open_saved_model(source: str, options: LoadOptions) -> tuple[Path, SavedModel, Path | None]:
-    """The model's folder, the model, and the adapter that is merged into it."""
+def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
     if options.checkpoint and not ((path := local(source)) and path.is_dir()):
         raise OptionError(
             f"checkpoint={options.checkpoint!r} needs a folder, but {source} is not one."
@@ -38,16 +41,16 @@ def open_saved_model(source: str, options: LoadOptions) -> tuple[Path, SavedMode
         return _on_its_base(weights, options)
     if has_adapter and adapter is None:
         warn(f"{folder} has a whole model and an adapter. To add that, name it as the adapter.")
-    model = recognise(folder, weights, contents)
+    model = replace(recognise(folder, weights, contents), folder=folder, adapter=adapter)
     model = replace(model, stored=((model.config, contents.tensors),))
     if adapter:
         from umbel.checkpoints.adapters import adapted  # only an adapter pays for the import
 
         model = adapted(model, adapter)
-    return folder, model, adapter
+    return model
 
 
-def _on_its_base(adapter: Path, options: LoadOptions) -> tuple[Path, SavedModel, Path | None]:
+def _on_its_base(adapter: Path, options: LoadOptions) -> SavedModel:
     from umbel.checkpoints.adapters import base_of
 
     if options.adapter:
@@ -63,3 +66,22 @@ def _on_its_base(adapter: Path, options: LoadOptions) -> tuple[Path, SavedModel,
             f"{adapter} is an adapter, and so is its base, {base}. Give a whole model, and this "
             "as its adapter."
         ) from None
+
+
+def recognise(folder: Path, weights: Path, contents: Contents) -> SavedModel:
+    """`folder` is the one that the user named, or else the one that holds `weights`."""
+    has_config = (folder / CONFIG).is_file()
+    is_hub_model = has_config and "model_type" in read_json(folder / CONFIG)
+    if "model_args" in contents.fields or not is_hub_model:
+        from umbel.checkpoints.training import open_training_run  # a hub model does not pay
+
+        if saved := open_training_run(folder, weights, contents):
+            return saved
+    if not has_config:
+        raise CheckpointError(
+            f"Nothing says what model {weights} holds: it has no model_args that Umbel knows, and "
+            f"{folder} has no {CONFIG}, run_config.json or model_config.json. Add the run's config."
+        )
+    config, tokenizer = read_config(folder), partial(read_tokenizer, folder)
+    ids = read_fields(folder / GENERATION_CONFIG, TokenIds)
+    return saved_model(weights, config, contents.tensors, tokenizer, token_ids=ids)

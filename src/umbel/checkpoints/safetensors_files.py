@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from umbel.errors import CheckpointError
-from umbel.model.precision import HELD_AS
-from umbel.model.weights import Tensor
+from umbel.model.weights import HELD_AS, Tensor
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 

@@ -18,11 +18,8 @@ from umbel.text.tokenizer import Tokenizer
 TOKENIZER, VOCABULARY, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
 _T5_PIECES = "spiece.model"
 TOKENIZERS = (TOKENIZER, "tokenizer.model", _T5_PIECES, VOCABULARY)  # best first
-_CONFIG, _SPECIALS, _TEMPLATE = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+_CONFIG, _SPECIALS = "tokenizer_config.json", "special_tokens_map.json"
+_TEMPLATE = "chat_template.jinja"
 OPTIONAL_FILES = (TOKENIZER, _CONFIG, _SPECIALS, _TEMPLATE)
 _NAMED = ("bos_token", "eos_token", "pad_token", "unk_token")
 
@@ -97,9 +94,8 @@ def with_settings(tokenizer: Tokenizer, path: Path) -> TokenizerFiles:
         template = read_text(path.parent / _TEMPLATE)
     ids = {text: token for token, text in tokenizer.special_tokens.items()}
     eos = ids.get(named.get("eos_token", END_OF_TEXT if END_OF_TEXT in ids else "</s>"))
-    return TokenizerFiles(
-        path, tokenizer, named, eos, ids.get(named.get("bos_token", "")), template
-    )
+    bos = ids.get(named.get("bos_token", ""))
+    return TokenizerFiles(path, tokenizer, named, eos, bos, template)
 
 
 def _named_tokens(folder: Path) -> dict[str, str]:
@@ -205,9 +201,7 @@ def _needs_json(path: Path) -> CheckpointError:
 def _characters(table: dict[Any, Any] | list[Any], path: Path) -> Tokenizer:
     if isinstance(table, dict):
         table = [table.get(i, table.get(str(i))) for i in range(len(table))]
-    is_character = (
-        isinstance(c, str) and len(c) == 1 and not "\ud800" <= c <= "\udfff" for c in table
-    )
+    is_character = (type(c) is str and len(c) == 1 and not "\ud800" <= c <= "\udfff" for c in table)
     if not table or not all(is_character):
         raise CheckpointError(f"itos in {path} should map each id, from 0 on, to one character.")
     return CharacterTokenizer(table)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from umbel.cli.flags import given, model_and_options, model_flags, option_flags
-from umbel.cli.prompt_flags import chat_flags, wrap
+from umbel.cli.prompt_input import chat_flags, wrap
 from umbel.errors import UmbelError
 from umbel.options import Options
 

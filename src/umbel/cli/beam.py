@@ -5,9 +5,8 @@ from typing import Any
 import click
 
 from umbel.cli.flags import checked, given, load_model, model_flags, option_flags
-from umbel.cli.prompt_flags import PromptInput, prompt_flags
-from umbel.cli.samples import SampleText, print_in_order
-from umbel.cli.stats import Clock, stats_flag
+from umbel.cli.prompt_input import PromptInput, prompt_flags
+from umbel.cli.samples import Clock, SampleText, print_in_order, stats_flag
 from umbel.cli.views import OutputFormat, view_flags
 from umbel.results import Generation
 

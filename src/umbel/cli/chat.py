@@ -7,9 +7,8 @@ import click
 
 import umbel
 from umbel.cli.flags import checked, given, load_model, model_flags, option_flags
-from umbel.cli.prompt_flags import ask_until_the_end
-from umbel.cli.samples import blank_samples, grow, print_in_order
-from umbel.cli.stats import Clock, stats_flag
+from umbel.cli.prompt_input import ask_until_the_end
+from umbel.cli.samples import Clock, blank_samples, grow, print_in_order, stats_flag
 
 _NOT_IN_A_CHAT = ("n", "top_logprobs", "prompt_logprobs", "bos_token_id", "parse_special")
 _REPLY_SHARE = 4  # a quarter of the context is kept for the reply
@@ -45,10 +44,8 @@ class _Conversation:
         self._turns: list[dict[str, str]] = []
         self._context = options.get("context_length", model.context_length)
         # A missing template or a bad option should show before anything is typed.
-        model.generate(
-            [*self._system, {"role": "user", "content": ""}],
-            **{**options, "max_tokens": 0, "min_tokens": 0},
-        )
+        trial = {**options, "max_tokens": 0, "min_tokens": 0}
+        model.generate([*self._system, {"role": "user", "content": ""}], **trial)
 
     def reply(self, text: str) -> None:
         if not text.strip():

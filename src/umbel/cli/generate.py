@@ -6,11 +6,43 @@ from typing import Any
 import click
 
 from umbel.cli.flags import checked, given, load_model, model_flags, option_flags
-from umbel.cli.prompt_flags import PromptInput, prompt_flags
-from umbel.cli.samples import blank_samples, grow, print_in_order
-from umbel.cli.stats import Clock, stats_flag
-from umbel.cli.strategy import apply_strategy, strategy_flag
+from umbel.cli.prompt_input import PromptInput, prompt_flags
+from umbel.cli.samples import Clock, blank_samples, grow, print_in_order, stats_flag
 from umbel.cli.views import OutputFormat, view_flags
+from umbel.errors import warn
+from umbel.options import FILTERS
+
+_USES = {
+    "greedy": (),
+    "sample": ("temperature",),
+    "top_k": ("temperature", "top_k"),
+    "top_p": ("temperature", "top_p"),
+}
+
+
+def strategy_flag() -> click.Option:
+    return click.Option(
+        ["--strategy"],
+        type=click.Choice(list(_USES)),
+        metavar="|".join(_USES),
+        help="Use just this way to choose tokens, as a training repository's script would.",
+    )
+
+
+def apply_strategy(strategy: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    if strategy is None:
+        return options
+    if strategy in ("top_k", "top_p") and strategy not in options:
+        raise click.UsageError(f"--strategy {strategy} needs {_flag(strategy)}.")
+    kept = dict(options)
+    for name in ("temperature", *FILTERS):
+        if name not in _USES[strategy] and kept.pop(name, None) is not None:
+            warn(f"--strategy {strategy} leaves {_flag(name)} unused.")
+    return {"temperature": 0.0 if strategy == "greedy" else 1.0, **kept}
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 @click.command(

@@ -31,9 +31,7 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
     def token(id: int) -> str:
         return f"{model.tokenizer.token_bytes(id).decode(errors='replace')!r} ({id})"
 
-    stored = (
-        "" if facts.checkpoint_dtype == facts.dtype else f", stored as {facts.checkpoint_dtype}"
-    )
+    stored = f", stored as {facts.checkpoint_dtype}" * (facts.checkpoint_dtype != facts.dtype)
     encoder = f" (and {facts.encoder_layers} in the encoder)" if facts.encoder_layers else ""
     split = f", rank 0 of {facts.tensor_parallel}" if facts.tensor_parallel > 1 else ""
     return {

@@ -1,11 +1,14 @@
-"""Prints completions as they grow."""
+"""Prints completions as they grow, and with `--stats` how long they took."""
 
 import re
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from umbel.results import Event
+import click
+
+from umbel.results import Event, Generation
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -74,3 +77,30 @@ def _write(text: str) -> None:
     if text:
         sys.stdout.write(text)
         sys.stdout.flush()
+
+
+def stats_flag() -> click.Option:
+    return click.Option(["--stats"], is_flag=True, help="Report the speed and the seed on stderr.")
+
+
+class Clock:
+    def __init__(self) -> None:
+        self._start = self._last = time.perf_counter()
+        self._first: float | None = None
+
+    def watch(self, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
+            self._last = time.perf_counter()
+            self._first = self._first or self._last
+            yield event
+
+    def report(self, generations: Sequence[Generation]) -> str:
+        read = sum(len(generation.prompt_tokens) for generation in generations)
+        cached = sum(generation.cached_tokens for generation in generations)
+        made = sum(len(c.tokens) for generation in generations for c in generation.completions)
+        first, total = (self._first or self._last) - self._start, self._last - self._start
+        return (
+            f"{read} prompt tokens ({cached} cached), first token after {first:.2f} s; "
+            f"{made} new tokens in {total:.2f} s, {made / total:.1f} tokens/s; "
+            f"seed {generations[0].seed}"
+        )

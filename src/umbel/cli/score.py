@@ -7,8 +7,7 @@ from typing import Any, BinaryIO
 import click
 
 from umbel.cli.flags import checked, given, load_model, model_flags, option_flags
-from umbel.cli.prompt_flags import chat_flags, wrap
-from umbel.cli.prompt_input import read_text
+from umbel.cli.prompt_input import chat_flags, read_text, wrap
 from umbel.cli.samples import quoted
 from umbel.cli.views import OutputFormat, view_flags
 from umbel.results import Generation

@@ -1,6 +1,7 @@
 """`umbel serve`."""
 
 import re
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
@@ -9,6 +10,14 @@ import click
 from umbel.cli.flags import load_model, model_flags
 from umbel.extras import require
 from umbel.server.settings import ServerConfig
+
+_CLIENT_TIMEOUT = "Drop a request whose client sends or reads nothing for so long; 0 never does."
+_SHUTDOWN_TIMEOUT = "How long running requests may go on after SIGTERM or Ctrl-C."
+
+
+def _limit(name: str, kind: Any, metavar: str, text: str) -> Callable[[Any], Any]:
+    flag, default = f"--{name.replace('_', '-')}", getattr(ServerConfig, name)
+    return click.option(flag, default=default, type=kind, metavar=metavar, help=text)
 
 
 def _seconds(text: str) -> float:
@@ -58,34 +67,10 @@ def _key(_: click.Context, __: click.Parameter, key: str | None) -> str | None:
     callback=_each_like(r"[\w+.-]+://[^/\s*]+/?", "https://app.example.org"),
     help="Let this site's pages call the server (CORS). Repeatable.",
 )
-@click.option(
-    "--max-body",
-    default=ServerConfig.max_body,
-    type=click.IntRange(1),
-    metavar="BYTES",
-    help="The largest request.",
-)
-@click.option(
-    "--max-queue",
-    default=ServerConfig.max_queue,
-    type=click.IntRange(1),
-    metavar="N",
-    help="Requests in progress at most.",
-)
-@click.option(
-    "--client-timeout",
-    default=ServerConfig.client_timeout,
-    type=_seconds,
-    metavar="SECONDS",
-    help="Drop a request whose client stops sending or reading for this long; 0 never does.",
-)
-@click.option(
-    "--shutdown-timeout",
-    default=ServerConfig.shutdown_timeout,
-    type=_seconds,
-    metavar="SECONDS",
-    help="How long running requests may go on after SIGTERM or Ctrl-C.",
-)
+@_limit("max_body", click.IntRange(1), "BYTES", "The largest request.")
+@_limit("max_queue", click.IntRange(1), "N", "Requests in progress at most.")
+@_limit("client_timeout", _seconds, "SECONDS", _CLIENT_TIMEOUT)
+@_limit("shutdown_timeout", _seconds, "SECONDS", _SHUTDOWN_TIMEOUT)
 def serve(host: str, port: int, **flags: Any) -> None:
     """Serve a model in OpenAI's protocol, with a playground."""
     require("serve", "The server")

@@ -1,6 +1,7 @@
-"""Beam search, with the rules of transformers."""
+"""Beam search, with the rules of transformers, and in diverse groups."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import TypeAlias
@@ -21,6 +22,23 @@ def beam_search(task: Task, tree: Tree) -> Steps[Generation]:
         group.step({})
         yield from beams.advance(group.running)
     return beams.result(group.finished[: task.options.n])
+
+
+def diverse_beam_search(task: Task, tree: Tree) -> Steps[Generation]:
+    """With the Hamming penalty (Vijayakumar et al., 2016)."""
+    options, width = task.options, task.options.width or 1
+    size = width // options.groups
+    count = candidates_for(task, size) + width - size  # the other groups can spoil so many
+    beams = Beams(task, tree, count)
+    root = yield from beams.start()
+    groups = [Group(task, beams, size, root) for _ in range(options.groups)]
+    while any(group.running for group in groups):
+        penalties: defaultdict[int, float] = defaultdict(float)
+        for group in groups:
+            for token in group.step(penalties):
+                penalties[token] += options.diversity
+        yield from beams.advance([beam for group in groups for beam in group.running])
+    return beams.result(best_distinct([pair for g in groups for pair in g.finished], options.n))
 
 
 def candidates_for(task: Task, width: int) -> int:
@@ -108,8 +126,6 @@ def _successors(beam: Beam, penalties: Mapping[int, float]) -> Iterator[_Success
     """Best first."""
     candidates = beam.candidates
     if penalties:
-        lowered = (
-            (token, value - penalties.get(token, 0), raw) for token, value, raw in candidates
-        )
+        lowered = ((t, value - penalties.get(t, 0), raw) for t, value, raw in candidates)
         candidates = sorted(lowered, key=lambda candidate: -candidate[1])
     return ((beam.value + value, beam, token, raw) for token, value, raw in candidates)

@@ -20,12 +20,8 @@ class Continuation:
         self.finish_reason: FinishReason | None = "length" if task.max_tokens == 0 else None
         self.constraint = task.constraint and task.constraint.fork()
         options, prompt = task.options, task.prompt.tokens
-        penalties = (
-            options.repetition_penalty - 1,
-            options.presence_penalty,
-            options.frequency_penalty,
-        )
-        self.counts = TokenCounts() if any(penalties) else None
+        is_counted = options.presence_penalty or options.frequency_penalty
+        self.counts = TokenCounts() if is_counted or options.repetition_penalty != 1 else None
         self.ngrams = Ngrams(options.no_repeat_ngram, prompt) if options.no_repeat_ngram else None
         self._logprobs: list[float] = []
         self._alternatives: list[list[Alternative]] = []

@@ -1,22 +1,27 @@
 """Schemas, regular expressions and grammars as masks of tokens, through llguidance."""
 
 import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from umbel.decoding.constraints import Choices, Constraint
-from umbel.decoding.deep_stack import with_stack
 from umbel.errors import OptionError
 from umbel.options import CONSTRAINTS, Options
+from umbel.protocols import Result
 from umbel.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 # Room for any indentation, but a model that likes white space cannot go on for ever.
-_JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
+_JSON_SPACE: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
 # llguidance recurses along a chain of rules. The deepest grammars found took under half of this.
 _STACK_PER_CHARACTER = 2048
+_ALWAYS_THERE = 256 << 10  # macOS gives a thread twice this
+_SETTING = threading.Lock()  # the size is a setting of the whole process
 
 
 class Matcher:
@@ -68,10 +73,8 @@ class ConstraintCompiler:
         if name is None:
             return None
         if options.choices is not None:
-            lead = " " * opens_text
-            return Choices(
-                options.choices, lead, self._tokenizer, self._vocab_size, options.min_tokens
-            )
+            vocabulary = self._tokenizer, self._vocab_size
+            return Choices(options.choices, " " * opens_text, *vocabulary, options.min_tokens)
         from llguidance import LLMatcher, LLParserLimits  # only a grammar pays for the import
 
         try:
@@ -93,9 +96,7 @@ class ConstraintCompiler:
 
         if options.json_schema is not None:
             schema = json.dumps(options.json_schema, allow_nan=False)
-            return LLMatcher.grammar_from_json_schema(
-                schema, overrides={"whitespace_pattern": _JSON_SPACE}
-            )
+            return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_SPACE)
         if options.regex is not None:
             return LLMatcher.grammar_from_regex(options.regex)
         return grammar_from("gbnf", options.grammar or "")  # which passes Lark through
@@ -144,3 +145,17 @@ def _after_a_space(grammar: str) -> str:
 
 def _refusal(name: str, reason: str) -> OptionError:
     return OptionError(f"{name} cannot be used: {' '.join(reason.split())[:300].rstrip('.')}.")
+
+
+def with_stack(size: int, function: Callable[[], Result]) -> Result:
+    """A stack takes memory only as it is used. RuntimeError if the system refuses it."""
+    if size <= _ALWAYS_THERE:
+        return function()
+    with ThreadPoolExecutor(1) as pool:
+        with _SETTING:
+            before = threading.stack_size((size // 2**20 + 8) * 2**20)
+            try:
+                outcome = pool.submit(function)
+            finally:
+                threading.stack_size(before)
+        return outcome.result()

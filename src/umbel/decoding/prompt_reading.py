@@ -29,7 +29,8 @@ def read_prompt(task: Task, tree: Tree, requests: Sequence[LogitsRequest]) -> St
     root = task.prompt.root(tree, use_cache=task.options.use_cache)
     if start:
         root.restart(tokens[start:])
-    scored = range(1, len(tokens) if task.options.prompt_logprobs else 1)
+    is_scored = task.options.prompt_logprobs
+    scored = range(1, len(tokens) if is_scored else 1)
     # A prompt longer than the context has tokens that earlier windows must score.
     own = [i for i in scored if task.window.start(i) == start]
     earlier = ask_targets(task, tree, root, tokens, scored[: len(scored) - len(own)])
@@ -39,14 +40,8 @@ def read_prompt(task: Task, tree: Tree, requests: Sequence[LogitsRequest]) -> St
     results = yield from gather(tree, [*earlier, root] if asked else earlier, keep=root)
     logprobs = [None, *map(logprob_of, results[: len(scored)])]
     tops = [None, *(task.alternatives(result.top) for result in results[: len(scored)])]
-    return ReadPrompt(
-        task,
-        root,
-        results[len(scored) :],
-        root.cached_tokens if asked else 0,
-        logprobs if task.options.prompt_logprobs else None,
-        tops if task.options.prompt_logprobs and task.options.top_logprobs else None,
-    )
+    scores = (logprobs, tops if task.options.top_logprobs else None) if is_scored else (None, None)
+    return ReadPrompt(task, root, results[len(scored) :], root.cached_tokens * bool(asked), *scores)
 
 
 def ask_targets(

@@ -16,21 +16,12 @@ from numpy.typing import NDArray
 from umbel.decoding import filters
 from umbel.decoding.constraints import allowed
 from umbel.decoding.continuation import Continuation
-from umbel.decoding.entmax import entmax
-from umbel.decoding.filters import Kept, Scores
+from umbel.decoding.filters import Kept, Scores, entmax
 from umbel.decoding.randomness import gumbel_noise, noise_key
 from umbel.decoding.task import Task
 from umbel.errors import CheckpointError, OptionError
 from umbel.options import CONSTRAINTS
-from umbel.protocols import (
-    NO_TOKEN,
-    Candidate,
-    Edits,
-    LogitsRequest,
-    LogitsResult,
-    Row,
-    SamplingParams,
-)
+from umbel.protocols import NO_TOKEN, Candidate, Edits, LogitsRequest, LogitsResult, SamplingParams
 
 Ids: TypeAlias = NDArray[np.intp]
 
@@ -54,9 +45,8 @@ class Sampler:
         step, edits = len(text.tokens), None
         if text.counts or text.ngrams or text.constraint or step < self._ends_from:
             edits = self._edits(text)
-        return LogitsRequest(
-            self._task.position_after(step), self._asked, seed, step, NO_TOKEN, edits
-        )
+        position = self._task.position_after(step)
+        return LogitsRequest(position, self._asked, seed, step, NO_TOKEN, edits)
 
     def drawn(
         self, text: Continuation, request: LogitsRequest, result: LogitsResult
@@ -98,7 +88,9 @@ class Sampler:
             return Edits(text.counts.tokens, text.counts.counts, banned, mask)
         return Edits(banned=banned, allowed=mask)
 
-    def _edited(self, row: Row, edits: Edits, text: Continuation) -> tuple[Ids, Scores]:
+    def _edited(
+        self, row: NDArray[np.float32], edits: Edits, text: Continuation
+    ) -> tuple[Ids, Scores]:
         """The tokens that the edits and the processors leave, and their values."""
         params, values = self._params, row.astype(np.float64)
         seen, penalty = params.penalised(edits), params.repetition_penalty
@@ -110,9 +102,8 @@ class Sampler:
             banned |= np.unpackbits(bits, count=len(row), bitorder="little") == 0
         logits = np.where(banned, -np.inf, values.clip(-_HUGE, _HUGE)).astype(np.float32)
         for processor in self._task.options.processors:
-            logits = _checked(
-                processor([*self._task.prompt.tokens, *text.tokens], logits), len(row)
-            )
+            tokens = [*self._task.prompt.tokens, *text.tokens]
+            logits = _checked(processor(tokens, logits), len(row))
         ids = np.flatnonzero(~banned & (logits > -np.inf))  # a processor cannot lift a ban
         return ids, logits[ids].astype(np.float64)
 
@@ -176,7 +167,7 @@ def _params(task: Task, candidates: int) -> SamplingParams:
     )
 
 
-def _checked(result: object, size: int) -> Row:
+def _checked(result: object, size: int) -> NDArray[np.float32]:
     try:
         with np.errstate(over="ignore"):
             logits = np.array(result, np.float32)

@@ -1,4 +1,4 @@
-"""Scoring given continuations of one prompt, for one reading of it."""
+"""The log-probabilities of given tokens: continuations, a whole text, or a user's own branch."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from umbel.decoding.prompt_reading import ask_targets, gather, read_prompt
-from umbel.decoding.sampler import logprob_of
-from umbel.decoding.task import Task
-from umbel.protocols import LogitsResult, Steps, Tree
+from umbel.decoding.sampler import check_finite, logprob_of
+from umbel.decoding.task import Prompt, Task
+from umbel.protocols import LogitsRequest, LogitsResult, Row, SamplingParams, Steps, Tree
 from umbel.results import Completion, Generation
+
+_WHOLE_ROW = SamplingParams(keep_row=True)
 
 
 class Given(NamedTuple):
@@ -54,3 +56,54 @@ def _completion(task: Task, given: Given, results: list[LogitsResult]) -> Comple
         score=math.fsum(logprobs),
         end_top_logprobs=None if given.end_token is None else top[-1] or None,
     )
+
+
+def perplexity(task: Task, tree: Tree) -> Steps[float]:
+    """A window at a time, so that a book needs no more cache than one."""
+    tokens, length = task.prompt.tokens, task.window.length
+    sums, scored, done = [], 0, 0
+    for start in range(0, len(tokens), task.options.stride or length):
+        first, done = max(done, start + 1), min(start + length, len(tokens))
+        if first < done:
+            sums.append((yield from _window(tree, tokens[start:done], first - start)))
+            scored += done - first
+    surprise = -math.fsum(sums) / scored
+    return math.exp(surprise) if surprise < 709 else math.inf
+
+
+def _window(tree: Tree, tokens: Sequence[int], first: int) -> Steps[float]:
+    """The summed log-probability of `tokens[first:]`."""
+    branch = tree.plant(tokens, use_cache=False)
+    branch.ask([LogitsRequest(i - 1, target=tokens[i]) for i in range(first, len(tokens))])
+    yield
+    tree.release(branch)
+    return math.fsum(map(logprob_of, branch.results))
+
+
+class Snapshot(NamedTuple):
+    """A user's branch at one moment. It never changes, so forks and running requests share it.
+
+    The engine gets the pages back when the last of them lets go.
+    """
+
+    prompt: Prompt
+    logits: Row  # for the next token
+    log_normaliser: float
+
+
+def extend(
+    prompt: Prompt, tokens: Sequence[int], tree: Tree
+) -> Steps[tuple[Snapshot, list[float]]]:
+    """Also scores the tokens after the first. The prompt's own branch is left as it was."""
+    branch = prompt.root(tree)
+    branch.extend(tokens)
+    targets = enumerate(tokens[1:], len(prompt.tokens))
+    requests = [LogitsRequest(position, target=token) for position, token in targets]
+    branch.ask([*requests, LogitsRequest(branch.length - 1, _WHOLE_ROW)])
+    yield
+    *scored, last = branch.results
+    check_finite(last)
+    assert last.row is not None
+    logprobs = [logprob_of(result) for result in scored]
+    longer = Prompt((*prompt.tokens, *tokens), prompt.source, tree.keep(branch))
+    return Snapshot(longer, last.row, last.log_normaliser), logprobs

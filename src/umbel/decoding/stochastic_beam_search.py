@@ -45,9 +45,8 @@ def _successors(beam: Beam, logprob: float) -> Iterator[tuple[float, Beam, Candi
     if beam.text.finish_reason:
         yield beam.value, beam, None
     for candidate in beam.candidates:
+        own, highest = candidate[1], beam.candidates[0][1]
         # exp(-value) = exp(-beam.value) + exp(-own) - exp(-highest), kept in logarithms.
         with np.errstate(divide="ignore"):
-            excess = (
-                np.log(-np.expm1(candidate[1] - beam.candidates[0][1])) - logprob - candidate[1]
-            )
+            excess = np.log(-np.expm1(own - highest)) - logprob - own
         yield -float(np.logaddexp(-beam.value, excess)), beam, candidate

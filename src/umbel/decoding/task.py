@@ -42,18 +42,20 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    prompt: Prompt
-    index: int  # in the batch
-    seed: int
+    # These are the same for all the prompts of a call.
     options: Options
-    max_tokens: int  # the option, or less at the context's edge
     end_tokens: frozenset[int]
     tokenizer: Tokenizer
     vocab_size: int
     spellable: bytes | None  # a mask of the ids that the tokenizer has, unless it has them all
     window: Window
-    constraint: Constraint | None  # at its start; copied, never changed
     emit: Callable[[Event], None] | None
+
+    prompt: Prompt
+    index: int  # in the batch
+    seed: int
+    max_tokens: int  # the option, or less at the context's edge
+    constraint: Constraint | None  # at its start; copied, never changed
 
     def position_after(self, generated: int) -> int:
         """In a branch, of its last token when so many follow the prompt."""

@@ -7,11 +7,9 @@ from concurrent.futures import Future
 from itertools import chain, repeat
 from typing import Any
 
-from umbel.engine.batching import batch_of, requests_of
-from umbel.engine.leases import Leases
 from umbel.engine.pages import PagePool
-from umbel.engine.request import Load, Request
-from umbel.engine.scheduler import Plan, schedule
+from umbel.engine.request import Leases, Request, Shared
+from umbel.engine.scheduler import Plan, batch_of, requests_of, schedule
 from umbel.protocols import LogitsResult, Method, Runner, TreeBranch
 
 
@@ -22,7 +20,7 @@ class Engine:
         self.pool = PagePool(runner.limits.page_size, runner.limits.page_count)
         self.leases = Leases(wake)
         self.running: list[Request] = []  # oldest first
-        self._load = Load(runner.limits.free_rows)
+        self._shared = Shared(self.pool, self.leases, runner.limits.free_rows)
         self._waiting: dict[object, deque[Request]] = {}  # by call
         self._future_ended = threading.Event()  # so that no step need ask every future
 
@@ -39,7 +37,7 @@ class Engine:
         """`call` is the same for the requests of one batch."""
         ended = self._future_ended  # and not the engine, which a kept future must not keep alive
         future.add_done_callback(lambda _: ended.set())
-        request = Request(method, future, call or future, self.pool, self.leases, self._load)
+        request = Request(method, future, call or future, self._shared)
         self._waiting.setdefault(request.call, deque()).append(request)
 
     def step(self) -> None:
@@ -49,7 +47,7 @@ class Engine:
             return
         plan = schedule(self.running, self.leases, self.pool, self.runner.limits.batch_rows)
         assert plan.work, "a decoding method yielded without asking for logits"
-        self._load.branches = len(plan.work)
+        self._shared.last_branches = len(plan.work)
         try:
             self._run(plan)
         except Exception as error:
@@ -102,9 +100,8 @@ class Engine:
         logits = self.runner.run(batch_of(plan, logit_rows))
         if sampling:
             # As LogitsResult._make, with no Python call for each.
-            results = map(
-                tuple.__new__, repeat(LogitsResult), zip(*logits.sample(sampling), strict=True)
-            )
+            rows = zip(*logits.sample(sampling), strict=True)
+            results = map(tuple.__new__, repeat(LogitsResult), rows)
             for destination, result in zip(destinations, results, strict=True):
                 destination.append(result)
 

@@ -1,51 +1,75 @@
-"""One running decoding method, and its branches."""
+"""Who owns a branch: a running decoding method, or a lease that has outlived one."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any, cast
 
-from umbel.engine.branch import PagedBranch
-from umbel.engine.leases import Leases
+from umbel.engine.branch import PagedBranch, PagedSource
 from umbel.engine.pages import PagePool
-from umbel.engine.source import PagedSource
 from umbel.protocols import Lease, Method, TreeBranch
 
 
-@dataclass(slots=True)
-class Load:
-    """How full the last step was. The next is likely to be the same."""
+class Leases:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        """`wake` asks for a call of `collect`, and must be safe in a finaliser."""
+        self._wake = wake
+        self._branches: dict[PagedBranch, None] = {}  # oldest first
+        # A finaliser can run on any thread at any moment, so it only leaves a note.
+        self._expired: SimpleQueue[PagedBranch] = SimpleQueue()
 
-    free_rows: int
-    branches: int = 1
+    def __iter__(self) -> Iterator[PagedBranch]:
+        return iter(self._branches)
+
+    def grant(self, branch: PagedBranch) -> Lease:
+        self._branches[branch] = None
+        branch.results = []  # which may hold a row of logits
+        lease = Lease(branch)
+        weakref.finalize(lease, self._expire, branch)
+        return lease
+
+    def collect(self) -> None:
+        """Release the branches whose leases are gone."""
+        while not self._expired.empty():
+            branch = self._expired.get()
+            del self._branches[branch]
+            branch.drop_pages()
+
+    def _expire(self, branch: PagedBranch) -> None:
+        self._expired.put(branch)
+        self._wake()
+
+
+@dataclass(slots=True)
+class Shared:
+    """What all of an engine's requests have in common."""
+
+    pool: PagePool
+    leases: Leases
+    free_rows: int  # as in `Limits`
+    last_branches: int = 1  # in the last step; the next is likely to have as many
 
 
 class Request:
     """The `Tree` that a method sees. Its future stays pending, so cancellable, until the end."""
 
     def __init__(
-        self,
-        method: Method[Any],
-        future: Future[Any],
-        call: object,
-        pool: PagePool,
-        leases: Leases,
-        load: Load,
+        self, method: Method[Any], future: Future[Any], call: object, shared: Shared
     ) -> None:
         self.future = future
         self.call = call
         self.ended = False
         self.branches: dict[PagedBranch, None] = {}  # oldest first
-        self._pool = pool
-        self._leases = leases
-        self._load = load
+        self._shared = shared
         self._steps = method(self)
 
     def plant(
         self, tokens: Sequence[int], *, source: Sequence[int] = (), use_cache: bool = True
     ) -> TreeBranch:
-        paged = PagedSource(self._pool, source, indexed=use_cache) if source else None
-        return self._own(PagedBranch(self._pool, tokens, paged, use_cache=use_cache))
+        paged = PagedSource(self._shared.pool, source, indexed=use_cache) if source else None
+        return self._own(PagedBranch(self._shared.pool, tokens, paged, use_cache=use_cache))
 
     def fork(self, branch: TreeBranch) -> TreeBranch:
         return self._own(cast(PagedBranch, branch).fork())
@@ -58,10 +82,10 @@ class Request:
     def keep(self, branch: TreeBranch) -> Lease:
         paged = cast(PagedBranch, branch)
         del self.branches[paged]
-        return self._leases.grant(paged)
+        return self._shared.leases.grant(paged)
 
     def spare_rows(self) -> int:
-        free, branches = self._load.free_rows, self._load.branches
+        free, branches = self._shared.free_rows, self._shared.last_branches
         return 0 if branches >= free else max(free // max(branches, len(self.branches)) - 1, 0)
 
     def resume(self, completed: Sequence[TreeBranch] | None) -> None:

@@ -7,10 +7,12 @@ oldest. When pages run out, the newest give way, so the oldest branch always adv
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from umbel.engine.branch import PagedBranch
+import numpy as np
+
+from umbel.engine.branch import PagedBranch, PagedSource
 from umbel.engine.pages import PagePool
 from umbel.engine.request import Request
-from umbel.engine.source import PagedSource
+from umbel.protocols import Batch, History, LogitsResult, PageTables, SamplingBatch, Sequences
 
 _ENCODER_STEPS = 4  # how many steps' worth of rows one step may give to an encoder
 
@@ -99,3 +101,45 @@ def _victims(
     yield from leased
     for request in reversed(requests[age:]):
         yield from reversed(request.branches)
+
+
+def requests_of(plan: Plan) -> tuple[list[int], SamplingBatch | None, list[list[LogitsResult]]]:
+    """The rows that need logits, what the plan reaches of them, and where each result goes."""
+    logit_rows: dict[int, int] = {}  # from a row of the batch to its row of logits
+    requests, rows, destinations, first_row = [], [], [], 0
+    for branch in plan.work:
+        shift, stop = first_row - branch.computed, branch.stop
+        for request in branch.requests[len(branch.results) :]:
+            if request.position >= stop:
+                break
+            requests.append(request)
+            rows.append(logit_rows.setdefault(request.position + shift, len(logit_rows)))
+            destinations.append(branch.results)
+        first_row = shift + stop
+    _, *columns = zip(*requests, strict=True) if requests else [()]
+    return list(logit_rows), SamplingBatch(rows, *columns) if requests else None, destinations
+
+
+def batch_of(plan: Plan, logit_rows: list[int]) -> Batch:
+    branches, stops = list(plan.work), [branch.stop for branch in plan.work]
+    new_tokens = [b.tokens(b.computed, stop) for b, stop in zip(branches, stops, strict=True)]
+    sources, inputs = [b.source for b in branches if b.source], list(plan.encode)
+
+    def histories() -> list[History]:
+        return [
+            History(tuple(branch.tokens(0, stop)), branch.source.tokens if branch.source else ())
+            for branch, stop in zip(branches, stops, strict=True)
+        ]
+
+    return Batch(
+        Sequences.of(new_tokens, PageTables.of(stops, [branch.pages for branch in branches])),
+        np.array(logit_rows, np.int32),
+        np.array(plan.copies, np.int32).reshape(-1, 2),
+        histories,
+        _tables(sources) if sources else None,
+        Sequences.of([each.tokens for each in inputs], _tables(inputs)) if inputs else None,
+    )
+
+
+def _tables(sources: list[PagedSource]) -> PageTables:
+    return PageTables.of([len(each.tokens) for each in sources], [each.pages for each in sources])

@@ -15,6 +15,7 @@ from umbel.protocols import Method, Result, Runner
 
 # What another thread wants done with the engine, and the futures that wait for it.
 _Message: TypeAlias = tuple[Callable[[Engine], object], Sequence[Future[Any]]]
+_WAKE: _Message = lambda _: None, ()
 
 
 class EngineThread:
@@ -25,9 +26,7 @@ class EngineThread:
         self._ended: str | None = None
         self._process = os.getpid()
         # Let go at the end, and the model with it.
-        self.engine: Engine | None = Engine(
-            runner, wake=partial(self._inbox.put, (lambda _: None, ()))
-        )
+        self.engine: Engine | None = Engine(runner, wake=partial(self._inbox.put, _WAKE))
         self._thread = threading.Thread(target=self._serve, name="umbel-engine", daemon=True)
         self._thread.start()
         # The interpreter must not shut down under a step that has let go of the GIL.

@@ -15,8 +15,7 @@ from umbel.api.info import ModelInfo
 from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from umbel.errors import OptionError
 from umbel.jobs.version_1 import as_version_1
-from umbel.model.precision import HELD_AS
-from umbel.model.weights import Tensor
+from umbel.model.weights import HELD_AS, Tensor
 from umbel.options import LoadOptions
 
 _PROBE = "The 2 naïve owls'  wings,\n\tand 1234 猫."  # shows how a tokenizer splits and normalises
@@ -54,7 +53,7 @@ def _hash(description: str, tensors: list[Tensor]) -> str:
 def _as_stored(checkpoint: Checkpoint) -> tuple[str, list[Tensor]]:
     """An adapter counts unmerged, since the last bits of a merge depend on the machine."""
     description, tensors = [], []
-    for config, stored in checkpoint.stored:
+    for config, stored in checkpoint.saved.stored:
         settings = {k: v for k, v in config.raw.items() if not _IRRELEVANT.fullmatch(str(k))}
         # A tensor that is empty, a scalar or not of floats is a buffer that nothing reads.
         names = sorted(n for n, t in stored.items() if t.dtype in HELD_AS and min(t.shape or [0]))
@@ -72,6 +71,6 @@ def _text_handling(checkpoint: Checkpoint) -> str:
     sampled = range(0, tokenizer.size, tokenizer.size // _SAMPLED_TOKENS + 1)
     pieces = [tokenizer.token_bytes(token).hex() for token in sampled]
     specials = sorted(tokenizer.special_tokens.items())
-    conventions = {name: getattr(checkpoint.conventions, name) for name in _CONVENTIONS}
+    conventions = {name: getattr(checkpoint.saved.conventions, name) for name in _CONVENTIONS}
     prompting = checkpoint.bos_token_id, checkpoint.eos_token_ids, conventions
     return json.dumps([pieces, specials, probed, template and template.source, prompting])

@@ -5,8 +5,7 @@ import reprlib
 from umbel.errors import OptionError
 from umbel.jobs.reading.json_rows import unpacked, whole
 from umbel.openai_api.completions import CompletionRequest, read_request
-from umbel.openai_api.fields import Json, without_nulls
-from umbel.openai_api.options import OPTIONS
+from umbel.openai_api.fields import OPTIONS, Json, without_nulls
 from umbel.options import Options
 
 _NOT_SERVED = Options.model_fields.keys() - OPTIONS  # such as `end`, which is for scoring

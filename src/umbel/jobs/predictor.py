@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 import umbel
-from umbel.api.arguments import LoadArgs, PredictorArgs
+from umbel.arguments import LoadArgs, PredictorArgs
 from umbel.decoding.randomness import fresh_seed
 from umbel.errors import OptionError
 from umbel.jobs.answers import answers, rehearse

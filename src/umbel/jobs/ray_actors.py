@@ -3,6 +3,7 @@
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -31,11 +32,10 @@ class _Warnings:
 
     def take(self) -> list[str]:
         taken = []
-        try:
+        with suppress(Empty):
             while True:
                 taken.append(self._messages.get_nowait())
-        except Empty:
-            return taken
+        return taken
 
 
 def probe(work: JobSpec) -> tuple[dict[str, str], list[str]]:

@@ -1,7 +1,9 @@
 """What a job asks of the model for each row."""
 
+import json
 import reprlib
 from collections.abc import Mapping, Sequence
+from string import Formatter
 from typing import Any
 
 from umbel.api.prompts import is_conversation
@@ -10,9 +12,35 @@ from umbel.errors import OptionError
 from umbel.jobs.openai_lines import read_line
 from umbel.jobs.reading.json_rows import unpacked, whole
 from umbel.jobs.reading.rows import Cells, Wanted, field, fold
-from umbel.jobs.template import Template
 from umbel.openai_api.completions import CompletionRequest
 from umbel.options import Options
+
+_HINT = "Write a field as {name}, and a brace itself as {{ or }}."
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        try:
+            pieces = list(Formatter().parse(text))
+        except ValueError as error:
+            raise OptionError(f"template={text!r}: {error}. {_HINT}") from None
+        self._pieces = [(literal, name) for literal, name, _, _ in pieces]
+        self.names = tuple(name for _, name in self._pieces if name is not None)
+        if any(style or conversion for _, _, style, conversion in pieces):
+            raise OptionError(f"template={text!r} has a ':' or '!' between braces. {_HINT}")
+        if not self.names or not all(map(fold, self.names)):
+            raise OptionError(f"template={text!r} needs the name of a field. {_HINT}")
+
+    def fill(self, fields: dict[str, Any]) -> str:
+        parts = (text + (_spelled(fields, name) if name else "") for text, name in self._pieces)
+        return "".join(parts)
+
+
+def _spelled(fields: dict[str, Any], name: str) -> str:
+    value = field(fields, name)
+    if value is None or value != value:  # pandas writes a missing text as NaN
+        raise OptionError(f"The row has no {name!r}, which the template needs.")
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 class Recipe:
@@ -42,9 +70,8 @@ class Recipe:
         parsed = Options.parse(options)
         check_options("score" if labels else "beam_search" if parsed.width else "generate", parsed)
         # The same for the same results, however they were asked for.
-        self.identity = parsed.model_dump(
-            exclude_defaults=True, exclude={"speculate", "processors"}
-        )
+        invisible = {"speculate", "processors"}
+        self.identity = parsed.model_dump(exclude_defaults=True, exclude=invisible)
         self.identity |= {"parse_special": options.get("parse_special"), "score": self.labels}
         self.identity |= {"column": column, "template": template, "chat": chat, "system": system}
 

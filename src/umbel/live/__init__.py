@@ -2,8 +2,8 @@
 
 from typing import Any, Unpack
 
-from umbel.api.arguments import FromTorchArgs
 from umbel.api.language_model import LanguageModel
+from umbel.arguments import FromTorchArgs
 from umbel.errors import OptionError
 from umbel.extras import require
 from umbel.options import LoadOptions
@@ -23,7 +23,6 @@ def from_torch(module: Any, tokenizer: Any, **options: Unpack[FromTorchArgs]) ->
             "or open files with umbel.load."
         )
     require("torch", "from_torch", OptionError)
-    from umbel.live.model import LiveModel
-    from umbel.live.module import LiveModule
+    from umbel.live.model import LiveModel, LiveModule
 
     return LiveModel(LiveModule(module, tokenizer, settings))

@@ -9,12 +9,19 @@ import numpy as np
 import torch
 
 from umbel.backends.pytorch.devices import is_out_of_memory
-from umbel.backends.pytorch.network import Network
-from umbel.backends.pytorch.runner import TorchRunner
-from umbel.backends.pytorch.tiling import PAGE_SIZE
+from umbel.backends.pytorch.layout import PAGE_SIZE
+from umbel.backends.pytorch.network import Network, TorchRunner
 from umbel.errors import CapacityError, OptionError
-from umbel.live.dialects import Dialect, ModuleInputs, Timestep, Transformers, parameters_of
-from umbel.live.runner import ModuleRunner, device_of, evaluating
+from umbel.live.runner import (
+    Dialect,
+    ModuleInputs,
+    ModuleRunner,
+    Timestep,
+    Transformers,
+    device_of,
+    evaluating,
+    parameters_of,
+)
 from umbel.model.architecture import Architecture
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, History, PageTables, Sequences
@@ -108,10 +115,8 @@ def _batch(sequences: Sequence[tuple[tuple[int, ...], int]], source: tuple[int, 
     count, lengths = len(sequences), [len(tokens) for tokens, _ in sequences]
     own = PageTables.of(lengths, [array("i", [0, 1, 2])] * count)
     new = Sequences.of([tokens[start:] for tokens, start in sequences], own)
-    rows, histories = (
-        np.arange(len(new.tokens), dtype=np.int32),
-        [History(t, source) for t, _ in sequences],
-    )
+    rows = np.arange(len(new.tokens), dtype=np.int32)
+    histories = [History(tokens, source) for tokens, _ in sequences]
     sources = PageTables.of([len(source)] * count, [array("i", [3, 4, 5])] * count)
     inputs = Sequences.of([source] * count, sources)
     batch = Batch(new, rows, np.empty((0, 2), np.int32), lambda: histories)

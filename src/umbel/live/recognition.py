@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from umbel.checkpoints import families
-from umbel.checkpoints.families import FAMILIES, parse_config
-from umbel.checkpoints.families.base import Family, TokenIds
-from umbel.checkpoints.naming import bare_name, bare_tensors
-from umbel.checkpoints.saved import Conventions, SavedModel
+from umbel.checkpoints.families import FAMILIES, hub_config, parse_config
+from umbel.checkpoints.families.base import Conventions, Family, TokenIds
+from umbel.checkpoints.naming import bare_name
+from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.tokenizer_files import TokenizerFiles
 from umbel.checkpoints.training.lightgpt import open_lightgpt
 from umbel.checkpoints.training.llama2c import open_llama2c
@@ -30,7 +28,7 @@ _CONTEXT = "max_position_embeddings", "n_positions", "context_length", "block_si
 _USUAL_CONTEXT = 1024  # for a module that does not say
 
 
-class Opaque(TokenIds):
+class Opaque(Family):
     """All that is known of a module that runs its own forward pass."""
 
     name: str
@@ -39,11 +37,9 @@ class Opaque(TokenIds):
     has_encoder: bool
 
     def architecture(self) -> Architecture:
-        unknown = Stack(0, [], None)
-        encoder = unknown if self.has_encoder else None
-        return Architecture(
-            self.name, self.vocab_size, self.context_length, unknown, False, encoder
-        )
+        stack = Stack(0, [], None)
+        encoder = stack if self.has_encoder else None
+        return Architecture(self.name, self.vocab_size, self.context_length, stack, False, encoder)
 
 
 def is_hub_model(module: object) -> bool:
@@ -55,20 +51,11 @@ def recognise(module: torch.nn.Module, text: TokenizerFiles) -> SavedModel:
     model: Any = without_peft(module)
     origin, tensors = Path(type(model).__name__), live_weights(model)
     if not is_hub_model(model):
-        return replace(_trained(model, tensors, origin), find_tokenizer=lambda: text)
+        return replace(_trained(model, tensors, origin, text), find_tokenizer=lambda: text)
     if (kind := model.config.model_type) not in FAMILIES:
         raise CheckpointError(f"Umbel has no family {kind!r}.")
-    file, _, name = FAMILIES[kind].partition(".")
-    family: type[Family] = getattr(import_module(f"{families.__name__}.{file}"), name)
-    config = parse_config(family, model.config.to_dict(), origin)
-    return SavedModel(
-        origin,
-        config,
-        bare_tensors(config, tensors, origin),
-        lambda: text,
-        token_ids=_token_ids(getattr(model, "generation_config", None)),
-        conventions=Conventions(any_length=config.any_length),
-    )
+    config = hub_config(model.config.to_dict(), origin)
+    return saved_model(origin, config, tensors, lambda: text, token_ids=_generation_ids(model))
 
 
 def outline(module: Any, text: TokenizerFiles, vocab_size: int) -> SavedModel:
@@ -81,14 +68,9 @@ def outline(module: Any, text: TokenizerFiles, vocab_size: int) -> SavedModel:
         has_encoder=is_hub and bool(model.config.is_encoder_decoder),
         **_token_ids(model.config if is_hub else None).model_dump(),
     )
-    return SavedModel(
-        Path(name_of(model)),
-        config,  # type: ignore[arg-type]
-        {},
-        lambda: text,
-        token_ids=_token_ids(getattr(model, "generation_config", None)),
-        conventions=Conventions(slides=not is_hub, any_length=not context),
-    )
+    conventions = Conventions(slides=not is_hub, any_length=not context)
+    saved = SavedModel(Path(name_of(model)), config, {}, lambda: text, conventions)
+    return replace(saved, token_ids=_generation_ids(model))
 
 
 def name_of(module: object) -> str:
@@ -99,7 +81,13 @@ def _token_ids(config: object) -> TokenIds:
     return TokenIds(**{name: getattr(config, name, None) for name in TokenIds.model_fields})
 
 
-def _trained(model: torch.nn.Module, tensors: dict[str, Tensor], origin: Path) -> SavedModel:
+def _generation_ids(model: object) -> TokenIds:
+    return _token_ids(getattr(model, "generation_config", None))
+
+
+def _trained(
+    model: Any, tensors: dict[str, Tensor], origin: Path, text: TokenizerFiles
+) -> SavedModel:
     """The arguments that a script would have saved, from the tensors' shapes and the attributes."""
     shapes = {bare_name(name): tensor.shape for name, tensor in tensors.items()}
     heads, context = _setting(model, *_HEADS), _setting(model, *_CONTEXT)
@@ -124,10 +112,8 @@ def _trained(model: torch.nn.Module, tensors: dict[str, Tensor], origin: Path) -
         vocab, width = shapes["token_embeddings.weight"]
         sizes = {"vocabulary_size": vocab, "embedding_dimensions": width, "num_heads": heads}
         sizes["feed_forward_ratio"] = shapes["body.0.mlp.layers.0.weight"][0] // width
-        end = _setting(model, "eos_index")
-        return open_lightgpt(
-            origin, saved(**sizes, num_layers=layers("norm1.weight"), eos_index=end)
-        )
+        sizes |= {"num_layers": layers("norm1.weight"), "eos_index": _setting(model, "eos_index")}
+        return open_lightgpt(origin, saved(**sizes))
     roles = by_role(tensors, origin)
     if not {"embedding.weight", "0.up.weight"} <= roles.keys():
         raise CheckpointError(f"{origin} has no layers that Umbel knows.")
@@ -145,11 +131,7 @@ def _trained(model: torch.nn.Module, tensors: dict[str, Tensor], origin: Path) -
         "ffn_type": "swiglu" if "0.gate.weight" in roles else "silu",
     }
     config = parse_config(RunModel, values, origin)
-    return SavedModel(origin, config, roles, _no_tokenizer, conventions=Conventions(slides=True))
-
-
-def _no_tokenizer() -> TokenizerFiles:
-    raise CheckpointError("A module has no tokenizer of its own. Give one.")
+    return SavedModel(origin, config, roles, lambda: text, config.conventions)
 
 
 def _setting(model: object, *names: str) -> Any:

@@ -4,9 +4,11 @@ A sequence goes on from a cached one that has just its tokens so far. Any other 
 whatever the engine forks, truncates or puts off, the answer is right.
 """
 
+import inspect
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
@@ -16,13 +18,104 @@ import torch
 
 from umbel.backends.pytorch import devices
 from umbel.backends.pytorch.devices import upload
+from umbel.backends.pytorch.layout import round_up
 from umbel.backends.pytorch.logits import TorchLogits
-from umbel.backends.pytorch.tiling import round_up
-from umbel.live.dialects import Dialect, ModuleInputs
 from umbel.protocols import Batch, Limits
 
+_CACHE_NAMES = "cache", "cache_params", "past_key_values"  # transformers' own, newest first
 _Key: TypeAlias = tuple[int, ...]
 _IDLE_COHORTS = 4  # that are kept though a step did not use them
+
+
+class ModuleInputs(NamedTuple):
+    ids: torch.Tensor  # [sequences, new tokens]
+    mask: torch.Tensor  # [sequences, all tokens]: 0 for padding, which is on the left
+    padded: bool
+    source: torch.Tensor | None  # [sequences, tokens], for an encoder
+    cache: Any  # None at step 0
+    step: int
+    wanted: int  # logits are needed for so many of the last positions
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """As it stands: from ids to logits, with no cache. The fields say what a module can do."""
+
+    module: Any
+    last_only: bool = False  # it gives logits for the last position alone
+    caches: bool = False
+    chunks: bool = False  # several tokens can follow a cache at once
+    pads: bool = False  # sequences of unequal length can share a call
+
+    def __call__(self, call: ModuleInputs) -> tuple[Any, Any]:
+        """Logits, and the cache."""
+        return _logits_in(self.module(call.ids)), None
+
+    def select(self, cache: Any, rows: torch.Tensor, *, keep: bool) -> Any:
+        """With `keep`, `cache` must stay as it is."""
+        return None
+
+
+@dataclass(frozen=True)
+class Timestep(Dialect):
+    masks_past: bool = True  # the mask is for cached tokens too
+
+    def __call__(self, call: ModuleInputs) -> tuple[Any, Any]:
+        logits, caches = self.module(
+            input_ids=call.ids,
+            attention_mask=call.mask if self.masks_past else torch.ones_like(call.ids),
+            past_caches=call.cache,
+            use_cache=True,
+            timestep=call.step,
+        )
+        return logits, caches
+
+    def select(self, cache: Any, rows: torch.Tensor, *, keep: bool) -> Any:
+        return [tuple(part[rows.to(part.device)] for part in layer) for layer in cache]
+
+
+@dataclass(frozen=True)
+class Transformers(Dialect):
+    takes: frozenset[str] = frozenset()  # the parameters of its forward
+
+    def __call__(self, call: ModuleInputs) -> tuple[Any, Any]:
+        past, encoded = call.cache or (None, None)
+        slot = next((name for name in _CACHE_NAMES if name in self.takes), _CACHE_NAMES[-1])
+        arguments: dict[str, Any] = {"use_cache": self.caches, "return_dict": True}
+        if past is not None:
+            arguments[slot] = past
+        if call.source is None:
+            arguments["input_ids"] = call.ids
+        elif encoded is None:
+            arguments |= {"input_ids": call.source, "decoder_input_ids": call.ids}
+        else:
+            arguments |= {"encoder_outputs": (encoded,), "decoder_input_ids": call.ids}
+        if call.padded:
+            arguments["attention_mask"] = call.mask
+        if call.padded and "position_ids" in self.takes:
+            arguments["position_ids"] = (call.mask.cumsum(1) - 1).clamp(0)[:, -call.ids.shape[1] :]
+        if "logits_to_keep" in self.takes:
+            arguments["logits_to_keep"] = call.wanted
+        output = self.module(**arguments)
+        return output.logits, (output.get(slot), output.get("encoder_last_hidden_state"))
+
+    def select(self, cache: Any, rows: torch.Tensor, *, keep: bool) -> Any:
+        past, encoded = deepcopy(cache[0]) if keep else cache[0], cache[1]
+        past.reorder_cache(rows)
+        return past, None if encoded is None else encoded[rows.to(encoded.device)]
+
+
+def parameters_of(module: Any) -> frozenset[str]:
+    try:
+        return frozenset(inspect.signature(getattr(module, "forward", module)).parameters)
+    except (TypeError, ValueError, RuntimeError):  # a compiled program has no signature
+        return frozenset()
+
+
+def _logits_in(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return output["logits"]
+    return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
 
 
 class _Need(NamedTuple):
@@ -76,9 +169,8 @@ class ModuleRunner:
                 for (home, _, _), needs in groups.items()
             ]
             rows = [row for needs in groups.values() for need in needs for _, row in need.logits]
-            return TorchLogits(
-                torch.cat(parts)[upload(np.argsort(rows), np.int64, parts[0].device)]
-            )
+            order = upload(np.argsort(rows), np.int64, parts[0].device)
+            return TorchLogits(torch.cat(parts)[order])
 
     def _needs(self, batch: Batch) -> Iterator[_Need]:
         """A chunk of a prompt that nothing is asked about waits for the rest."""
@@ -107,16 +199,14 @@ class ModuleRunner:
             padding = [width - len(need.tokens) for need in needs]
             ids = [(0,) * count + need.tokens for count, need in zip(padding, needs, strict=True)]
         mask = upload(np.arange(width) >= np.array(padding)[:, None], np.int64, device)
-        source = (
-            upload([need.source for need in needs], np.int64, device) if needs[0].source else None
-        )
+        sources = [need.source for need in needs]
+        source = upload(sources, np.int64, device) if sources[0] else None
         # Counted from the end, where sequences of any length line up.
         picks = [(i, at - len(n.tokens)) for i, n in enumerate(needs) for at, _ in n.logits]
         wanted = -min(back for _, back in picks)
-        call = ModuleInputs(
-            upload(ids, np.int64, device), mask, any(padding), source, cache, step, wanted
-        )
-        logits, cache = self.dialect(call)
+        new = upload(ids, np.int64, device)
+        inputs = ModuleInputs(new, mask, any(padding), source, cache, step, wanted)
+        logits, cache = self.dialect(inputs)
         if self.dialect.caches:
             keys = {(need.source, need.tokens): row for row, need in enumerate(needs)}
             self._cohorts.append(_Cohort(keys, padding, width, cache, step))

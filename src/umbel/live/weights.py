@@ -1,20 +1,59 @@
 """A live module's weights as they act right now, and a cheap way to tell that they have changed."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.utils import parametrize
 
 from umbel.errors import CheckpointError
-from umbel.live.tensors import LiveTensor
 from umbel.model.weights import Tensor
 
 _WRAPPERS = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True)
+class LiveTensor(Tensor):
+    """Rearranged where it lives, so that nothing passes through the host."""
+
+    resident: Callable[[], torch.Tensor] = field(kw_only=True)
+
+    @classmethod
+    def of(cls, like: torch.Tensor, value: Callable[[], torch.Tensor] | None = None) -> Tensor:
+        """`value` computes a tensor with the shape and dtype of `like`, to stand in its place."""
+        dtype = str(like.dtype).removeprefix("torch.")
+        return _live(tuple(like.shape), dtype, value or like.detach, sliceable=value is None)
+
+    def transposed(self) -> Tensor:
+        return _live(self.shape[::-1], self.dtype, lambda: self.resident().T, self.sliceable)
+
+    def rows(self, first: int, count: int) -> Tensor:
+        shape, which = (count, *self.shape[1:]), slice(first, first + count)
+        return _live(shape, self.dtype, lambda: self.resident()[which], self.sliceable)
+
+    def take(self, rows: NDArray[np.intp]) -> Tensor:
+        shape = len(rows), *self.shape[1:]
+        return _live(shape, self.dtype, lambda: self.resident()[rows.tolist()], sliceable=False)
+
+    def edited(self, edit: Callable[[NDArray[np.float32], slice], NDArray[Any]]) -> Tensor:
+        return Tensor(self.shape, self.dtype, self.read, self.sliceable).edited(edit)
+
+
+def _live(
+    shape: tuple[int, ...], dtype: str, value: Callable[[], torch.Tensor], sliceable: bool
+) -> Tensor:
+    def read(start: int, stop: int) -> NDArray[Any]:
+        rows = value()[start:stop].cpu()
+        return (rows.view(torch.uint16) if rows.dtype == torch.bfloat16 else rows).numpy()
+
+    return LiveTensor(shape, dtype, read, sliceable, resident=value)
 
 
 def unwrapped(module: Any) -> Any:
@@ -40,10 +79,8 @@ def live_weights(module: torch.nn.Module) -> dict[str, Tensor]:
         raise CheckpointError("its weights are on several devices.")
     plain: dict[int, Tensor] = {}  # a tied matrix is one object, so it need not be compared
     return {
-        name: value
-        if isinstance(value, Tensor)
-        else plain.setdefault(id(value), LiveTensor.of(value))
-        for name, value in _walk(module, "")
+        name: t if isinstance(t, Tensor) else plain.setdefault(id(t), LiveTensor.of(t))
+        for name, t in _walk(module, "")
     }
 
 
@@ -123,8 +160,7 @@ def _merged(layer: Any, adapters: list[str]) -> torch.Tensor:
                 change = layer.lora_B[name].weight.float() @ layer.lora_A[name].weight.float()
                 change = change.T if layer.fan_in_fan_out else change
             else:
-                change = (
-                    layer.lora_embedding_B[name].float() @ layer.lora_embedding_A[name].float()
-                ).T
+                a, b = layer.lora_embedding_A[name], layer.lora_embedding_B[name]
+                change = (b.float() @ a.float()).T
             weight = weight + change * layer.scaling[name]
     return weight.detach().to(layer.base_layer.weight.dtype)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from umbel.model.attention import Attention
-from umbel.model.declarations import Block, KVSpec, Linear, Norm, NormSpec, Parameter, Precision
+from umbel.model.block import Block
 from umbel.model.mlp import Dense
-from umbel.model.ops import Ops, Value
+from umbel.model.ops import KVSpec, Linear, Norm, NormSpec, Ops, Parameter, Precision, Value
 
 # Where a layer's norms stand, for each of its blocks f:
 #   pre       x + f(norm(x))

@@ -1,20 +1,10 @@
 """Attention, to a token's own sequence or to an encoder's input."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from umbel.model.declarations import (
-    AttentionSpec,
-    Block,
-    KVSpec,
-    NormSpec,
-    Parameter,
-    Rotary,
-    Sees,
-    Shard,
-    share,
-)
-from umbel.model.ops import Ops, Value
+from umbel.model.block import Block, share
+from umbel.model.ops import AttentionSpec, KVSpec, NormSpec, Ops, Parameter, Rotary, Shard, Value
 
 
 class PositionBias(NamedTuple):
@@ -34,33 +24,29 @@ class Attention(Block):
     rotary: Rotary | None = None
     window: int | None = None
     position_bias: PositionBias | None = None
-    sees: Sees = "past"
+    sees: Literal["past", "all", "source"] = "past"
     head_norm: NormSpec | None = None  # on each head's query and key
     qkv_bias: bool = False
     out_bias: bool = False
 
     def __post_init__(self) -> None:
         scope, size, (heads, kv_heads) = self.scope, self.head_size, self._own_heads()
+        hidden, has_bias = self.hidden_size, self.qkv_bias
         queries, keys = (range(own.start * size, own.stop * size) for own in (heads, kv_heads))
         roles = {"query": queries, "key": keys, "value": keys}
         if self.sees == "source":  # the query and the other two then read different inputs
-            self.query = scope.column_parallel(
-                self.hidden_size, {"query": roles.pop("query")}, bias=self.qkv_bias
-            )
-        self.qkv = scope.column_parallel(self.hidden_size, roles, bias=self.qkv_bias)
+            self.query = scope.column_parallel(hidden, {"query": roles.pop("query")}, bias=has_bias)
+        self.qkv = scope.column_parallel(hidden, roles, bias=has_bias)
         self.query_norm = scope.norm("query_norm", self.head_norm, size)
         self.key_norm = scope.norm("key_norm", self.head_norm, size)
-        self.out = scope.row_parallel(
-            "attention_out", queries, self.hidden_size, bias=self.out_bias
-        )
+        self.out = scope.row_parallel("attention_out", queries, hidden, bias=self.out_bias)
         # Nothing reads an encoder layer's keys once it has run, so all use the first's memory.
         cache = KVSpec(0 if self.sees == "all" else scope.layer, len(kv_heads), size)
         table, buckets = self.position_bias or ("", (0,))
-        bias = Parameter(table, (max(buckets) + 1, len(heads)), Shard(1, heads.start))
+        shape = max(buckets) + 1, len(heads)
+        bias = Parameter(table, shape, Shard(1, heads.start)) if table else None
         scale = size**-0.5 if self.scale is None else self.scale
-        self.spec = AttentionSpec(
-            cache, scale, self.sees, self.window, bias if table else None, buckets
-        )
+        self.spec = AttentionSpec(cache, scale, self.sees, self.window, bias, buckets)
 
     def forward(self, ops: Ops[Value], x: Value) -> Value:
         """The input of `out`: [rows, heads * head_size]."""

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from umbel.model.declarations import Activation, Block, share
-from umbel.model.ops import Ops, Value
+from umbel.model.block import Block, share
+from umbel.model.ops import Activation, Ops, Value
 
 
 @dataclass

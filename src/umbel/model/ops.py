@@ -1,19 +1,95 @@
-"""The operations that a back end provides."""
+"""The operations that a back end provides, and their operands as blocks declare them.
+
+A back end goes by these declarations, and takes a tensor's name only as a key.
+"""
 
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar, get_args
 
-from umbel.model.declarations import (
-    Activation,
-    AttentionSpec,
-    KVSpec,
-    Linear,
-    Norm,
-    Parameter,
-    Rotary,
-)
-
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Precision: TypeAlias = Literal["int4", "int8", "bfloat16", "float32"]  # narrowest first
 Value = TypeVar("Value")
+
+
+class Shard(NamedTuple):
+    """Where a rank's part of a tensor starts."""
+
+    axis: int
+    start: int
+
+
+class Parameter(NamedTuple):
+    """A tensor of the checkpoint. Blocks that declare the same name share it."""
+
+    name: str
+    shape: tuple[int, ...]  # of this rank's part; a matrix is (outputs, inputs)
+    shard: Shard | None = None  # None if every rank has all of it
+    least: Precision = "int4"  # the narrowest that quantising may make it
+
+    def precision_in(self, dtype: str) -> str:
+        """For a model that is loaded in `dtype`."""
+        is_quantised = dtype in ("int4", "int8")
+        return max(dtype, self.least, key=get_args(Precision).index) if is_quantised else dtype
+
+
+class KVSpec(NamedTuple):
+    """A layer's keys and values, in each page. Blocks with equal specs use the same memory."""
+
+    layer: int
+    heads: int
+    head_size: int
+
+
+@dataclass
+class Linear:
+    """Matrices that read one input, so that a back end may fuse them into one product."""
+
+    weights: list[Parameter]
+    biases: list[Parameter] = field(default_factory=list)  # none, or one for each matrix
+    all_reduce: bool = False  # each rank has some of the inputs, so their results are summed
+    wide: bool = False  # its inputs and outputs can pass the range of float16
+
+    def __post_init__(self) -> None:
+        self.name = "+".join(weight.name for weight in self.weights)
+        self.sizes = tuple(weight.shape[0] for weight in self.weights)
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    kind: Literal["rms", "layer"]
+    epsilon: float
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A gain that is narrower than its input applies to each head."""
+
+    spec: NormSpec
+    gain: Parameter
+    bias: Parameter | None = None
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Turns element i of a head with element i + len(frequencies)."""
+
+    frequencies: tuple[float, ...]  # radians per position
+    amplitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """How queries meet a cache."""
+
+    cache: KVSpec
+    scale: float
+    # Its own sequence up to itself, all of that, or the encoder's input.
+    sees: Literal["past", "all", "source"] = "past"
+    window: int | None = None  # positions that a token sees, itself included
+    bias: Parameter | None = None  # [buckets, heads], added to each score by the key's distance
+    buckets: tuple[int, ...] = ()  # for the distances -d to d; those beyond share the outermost
 
 
 class Ops(Protocol[Value]):

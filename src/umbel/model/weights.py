@@ -8,10 +8,32 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.model.precision import convert
-
+HELD_AS: dict[str, type[np.generic]] = {
+    "float64": np.float64,
+    "float32": np.float32,
+    "float16": np.float16,
+    "bfloat16": np.uint16,
+}
 _SLICE_ELEMENTS = 1 << 21
 _SLICE_ALIGNMENT = 64  # rows; slices then end where packed panels do
+
+
+def convert(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """`values` in another precision, rounded to nearest with ties to even."""
+    if values.dtype == HELD_AS[dtype]:
+        return values
+    if values.dtype == np.uint16:
+        values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    if dtype != "bfloat16":
+        with np.errstate(over="ignore"):  # an infinite weight is reported when the model runs
+            return values.astype(dtype, copy=False)
+    bits = convert(values, "float32").view(np.uint32)
+    rounded = bits >> 16 & 1
+    rounded += bits
+    rounded += 0x7FFF
+    rounded >>= 16
+    rounded[np.isnan(values)] = 0x7FC0
+    return rounded.astype(np.uint16)
 
 
 @dataclass(frozen=True)
@@ -28,13 +50,10 @@ class Tensor:
         return self.read(0, self.shape[0])
 
     def transposed(self) -> "Tensor":
-        return Tensor(
-            self.shape[::-1],
-            self.dtype,
-            lambda a, b: self.whole().T[a:b],
-            False,
-            lambda first, count: self.rows(first, count).transposed(),
-        )
+        def narrow(first: int, count: int) -> Tensor:
+            return self.rows(first, count).transposed()
+
+        return Tensor(self.shape[::-1], self.dtype, lambda a, b: self.whole().T[a:b], False, narrow)
 
     def rows(self, first: int, count: int) -> "Tensor":
         return replace(

@@ -1,7 +1,10 @@
-"""The routes, and the guards in front of them."""
+"""The routes, the playground's files, and the guards in front of them."""
 
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
+from importlib.resources import files
+from pathlib import PurePath
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -11,16 +14,28 @@ from starlette.routing import Route
 
 import umbel
 from umbel.openai_api.fields import Json
-from umbel.server.admission import Admission, Endpoint
 from umbel.server.completions import Completions
 from umbel.server.errors import HttpError
-from umbel.server.exchange import Handler
+from umbel.server.exchange import Admission, Endpoint, Handler
 from umbel.server.growing import Growing
 from umbel.server.guards import HostGuard, KeyGuard
 from umbel.server.metrics import Metrics
-from umbel.server.page import playground_files
 from umbel.server.settings import ServerConfig
 from umbel.server.tokenizing import Tokenizing
+
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    # Were a model's text ever taken for markup, it could still run nothing and load nothing.
+    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
 
 
 def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback: bool) -> FastAPI:
@@ -41,8 +56,8 @@ def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback
     app.get("/tokenizer_info")(tokenizing.info)
     _add_reports(app, model, name, metrics)
     page = playground_files()
-    for path, file in page.items():
-        app.api_route(path, methods=["GET", "HEAD"])(file.get)
+    for path, get in page.items():
+        app.api_route(path, methods=["GET", "HEAD"])(get)
     app.exception_handler(HTTPException)(_no_route)
     app.exception_handler(umbel.UmbelError)(_engine_ended)
 
@@ -94,3 +109,21 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
 
 async def _engine_ended(_: Request, __: umbel.UmbelError) -> Response:
     return HttpError(503, "The engine has ended. Restart the server.").response()
+
+
+def _serving(content: bytes, media_type: str) -> Callable[[], Awaitable[Response]]:
+    async def get() -> Response:
+        return Response(content, media_type=media_type, headers=_HEADERS)
+
+    return get
+
+
+def playground_files() -> dict[str, Callable[[], Awaitable[Response]]]:
+    """By their paths on the server. They are read once, so no request leads to the disk."""
+    found = {
+        f"/playground/{file.name}": _serving(file.read_bytes(), _TYPES[suffix])
+        for file in (files("umbel.server") / "playground").iterdir()
+        if (suffix := PurePath(file.name).suffix) in _TYPES
+    }
+    found["/"] = found.pop("/playground/index.html")
+    return found

@@ -11,8 +11,7 @@ import umbel
 from umbel import Generation
 from umbel.compatibility import TAKES
 from umbel.openai_api.completions import CompletionRequest, read_request, token_count
-from umbel.openai_api.fields import FieldError, Json
-from umbel.openai_api.options import with_temperature
+from umbel.openai_api.fields import FieldError, Json, with_temperature
 from umbel.server import limits
 from umbel.server.choices import ChatWriter, ChoiceWriter, TextWriter
 from umbel.server.exchange import Exchange

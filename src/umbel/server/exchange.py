@@ -1,9 +1,10 @@
-"""One request and its answer. It ends early if the client leaves or stalls, or the server must."""
+"""Requests in progress. One ends early if its client leaves or stalls, or the server must."""
 
 import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from pydantic_core import from_json
@@ -12,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from umbel.openai_api.fields import Json
 from umbel.server.errors import HttpError, as_http_error
+from umbel.server.metrics import Metrics
 from umbel.server.settings import ServerConfig
 
 Parsed = TypeVar("Parsed")
@@ -138,3 +140,41 @@ def _parse_body(body: bytes | bytearray) -> Json:
 
 def _event(data: Json) -> bytes:
     return f"data: {_to_json(data)}\n\n".encode()
+
+
+class Admission:
+    def __init__(self, settings: ServerConfig, metrics: Metrics) -> None:
+        self._settings, self._metrics = settings, metrics
+        self._admitted: set[Exchange] = set()
+        metrics.in_progress.set_function(self._admitted.__len__)
+
+    async def serve(self, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, limit = Exchange(scope, receive, send, self._settings), self._settings.max_queue
+        failure: HttpError | None
+        if len(self._admitted) >= limit:
+            message = f"The queue is full, at {limit:,} requests (--max-queue). Try again shortly."
+            failure = HttpError(429, message, code="queue_full", headers={"retry-after": "1"})
+        else:
+            self._admitted.add(exchange)
+            try:
+                failure = await exchange.run(handler)
+            finally:
+                self._admitted.remove(exchange)
+        self._metrics.count_request(scope["path"], failure.status if failure else 200)
+        if failure:
+            await exchange.report(failure)
+
+    def interrupt_all(self) -> None:
+        for exchange in self._admitted:
+            exchange.interrupt(HttpError(503, "The server is shutting down.", code="shutdown"))
+
+
+@dataclass
+class Endpoint:
+    """An ASGI application. A route that is a function would not hear of a client that leaves."""
+
+    admission: Admission
+    handler: Handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.admission.serve(self.handler, scope, receive, send)

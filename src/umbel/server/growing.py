@@ -4,11 +4,10 @@ that lose."""
 from typing import Any
 
 import umbel
-from umbel.openai_api.fields import Json, RequestBody
-from umbel.openai_api.options import OPTIONS, options_of, with_temperature
+from umbel.openai_api.fields import OPTIONS, Json, RequestBody, options_of, with_temperature
 from umbel.server import limits
+from umbel.server.choices import finite, generated
 from umbel.server.exchange import Exchange
-from umbel.server.logprobs import finite, generated
 from umbel.server.metrics import Metrics
 
 

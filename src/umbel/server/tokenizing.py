@@ -3,8 +3,8 @@
 from typing import Any
 
 import umbel
+from umbel.openai_api.completions import conversation_of
 from umbel.openai_api.fields import FieldError, Json, RequestBody
-from umbel.openai_api.prompts import conversation_of
 from umbel.server.exchange import Exchange
 from umbel.server.limits import check_prompts
 

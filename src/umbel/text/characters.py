@@ -16,9 +16,7 @@ class CharacterTokenizer(Tokenizer):
 
     def encode_marked(self, parts: Sequence[str | int]) -> list[int]:
         text = "".join(map(str, parts))
-        if unknown := [
-            character for character in dict.fromkeys(text) if character not in self._ids
-        ]:
+        if unknown := [c for c in dict.fromkeys(text) if c not in self._ids]:
             raise OptionError(
                 f"The model's vocabulary lacks {', '.join(map(repr, unknown[:8]))}. "
                 "Use only characters of the text that it was trained on."

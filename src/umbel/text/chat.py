@@ -7,8 +7,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from umbel.errors import OptionError
-from umbel.text.losses import warn_of_losses
-from umbel.text.tokenizer import Tokenizer
+from umbel.text.tokenizer import Tokenizer, warn_of_losses
 
 Message: TypeAlias = Mapping[str, Any]
 
@@ -41,9 +40,8 @@ class ChatTemplate:
                 f"The chat template failed: {reveal(str(error))}. "
                 "Change the messages, or give another chat_template."
             ) from None
-        parts = [
-            p if isinstance(p, int) else reveal(p) for p in self._tokenizer.split_special(text)
-        ]
+        marked = self._tokenizer.split_special(text)
+        parts = [part if isinstance(part, int) else reveal(part) for part in marked]
         ids = self._tokenizer.encode_marked(parts)
         warn_of_losses(self._tokenizer, parts, ids)
         return ids

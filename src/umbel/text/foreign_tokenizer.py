@@ -50,9 +50,7 @@ class ForeignTokenizer(Tokenizer):
         return [*(marks[:lead] if ids[:lead] != marks[:lead] else []), *ids, *marks[lead:]]
 
     def encode_marked(self, parts: Sequence[str | int]) -> list[int]:
-        lists = (
-            [part] if isinstance(part, int) else self._plain(part) for part in parts if part != ""
-        )
+        lists = ([p] if isinstance(p, int) else self._plain(p) for p in parts if p != "")
         return list(chain.from_iterable(lists))
 
     def token_bytes(self, token: int) -> bytes:

@@ -3,18 +3,26 @@
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import tokenizers
 
 from umbel.errors import CheckpointError, OptionError
-from umbel.text.byte_alphabet import BYTE_OF
 from umbel.text.tokenizer import Tokenizer, check_text
 
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_OTHERS = sorted(set(range(256)) - _PRINTABLE)
+_CHARACTER_OF = {byte: chr(256 + index) for index, byte in enumerate(_OTHERS)}
+
+BYTE_OF = {_CHARACTER_OF.get(byte, chr(byte)): byte for byte in range(256)}
 _SECRET = secrets.token_hex(16)
 _LONG_TEXT = 8192  # characters: some milliseconds of work
+
+
+def spelled(data: bytes) -> str:
+    return data.decode("latin-1").translate(_CHARACTER_OF)
 
 
 def _alias(token: int) -> str:
@@ -71,9 +79,8 @@ class JsonTokenizer(Tokenizer):
         # their edges, so the real special tokens go by aliases in a tokenizer that knows no others.
         marked, token_of = self._marked
         text = "".join(_alias(p) if isinstance(p, int) else p for p in parts)
-        return [
-            token_of.get(i, i) for i in self._encode(marked, text, add_special_tokens=False).ids
-        ]
+        aliased = self._encode(marked, text, add_special_tokens=False).ids
+        return [token_of.get(token, token) for token in aliased]
 
     def token_bytes(self, token: int) -> bytes:
         if token not in self._bytes:
@@ -151,3 +158,33 @@ class JsonTokenizer(Tokenizer):
         return tokenizers.AddedToken(
             _alias(token), lstrip=real.lstrip, rstrip=real.rstrip, normalized=real.normalized
         )
+
+
+class ByteLevelTokenizer(JsonTokenizer):
+    def __init__(
+        self,
+        vocabulary: Mapping[int, bytes],
+        merges: Sequence[tuple[bytes, bytes]],
+        special_tokens: Sequence[str],
+    ) -> None:
+        """Special tokens that the vocabulary lacks are appended to it."""
+        pieces = dict(sorted(vocabulary.items()))
+        for token in special_tokens:
+            if token.encode() not in pieces.values():
+                pieces[max(pieces) + 1] = token.encode()
+        names = {token.encode(): token for token in special_tokens}
+
+        def name(piece: bytes) -> str:
+            return names.get(piece) or spelled(piece)
+
+        # Two merges can make the same bytes. Encoding then gives the later id, and both decode.
+        ids = {name(piece): token for token, piece in pieces.items() if piece}
+        pairs = [(spelled(left), spelled(right)) for left, right in dict.fromkeys(merges)]
+        pairs = [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
+        inner = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs))
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        inner.decoder = tokenizers.decoders.ByteLevel()
+        inner.add_special_tokens(list(special_tokens))
+        super().__init__(inner)
+        self._bytes |= pieces
+        self._missing -= {token for token, piece in pieces.items() if piece}

@@ -13,9 +13,7 @@ class StopMatcher:
         # surrogate, which decoded text never has.
         named = {token for stop in stops for token in special_tokens if token in stop}
         longest_first = sorted(named, key=len, reverse=True)
-        self._marks = {
-            token: chr(code) for token, code in zip(longest_first, _SURROGATES, strict=False)
-        }
+        self._marks = dict(zip(longest_first, map(chr, _SURROGATES), strict=False))
         self._unmark = dict.fromkeys(map(ord, self._marks.values()))
         self._stops = {form: stop for stop in stops for form in (stop, self._marked(stop))}
         self._held = ""
@@ -26,8 +24,6 @@ class StopMatcher:
 
     def push(self, text: str, *, armed: bool = True) -> tuple[str, str | None]:
         """The text that is now safe to show, and the stop string that `text` completed, if any."""
-        if not self._stops:
-            return text, None
         seen, text = len(self._held), self._held + text
         if armed:
             found = ((text.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self._stops)

@@ -19,9 +19,7 @@ class TiktokenTokenizer(Tokenizer):
         encode = self._inner.encode_ordinary
         texts = [part if isinstance(part, int) else check_text(part) for part in parts]
         try:
-            return [
-                i for text in texts for i in ([text] if isinstance(text, int) else encode(text))
-            ]
+            return [i for t in texts for i in ([t] if isinstance(t, int) else encode(t))]
         except ValueError as error:
             raise OptionError(f"The tokenizer cannot encode the prompt: {error}.") from error
 

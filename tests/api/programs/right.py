@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 import umbel
+from umbel import arguments
 from umbel.jobs import Predictor
 
 
@@ -19,12 +20,12 @@ def flatten(tokens: list[int], logits: NDArray[np.float32]) -> NDArray[np.float3
     return np.zeros_like(logits)
 
 
-def ask(lm: umbel.LanguageModel, **options: Unpack[umbel.GenerateArgs]) -> str:
+def ask(lm: umbel.LanguageModel, **options: Unpack[arguments.GenerateArgs]) -> str:
     return lm.generate("a", **options).text
 
 
 async def main(module: Any, untyped: dict[str, Any], bias: dict[int, float]) -> None:
-    settings: umbel.LoadArgs = {"adapter": Path("lora"), "cache_memory": "2GB", "threads": None}
+    settings: arguments.LoadArgs = {"adapter": Path("lora"), "cache_memory": "2GB", "threads": None}
     lm = umbel.load(Path("model"), **settings)
     umbel.load("model", cache_memory=2e9, dtype="int8", tokenizer="gpt2", device="cuda:1")
     umbel.from_torch(module, module, chat_template=Path("chat.jinja"), compile=True)

@@ -5,18 +5,59 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from umbel.backends.native import _kernels
-from umbel.backends.native.packing import PackedWeights
-from umbel.model.declarations import (
-    Activation,
-    AttentionSpec,
-    KVSpec,
-    Linear,
-    Norm,
-    Parameter,
-    Rotary,
-)
+from umbel.model.ops import Activation, AttentionSpec, KVSpec, Linear, Norm, Parameter, Rotary
+from umbel.model.weights import HELD_AS, Weights, convert
+
+
+class PackedWeights:
+    def __init__(self, cpu: _kernels.Cpu, weights: Weights, dtype: str) -> None:
+        self._cpu = cpu
+        self._weights = weights
+        self._dtype = dtype
+        self._matrices: dict[tuple[Parameter, ...], _kernels.Matrix] = {}
+
+    @property
+    def bytes(self) -> int:
+        vectors = sum(t.shape[0] for t in self._weights.values() if len(t.shape) == 1)
+        return 4 * vectors + sum(matrix.bytes for matrix in self._matrices.values())
+
+    def floats(self, parameter: Parameter) -> NDArray[np.float32]:
+        """For gains and biases. They are few, so they keep the checkpoint's precision."""
+        return convert(self._weights[parameter.name].whole(), "float32")
+
+    def vector(self, parts: Sequence[Parameter]) -> list[float]:
+        return [value for part in parts for value in self.floats(part).tolist()]
+
+    def matrix(self, *parts: Parameter, gated: bool = False) -> _kernels.Matrix:
+        """The parts, stacked. A tied matrix is packed once."""
+        if parts not in self._matrices:
+            dtype = parts[0].precision_in(self._dtype)  # fused matrices declare the same
+            outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
+            matrix = _kernels.Matrix(self._cpu, outputs, inputs, _kernels.Dtype[dtype], gated)
+            offset = 0
+            for part in parts:
+                for start, rows in self._weights[part.name].slices():
+                    matrix.fill(offset + start, _handed_over(rows, dtype))
+                offset += part.shape[0]
+            self._matrices[parts] = matrix
+        return self._matrices[parts]
+
+
+def _handed_over(rows: NDArray[Any], dtype: str) -> NDArray[Any]:
+    rows = convert(rows, dtype if dtype in HELD_AS else "float32")
+    rows = np.require(rows, requirements=["C", "A"])
+    return rows.view(np.uint16) if rows.itemsize == 2 else rows
+
+
+def cache_dtype(dtype: str) -> _kernels.Dtype:
+    """float16 weights are computed in float32."""
+    return _kernels.Dtype.float32 if dtype in ("float32", "float16") else _kernels.Dtype.bfloat16
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,10 +118,8 @@ class Recorder:
 
     def rotary(self, x: Columns, rotary: Rotary, head_size: int) -> Columns:
         if rotary not in self._turns:
-            self._turns[rotary] = self._new(2 * len(rotary.frequencies), selected=False)
-            self._program.turns(
-                self._turns[rotary].buffer.number, rotary.frequencies, rotary.amplitude
-            )
+            turns = self._turns[rotary] = self._new(2 * len(rotary.frequencies), selected=False)
+            self._program.turns(turns.buffer.number, rotary.frequencies, rotary.amplitude)
         out = self._like(x)
         self._program.rotary(out.buffer.number, x.view, self._turns[rotary].view, head_size)
         return out
@@ -89,16 +128,11 @@ class Recorder:
         self._program.store(k.view, v.view, self._caches.index(cache))
 
     def attention(self, q: Columns, spec: AttentionSpec) -> Columns:
-        out, layer, sees = (
-            self._like(q),
-            self._caches.index(spec.cache),
-            _kernels.NativeSees[spec.sees],
-        )
+        out, layer = self._like(q), self._caches.index(spec.cache)
         # [heads][distances]
         bias = self._weights.floats(spec.bias)[list(spec.buckets)].T.tolist() if spec.bias else []
-        self._program.attention(
-            out.buffer.number, q.view, layer, spec.scale, sees, spec.window, bias
-        )
+        settings = spec.scale, _kernels.NativeSees[spec.sees], spec.window, bias
+        self._program.attention(out.buffer.number, q.view, layer, *settings)
         return out
 
     def add(self, a: Columns, b: Columns) -> Columns:
@@ -121,14 +155,11 @@ class Recorder:
     ) -> Columns:
         gated = kind is not None and len(linear.weights) == 2
         out = self._new(sum(linear.sizes[gated:]), x.buffer.selected)
-        self._program.linear(
-            out.buffer.number,
-            x.view,
-            self._weights.matrix(*linear.weights, gated=gated),
-            self._weights.vector(linear.biases) or None,
-            residual.buffer.number if residual else None,
-            _kernels.NativeActivation[kind] if kind else None,
-        )
+        matrix = self._weights.matrix(*linear.weights, gated=gated)
+        bias = self._weights.vector(linear.biases) or None
+        addend = residual.buffer.number if residual else None
+        activation = _kernels.NativeActivation[kind] if kind else None
+        self._program.linear(out.buffer.number, x.view, matrix, bias, addend, activation)
         return out
 
     def _embed(self, table: Parameter, *, by_position: bool) -> Columns:

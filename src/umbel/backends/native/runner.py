@@ -1,16 +1,18 @@
-"""A model on the CPU: one call into the kernels for each batch."""
+"""A model on the CPU: one call into the kernels for each batch, and one to choose its tokens."""
 
 import os
+from dataclasses import fields
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from umbel import host
 from umbel.backends.native import _kernels
-from umbel.backends.native.logits import NativeLogits
-from umbel.backends.native.packing import PackedWeights, cache_dtype
-from umbel.backends.native.recorder import Recorder
+from umbel.backends.native.recorder import PackedWeights, Recorder, cache_dtype
 from umbel.errors import OptionError
 from umbel.model.architecture import Architecture
 from umbel.model.weights import Weights
-from umbel.protocols import Batch, Limits
+from umbel.protocols import Batch, Limits, SamplerOutput, SamplingBatch, SamplingParams
 
 # Enough for reading the weights to cost a few percent of a step; more only delays other streams.
 BATCH_ROWS = 256
@@ -18,23 +20,54 @@ BATCH_ROWS = 256
 FREE_ROWS = 12
 
 
+class NativeLogits:
+    def __init__(self, cpu: _kernels.Cpu, vocab_size: int) -> None:
+        self.rows = np.empty((0, _kernels.Program.stride_for(vocab_size)), np.float32)
+        self._cpu, self._vocab_size = cpu, vocab_size
+        self._registered = WeakKeyDictionary[SamplingParams, _kernels.NativeParams]()
+
+    def make_room(self, rows: int) -> None:
+        if rows > len(self.rows):
+            self.rows = np.empty((rows, self.rows.shape[1]), np.float32)
+
+    def sample(self, batch: SamplingBatch) -> SamplerOutput:
+        rows, params = batch.rows, batch.params
+        native = [self._registered.get(each) or self._register(each) for each in params]
+        columns = _kernels.sample(
+            self._cpu, self.rows, rows, native, batch.seeds, batch.steps, batch.targets, batch.edits
+        )
+        kept = [
+            self.rows[row, : self._vocab_size].copy() if each.keep_row else None
+            for row, each in zip(rows, params, strict=True)
+        ]
+        return SamplerOutput(*columns, kept)
+
+    def _register(self, params: SamplingParams) -> _kernels.NativeParams:
+        values = {field.name: getattr(params, field.name) for field in fields(params)}
+        values["logit_bias"] = list(params.logit_bias.items())
+        self._registered[params] = _kernels.NativeParams(self._vocab_size, **values)
+        return self._registered[params]
+
+
 class NativeRunner:
     def __init__(
         self,
         model: Architecture,
         weights: Weights,
-        *,
         dtype: str,
-        threads: int | None = None,
-        cache_memory: int | None = None,
+        threads: int | None,
+        limit: int | None,
     ) -> None:
+        """`limit` is the cache's, in bytes."""
         self.isa = _instruction_set()
         self.threads = threads or host.default_threads()
         self._cpu = _kernels.Cpu(self.isa, self.threads)
         caches = model.caches
         shapes = [(cache.heads, cache.head_size) for cache in caches]
         layout = _kernels.KvLayout(self._cpu, shapes, cache_dtype(dtype))
-        pages = _page_count(cache_memory, layout.page_bytes, model.context_length)
+        context = -(-model.context_length // _kernels.PAGE_SIZE) * layout.page_bytes
+        memory = limit or host.modest_cache(host.memory_bytes(), context)
+        pages = min(host.pages_in(memory, layout.page_bytes, _kernels.PAGE_SIZE), _kernels.MAX_SIZE)
         self.limits = Limits(_kernels.PAGE_SIZE, pages, BATCH_ROWS, FREE_ROWS)
         self.cache_bytes = pages * layout.page_bytes
         try:
@@ -68,16 +101,3 @@ def _instruction_set() -> str:
     if name not in supported:
         raise OptionError(f"UMBEL_ISA={name}: this CPU can run {', '.join(supported)}.")
     return name
-
-
-def _page_count(cache_memory: int | None, page_bytes: int, context_length: int) -> int:
-    if cache_memory is None:
-        memory = host.memory_bytes()
-        whole_context = -(-context_length // _kernels.PAGE_SIZE) * page_bytes
-        cache_memory = max(min(2 << 30, memory // 4), min(whole_context, memory // 2))
-    if cache_memory < page_bytes:
-        raise OptionError(
-            f"cache_memory={cache_memory} is less than one page of {_kernels.PAGE_SIZE} tokens. "
-            f"Give this model at least {page_bytes} bytes."
-        )
-    return min(cache_memory // page_bytes, _kernels.MAX_SIZE)

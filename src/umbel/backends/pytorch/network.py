@@ -6,19 +6,19 @@ import numpy as np
 import torch
 
 from umbel import host
-from umbel.backends.pytorch import devices
-from umbel.backends.pytorch.attention import kernels_for
+from umbel.backends.pytorch import devices, layout
 from umbel.backends.pytorch.compiled import CompiledSteps
-from umbel.backends.pytorch.devices import memory_for, upload
-from umbel.backends.pytorch.layout import SPARE_PAGES, ZEROS, Shape, Step, unpack
-from umbel.backends.pytorch.ops import TorchOps
-from umbel.backends.pytorch.tiling import MAX_KEYS, MAX_PAIRS, PAGE_SIZE
+from umbel.backends.pytorch.devices import memory_for, upload, use_threads
+from umbel.backends.pytorch.layout import PAGE_SIZE, SPARE_PAGES, ZEROS, Shape, Step, plan, unpack
+from umbel.backends.pytorch.logits import TorchLogits
+from umbel.backends.pytorch.ops import TorchOps, kernels_for
 from umbel.backends.pytorch.weights import DeviceWeights
-from umbel.errors import CapacityError, OptionError
+from umbel.errors import CapacityError
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
-from umbel.model.declarations import Linear
+from umbel.model.ops import Linear
 from umbel.model.weights import Weights
+from umbel.protocols import Batch, Limits
 
 _MOST_TOKENS = 1 << 21  # by default: a small model has no use for all of a large GPU
 
@@ -69,12 +69,7 @@ class Network:
                     f"The weights leave no room on {self.device} for the KV cache. Use a narrower "
                     "dtype or tensor_parallel, or try a small cache_memory."
                 )
-        if cache_memory < self.page_bytes:
-            raise OptionError(
-                f"cache_memory={cache_memory} is less than one page of {PAGE_SIZE} tokens. "
-                f"Give this model at least {self.page_bytes} bytes."
-            )
-        return min(cache_memory // self.page_bytes, 1 << 40)
+        return min(host.pages_in(cache_memory, self.page_bytes, PAGE_SIZE), 1 << 40)
 
     def allocate(self, pages: int) -> None:
         """Pages are wiped as they are begun, so on a CPU they take memory only when used."""
@@ -111,12 +106,12 @@ class Network:
         free = host.memory_bytes() if on_host else devices.free_bytes(self.device)
         context = -(-self.model.context_length // PAGE_SIZE) * self.page_bytes
         if modest:
-            return max(min(2 << 30, free // 4), min(context, free // 2))
+            return host.modest_cache(free, context)
         # A step's logits, its activations, and one call of attention, each with its temporaries.
         widest = max(linear.weights[0].shape[1] for linear in self.model.find(Linear))
         heads = max(attention.heads for attention in self.model.find(Attention))
         work = self.batch_rows * (8 * self.model.vocab_size + 24 * widest)
-        work += 2 * MAX_KEYS * max(self._slot_bytes) + 8 * MAX_PAIRS * heads
+        work += 2 * layout.MAX_KEYS * max(self._slot_bytes) + 8 * layout.MAX_PAIRS * heads
         enough = max(_MOST_TOKENS // PAGE_SIZE * self.page_bytes, context)
         return min(max(free * 9 // 10 - work, free // 4), enough)
 
@@ -130,3 +125,16 @@ class Network:
         caches = dict(zip(self._specs, state, strict=False))
         weights = self._weights.holding(state[len(caches) :])
         return TorchOps(weights, caches, unpack(numbers, shape), self._all_reduce)
+
+
+class TorchRunner:
+    def __init__(self, network: Network, pages: int, threads: int) -> None:
+        network.allocate(pages)
+        self.network, self.threads = network, threads
+        self.limits = Limits(PAGE_SIZE, pages, network.batch_rows)
+        self.weight_bytes = network.weight_bytes
+        self.cache_bytes = pages * network.page_bytes
+
+    def run(self, batch: Batch) -> TorchLogits:
+        use_threads(self.threads)  # the setting is each thread's own
+        return TorchLogits(self.network.run(plan(batch, bucket=self.network.compiled is not None)))

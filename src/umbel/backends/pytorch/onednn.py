@@ -17,13 +17,9 @@ _MKL_REPACKS_FROM = 4  # rows
 
 
 def suits(dtype: torch.dtype, device: torch.device) -> bool:
-    return (
-        (dtype, device.type) == (torch.float32, "cpu")
-        and platform.machine() == "x86_64"
-        and all(
-            hasattr(torch.ops.mkldnn, op) for op in ("_reorder_linear_weight", "_linear_pointwise")
-        )
-    )
+    names = "_reorder_linear_weight", "_linear_pointwise"
+    is_x86 = device.type == "cpu" and platform.machine() == "x86_64"
+    return dtype == torch.float32 and is_x86 and all(hasattr(torch.ops.mkldnn, n) for n in names)
 
 
 @cache

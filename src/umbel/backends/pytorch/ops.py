@@ -1,24 +1,17 @@
 """`Ops` on torch tensors. The residual stream and the norms are float32 whatever the weights."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from umbel.backends.pytorch import onednn
-from umbel.backends.pytorch.attention import attend, mask_of
-from umbel.backends.pytorch.layout import Inputs
+from umbel.backends.pytorch.layout import PAGE_SIZE, Inputs, TileGroup
 from umbel.backends.pytorch.weights import DeviceWeights
-from umbel.model.declarations import (
-    Activation,
-    AttentionSpec,
-    KVSpec,
-    Linear,
-    Norm,
-    Parameter,
-    Rotary,
-)
+from umbel.model.ops import Activation, AttentionSpec, KVSpec, Linear, Norm, Parameter, Rotary
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
@@ -106,10 +99,8 @@ class TorchOps:
         pool.view(-1, rows.shape[1]).index_put_((self._inputs.slots,), rows)
 
     def attention(self, q: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
-        cache, group = (
-            self._caches[spec.cache],
-            q.shape[1] // spec.cache.heads // spec.cache.head_size,
-        )
+        cache = self._caches[spec.cache]
+        group = q.shape[1] // (spec.cache.heads * spec.cache.head_size)
         groups = self._inputs.source if spec.sees == "source" else self._inputs.own
         kind = spec.sees, spec.window, spec.bias, group
         if kind not in self._masks:
@@ -146,8 +137,61 @@ class TorchOps:
 def _widened(x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """The product in float32, from blocks of the matrix that fit in a CPU's cache."""
     x, rows = x.float(), max(_WIDEN_ELEMENTS // matrix.shape[1], 1)
-    parts = [
-        functional.linear(x, matrix[at : at + rows].float()) for at in range(0, len(matrix), rows)
-    ]
+    blocks = (matrix[at : at + rows].float() for at in range(0, len(matrix), rows))
+    parts = [functional.linear(x, block) for block in blocks]
     y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
     return y if bias is None else y + bias
+
+
+def kernels_for(device: torch.device) -> AbstractContextManager[object]:
+    """Without cuDNN's, which builds a plan for each new shape, and here shapes keep changing."""
+    choice = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(choice) if device.type == "cuda" else nullcontext()
+
+
+def mask_of(
+    tiles: TileGroup,
+    positions: torch.Tensor,
+    window: int | None,
+    bias: torch.Tensor | None,  # [KV heads, group, distances]
+    group: int,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """What to add to the scores: [tiles, 1 or KV heads, group * rows, keys]."""
+    device = positions.device
+    reader = torch.arange(tiles.rows.shape[1], device=device)[:, None]
+    holds = (tiles.first_readers[:, None] <= reader) & (reader < tiles.reader_ends[:, None])
+    # Keys are [tiles, 1, pages, slots], and queries [tiles, rows, 1, 1].
+    key_at = tiles.depths[:, None, :, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=device)
+    query_at = positions[tiles.rows][..., None, None]
+    seen = holds[..., None] & (key_at <= tiles.reach[..., None, None])
+    if window:
+        seen = seen & (key_at > query_at - window)
+    hidden = ~seen.flatten(2)[:, None, None]
+    if bias is None:
+        scores = torch.zeros(1, 1, group, 1, 1, dtype=dtype, device=device)
+    else:
+        farthest = bias.shape[-1] // 2
+        distances = (key_at - query_at).flatten(2).clamp(-farthest, farthest) + farthest
+        scores = bias[:, :, distances].permute(2, 0, 1, 3, 4)
+    return torch.where(hidden, -torch.inf, scores).flatten(2, 3).contiguous()
+
+
+def attend(
+    q: torch.Tensor,  # [rows, heads * head size]
+    cache: torch.Tensor,  # [pages, slots, 2, KV heads, head size]
+    tiles: TileGroup,
+    mask: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    """[tiles * rows, heads * head size]"""
+    (count, rows), (kv_heads, size) = tiles.rows.shape, cache.shape[3:]
+    gathered = cache.index_select(0, tiles.pages.flatten()).view(count, -1, 2, kv_heads, size)
+    k, v = gathered.permute(2, 0, 3, 1, 4).unbind()
+    # The heads that share keys go in as more rows. With enable_gqa and a mask, CUDA would take its
+    # unfused path, which copies the keys for each head.
+    queries = q.index_select(0, tiles.rows.flatten()).view(count, rows, kv_heads, -1, size)
+    queries = queries.permute(0, 2, 3, 1, 4).flatten(2, 3)
+    mixed = functional.scaled_dot_product_attention(queries, k, v, mask, scale=scale)
+    by_head = torch.unflatten(mixed, 2, (-1, rows))
+    return by_head.permute(0, 3, 1, 2, 4).reshape(count * rows, -1)

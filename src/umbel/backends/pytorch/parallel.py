@@ -16,9 +16,8 @@ import torch
 from umbel.backends.pytorch import devices, launch
 from umbel.backends.pytorch.layout import Layout, Numbers, Shape, Step, plan
 from umbel.backends.pytorch.logits import TorchLogits
-from umbel.backends.pytorch.network import Network
+from umbel.backends.pytorch.network import Network, TorchRunner
 from umbel.backends.pytorch.ranks import Ranks
-from umbel.backends.pytorch.runner import TorchRunner
 from umbel.errors import UmbelError
 from umbel.protocols import Batch, SamplerOutput, SamplingBatch
 

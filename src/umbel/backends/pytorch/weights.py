@@ -10,7 +10,7 @@ import torch
 from umbel.backends.pytorch import onednn
 from umbel.backends.pytorch.devices import multiplies_slowly, upload
 from umbel.model.architecture import Architecture
-from umbel.model.declarations import AttentionSpec, Linear, Norm, Parameter, Rotary
+from umbel.model.ops import AttentionSpec, Linear, Norm, Parameter, Rotary
 from umbel.model.weights import Tensor, Weights
 
 

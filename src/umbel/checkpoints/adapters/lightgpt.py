@@ -37,7 +37,7 @@ def adapted(model: SavedModel, path: Path, contents: Contents) -> SavedModel:
         change = LowRank(adapter.need(name, "lora_a"), adapter.need(name, "lora_b"), config.alpha)
         tensors[name] = adapter.merged(name, tensors[name], change, transposed=False)
     model = replace(model, tensors=tensors, stored=(*model.stored, (config, contents.tensors)))
-    conventions = replace(model.conventions, frame=_FRAME)
+    conventions = model.conventions._replace(frame=_FRAME)
     return replace(model, conventions=conventions, chat_template=_CHAT_TEMPLATE)
 
 

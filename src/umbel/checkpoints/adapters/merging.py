@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from umbel.checkpoints.files import some
 from umbel.checkpoints.naming import check_readable
 from umbel.errors import CheckpointError
-from umbel.model.precision import convert
-from umbel.model.weights import Tensor
+from umbel.model.weights import Tensor, convert
 
 
 class LowRank(NamedTuple):

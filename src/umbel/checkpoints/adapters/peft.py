@@ -85,10 +85,8 @@ class _Config(Fields):
             items = (by_pattern or {}).items()
             return next((v for p, v in items if _ending(p).match(module)), default)
 
-        rank, alpha = (
-            setting(self.rank_pattern, self.r),
-            setting(self.alpha_pattern, self.lora_alpha),
-        )
+        rank = setting(self.rank_pattern, self.r)
+        alpha = setting(self.alpha_pattern, self.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 

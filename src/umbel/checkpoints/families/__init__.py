@@ -2,7 +2,7 @@
 
 from importlib import import_module
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from umbel.checkpoints.families.base import Family
 from umbel.checkpoints.files import parse_fields, read_json
@@ -29,16 +29,19 @@ SomeFamily = TypeVar("SomeFamily", bound=Family)
 
 
 def read_config(folder: Path) -> Family:
-    values = read_json(folder / CONFIG)
+    return hub_config(read_json(folder / CONFIG), folder / CONFIG)
+
+
+def hub_config(values: dict[str, Any], origin: Path) -> Family:
     model_type = values.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise CheckpointError(
-            f"The architecture {model_type!r} (model_type in {folder / CONFIG}) is not supported. "
+            f"The architecture {model_type!r} (model_type in {origin}) is not supported. "
             f"Use a model of these families: {', '.join(FAMILIES)}."
         )
     module, _, name = FAMILIES[model_type].partition(".")
     family: type[Family] = getattr(import_module(f"{__name__}.{module}"), name)
-    return parse_config(family, values, folder / CONFIG)
+    return parse_config(family, values, origin)
 
 
 def parse_config(family: type[SomeFamily], values: object, origin: Path) -> SomeFamily:

@@ -21,6 +21,20 @@ class Stored(NamedTuple):
     plus_one: bool = False  # a gain that is kept as its difference from 1
 
 
+class Conventions(NamedTuple):
+    """How the model's own code prompts it."""
+
+    slides: bool = False  # past the context's edge
+    parse_special: bool = True
+    any_length: bool = False  # the context's length is a habit, and no limit
+    frame: tuple[str, str] | None = None  # what stands before and after a text prompt
+
+    def framed(self, prompt: str) -> str:
+        if self.frame is None or prompt.startswith(self.frame[0].partition(">")[0]):
+            return prompt
+        return prompt.join(self.frame)
+
+
 class TokenIds(Fields):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
@@ -37,7 +51,7 @@ class Family(TokenIds):
     ignored: ClassVar[str] = "(?!)"  # a pattern for saved buffers that are not weights
     places: ClassVar[Mapping[str, Stored]]  # by role; {} is the layer, and .weight is left off
     copies: ClassVar[Mapping[str, str]] = {}  # names under which some files repeat a tensor
-    any_length: ClassVar[bool] = False  # its context's length is a habit, and no limit
+    conventions: ClassVar[Conventions] = Conventions()
 
     quantization_config: Any = None
 

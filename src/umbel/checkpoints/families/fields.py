@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from umbel.model.declarations import Activation
+from umbel.model.ops import Activation
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

@@ -59,21 +59,14 @@ class Gemma3(LlamaLayout):
     def attention(self, window: int | None) -> Attention:
         by_layer = self.rope_parameters or _RopeByLayer.model_validate({})
         if by_layer.model_fields_set - {"full_attention", "sliding_attention"}:
-            raise ValueError(
-                "rope_parameters should have only full_attention and sliding_attention"
-            )
+            raise ValueError("rope_parameters may have only full_attention and sliding_attention")
         shape = self.head_size, self.max_position_embeddings
         theta = first_rope(by_layer.full_attention).rope_theta or self.rope_theta
         far = first_rope(self.rope_scaling, by_layer.full_attention).rotary(theta, *shape)
         near = first_rope(by_layer.sliding_attention).rotary(self.rope_local_base_freq, *shape)
-        return replace(
-            super().attention(window),
-            scale=self.query_pre_attn_scalar**-0.5,
-            rotary=near if window else far,
-            head_norm=self.norm,
-            qkv_bias=self.attention_bias,
-            out_bias=self.attention_bias,
-        )
+        scale, bias = self.query_pre_attn_scalar**-0.5, self.attention_bias
+        plain = replace(super().attention(window), qkv_bias=bias, out_bias=bias)
+        return replace(plain, scale=scale, rotary=near if window else far, head_norm=self.norm)
 
     def layer(self, window: int | None) -> Layer:
         mlp = replace(self.mlp(), activation=self.hidden_activation)

@@ -6,8 +6,8 @@ from umbel.checkpoints.families.base import Family, Stored, head_size_of
 from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positive, Size
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention
-from umbel.model.declarations import NormSpec
 from umbel.model.mlp import Dense
+from umbel.model.ops import NormSpec
 
 
 class Gpt2(Family):
@@ -51,6 +51,5 @@ class Gpt2(Family):
             attention = Attention(size, heads, heads, head_size, own, qkv_bias=bias, out_bias=bias)
             layers.append(Layer(attention, mlp, norm))
         decoder = Stack(size, layers, norm, learned_positions=self.n_positions)
-        return Architecture(
-            "gpt2", self.vocab_size, self.n_positions, decoder, self.tie_word_embeddings
-        )
+        tied = self.tie_word_embeddings
+        return Architecture("gpt2", self.vocab_size, self.n_positions, decoder, tied)

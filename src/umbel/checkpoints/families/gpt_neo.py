@@ -4,28 +4,22 @@ from typing import ClassVar, Literal
 
 from umbel.checkpoints.families.base import Family, Stored, head_size_of
 from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positive, Size
+from umbel.checkpoints.families.gpt2 import Gpt2
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention
-from umbel.model.declarations import NormSpec
 from umbel.model.mlp import Dense
+from umbel.model.ops import NormSpec
 
 
 class GptNeo(Family):
-    prefix = "transformer."
+    prefix = Gpt2.prefix
     ignored = r"\.attention\.(masked_)?bias$"
     places: ClassVar[dict[str, Stored]] = {
-        "embedding": Stored("wte"),
-        "positions": Stored("wpe"),
-        "attention_norm": Stored("h.{}.ln_1"),
+        **{role: Stored(place.name) for role, place in Gpt2.places.items()},  # none is transposed
         "query": Stored("h.{}.attn.attention.q_proj"),
         "key": Stored("h.{}.attn.attention.k_proj"),
         "value": Stored("h.{}.attn.attention.v_proj"),
         "attention_out": Stored("h.{}.attn.attention.out_proj"),
-        "mlp_norm": Stored("h.{}.ln_2"),
-        "up": Stored("h.{}.mlp.c_fc"),
-        "down": Stored("h.{}.mlp.c_proj"),
-        "final_norm": Stored("ln_f"),
-        "head": Stored("lm_head"),
     }
 
     vocab_size: Size = 50257

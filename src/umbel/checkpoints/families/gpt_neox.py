@@ -7,8 +7,8 @@ from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positiv
 from umbel.checkpoints.families.rope import Rope, Share, first_rope
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention
-from umbel.model.declarations import NormSpec
 from umbel.model.mlp import Dense
+from umbel.model.ops import NormSpec
 
 _FUSED = Stored("layers.{}.attention.query_key_value", per_head=True)
 

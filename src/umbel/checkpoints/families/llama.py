@@ -8,8 +8,8 @@ from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positiv
 from umbel.checkpoints.families.rope import Rope, Share, first_rope
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention
-from umbel.model.declarations import NormSpec
 from umbel.model.mlp import Dense
+from umbel.model.ops import NormSpec
 
 LayerType = Literal["full_attention", "sliding_attention"]
 

@@ -28,7 +28,5 @@ class Phi3(LlamaLayout):
 
     def architecture(self) -> Architecture:
         if self.rope.kind == "yarn":
-            raise ValueError(
-                "Phi-3's RoPE scaling 'yarn' is longrope, which depends on the sequence's length"
-            )
+            raise ValueError("Phi-3's RoPE scaling 'yarn' is longrope, which varies with length")
         return super().architecture()

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field, field_validator
 
 from umbel.checkpoints.families.fields import Positive, Size
 from umbel.checkpoints.files import Fields
-from umbel.model.declarations import Rotary
+from umbel.model.ops import Rotary
 
 Share = Annotated[float, Field(ge=0, le=1)]
 _Frequencies = NDArray[np.float32]

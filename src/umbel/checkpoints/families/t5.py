@@ -7,12 +7,12 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 
-from umbel.checkpoints.families.base import Family, Stored
+from umbel.checkpoints.families.base import Conventions, Family, Stored
 from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positive, Size
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention, PositionBias
-from umbel.model.declarations import Activation, NormSpec
 from umbel.model.mlp import Dense
+from umbel.model.ops import Activation, NormSpec
 
 _MATRICES = {"query": "q", "key": "k", "value": "v", "attention_out": "o"}
 
@@ -34,7 +34,7 @@ def _stack(stack: str, mlp_at: int) -> dict[str, Stored]:
 
 class T5(Family):
     ignored = r"EncDecAttention\.relative_attention_bias"
-    any_length = True
+    conventions = Conventions(any_length=True)
     copies: ClassVar[dict[str, str]] = {
         f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")
     }

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, model_validator
 
-from umbel.checkpoints.families.base import Family
+from umbel.checkpoints.families.base import Conventions, Family
 
 # Settings of training, and those whose effect the tensors show.
 _HARMLESS = re.compile(
@@ -25,6 +25,7 @@ class TrainingConfig(Family):
     """People edit these scripts, so a setting that Umbel does not know may change the model."""
 
     model_config = ConfigDict(extra="allow")
+    conventions = Conventions(slides=True)
 
     @model_validator(mode="after")
     def _nothing_unknown(self) -> Self:

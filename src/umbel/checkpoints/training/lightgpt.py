@@ -7,20 +7,20 @@ from typing import ClassVar
 import numpy as np
 
 from umbel.checkpoints.families import parse_config
-from umbel.checkpoints.families.base import Stored, TokenIds, head_size_of
+from umbel.checkpoints.families.base import Conventions, Stored, TokenIds, head_size_of
 from umbel.checkpoints.families.fields import LayerCount, Size
 from umbel.checkpoints.named_tokenizers import open_tiktoken
-from umbel.checkpoints.naming import bare_tensors
-from umbel.checkpoints.saved import Conventions, SavedModel
+from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.training.base import TrainingConfig
 from umbel.checkpoints.weight_files import Contents
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention
-from umbel.model.declarations import NormSpec
 from umbel.model.mlp import Dense
+from umbel.model.ops import NormSpec
 
 
 class LightGpt(TrainingConfig):
+    conventions = Conventions(slides=True, parse_special=False, any_length=True)
     places: ClassVar[dict[str, Stored]] = {
         "embedding": Stored("token_embeddings"),
         "attention_norm": Stored("body.{}.norm1"),
@@ -52,11 +52,6 @@ class LightGpt(TrainingConfig):
 
 def open_lightgpt(path: Path, contents: Contents) -> SavedModel:
     config = parse_config(LightGpt, contents.fields["model_args"], path)
-    return SavedModel(
-        path,
-        config,
-        bare_tensors(config, contents.tensors, path),
-        partial(open_tiktoken, str(contents.fields.get("token_encoding", "r50k_base"))),
-        token_ids=TokenIds(eos_token_id=config.eos_index),
-        conventions=Conventions(slides=True, parse_special=False, any_length=True),
-    )
+    tokenizer = partial(open_tiktoken, str(contents.fields.get("token_encoding", "r50k_base")))
+    ids = TokenIds(eos_token_id=config.eos_index)
+    return saved_model(path, config, contents.tensors, tokenizer, token_ids=ids)

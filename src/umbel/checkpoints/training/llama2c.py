@@ -8,18 +8,19 @@ from umbel.checkpoints.families import parse_config
 from umbel.checkpoints.families.base import Stored, TokenIds, head_size_of, kv_heads_of
 from umbel.checkpoints.families.fields import LayerCount, Positive, Size
 from umbel.checkpoints.families.rope import plain_rotary
-from umbel.checkpoints.naming import bare_name, bare_tensors
-from umbel.checkpoints.saved import Conventions, SavedModel
+from umbel.checkpoints.naming import bare_name
+from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.tokenizer_files import TokenizerFiles, read_tokenizer
 from umbel.checkpoints.training.base import TrainingConfig, files_near
 from umbel.checkpoints.weight_files import Contents
 from umbel.errors import CheckpointError
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention
-from umbel.model.declarations import NormSpec
 from umbel.model.mlp import Dense
+from umbel.model.ops import NormSpec
 
-_BOS, _EOS = 1, 2
+# Its training data has BOS between stories and no EOS, so both end a text.
+_TOKEN_IDS = TokenIds(bos_token_id=1, eos_token_id=[1, 2])
 
 
 class Llama2c(TrainingConfig):
@@ -61,15 +62,8 @@ def open_llama2c(path: Path, contents: Contents) -> SavedModel:
     shapes = {bare_name(name): tensor.shape for name, tensor in contents.tensors.items()}
     inner = (shapes.get("layers.0.feed_forward.w1.weight") or [1])[0]
     config = parse_config(Llama2c, contents.fields["model_args"] | {"hidden_dim": inner}, path)
-    return SavedModel(
-        path,
-        config,
-        bare_tensors(config, contents.tensors, path),
-        partial(_tokenizer, path, config.vocab_size),
-        # Its training data has BOS between stories, and no EOS.
-        token_ids=TokenIds(bos_token_id=_BOS, eos_token_id=[_BOS, _EOS]),
-        conventions=Conventions(slides=True),
-    )
+    tokenizer = partial(_tokenizer, path, config.vocab_size)
+    return saved_model(path, config, contents.tensors, tokenizer, token_ids=_TOKEN_IDS)
 
 
 def _tokenizer(path: Path, vocab_size: int) -> TokenizerFiles:

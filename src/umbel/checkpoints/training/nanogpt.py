@@ -10,8 +10,7 @@ from umbel.checkpoints.families.base import Stored
 from umbel.checkpoints.families.fields import LayerCount, Size
 from umbel.checkpoints.families.gpt2 import Gpt2
 from umbel.checkpoints.named_tokenizers import GPT2_SIZE, open_tokenizer
-from umbel.checkpoints.naming import bare_tensors
-from umbel.checkpoints.saved import Conventions, SavedModel
+from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.tokenizer_files import TokenizerFiles, read_tokenizer
 from umbel.checkpoints.training.base import TrainingConfig, files_near, setting
 from umbel.checkpoints.weight_files import Contents
@@ -39,15 +38,9 @@ class NanoGpt(TrainingConfig):
 
 def open_nanogpt(path: Path, contents: Contents) -> SavedModel:
     config = parse_config(NanoGpt, contents.fields["model_args"], path)
-    dataset = setting(contents.fields, "config", "dataset")
-    return SavedModel(
-        path,
-        config,
-        bare_tensors(config, contents.tensors, path),
-        partial(_tokenizer, path, f"data/{dataset or '<dataset>'}/meta.pkl", config.vocab_size),
-        start_text="\n",
-        conventions=Conventions(slides=True),
-    )
+    dataset = setting(contents.fields, "config", "dataset") or "<dataset>"
+    tokenizer = partial(_tokenizer, path, f"data/{dataset}/meta.pkl", config.vocab_size)
+    return saved_model(path, config, contents.tensors, tokenizer, start_text="\n")
 
 
 def _tokenizer(path: Path, in_data: str, vocab_size: int) -> TokenizerFiles:

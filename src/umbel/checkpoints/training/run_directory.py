@@ -13,7 +13,7 @@ from umbel.checkpoints.families.base import Stored, head_size_of
 from umbel.checkpoints.families.fields import LayerCount, Positive, Size
 from umbel.checkpoints.families.rope import plain_rotary
 from umbel.checkpoints.files import Fields, parse_fields, read_json
-from umbel.checkpoints.saved import Conventions, SavedModel
+from umbel.checkpoints.saved import SavedModel
 from umbel.checkpoints.tokenizer_files import TokenizerFiles, read_tokenizer, with_settings
 from umbel.checkpoints.training.base import TrainingConfig, files_near
 from umbel.checkpoints.training.run_names import by_role
@@ -21,8 +21,8 @@ from umbel.checkpoints.weight_files import Contents
 from umbel.errors import CheckpointError
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention
-from umbel.model.declarations import NormSpec
 from umbel.model.mlp import Dense
+from umbel.model.ops import NormSpec
 
 _ABLATIONS = ("remove_rmsnorm", "use_post_norm", "remove_rope", "ffn_type")
 _CONFIGS = ("run_config.json", "model_config.json")
@@ -73,12 +73,9 @@ class RunModel(TrainingConfig):
         head_size = head_size_of(size, heads)
         rotary = plain_rotary(self._theta, head_size) if self._theta else None
         norm = None if self.remove_rmsnorm else NormSpec("rms", self.eps)
-        layer = Layer(
-            Attention(size, heads, heads, head_size, rotary=rotary),
-            Dense(size, self.d_ff, "silu", gated=self.ffn_type != "silu"),
-            norm,
-            "post" if self.use_post_norm else "pre",
-        )
+        mixer = Attention(size, heads, heads, head_size, rotary=rotary)
+        mlp = Dense(size, self.d_ff, "silu", gated=self.ffn_type != "silu")
+        layer = Layer(mixer, mlp, norm, "post" if self.use_post_norm else "pre")
         decoder = Stack(size, [layer] * self.num_layers, norm if self.has_final_norm else None)
         return Architecture("cs336", self.vocab_size, self.context_length, decoder, self.tied)
 
@@ -100,14 +97,8 @@ def open_run_directory(folder: Path, weights: Path, contents: Contents) -> Saved
         values["d_ff"] = inner or values.get("d_ff")
     values["tied"] = any(v is True and re.search("(^|_)t(ie|ying)", k) for k, v in values.items())
     values["has_final_norm"] = "final_norm.weight" in tensors or not values.get("use_post_norm")
-    return SavedModel(
-        weights,
-        parse_config(RunModel, values, origin),
-        tensors,
-        partial(_tokenizer, origin, run),
-        special_tokens=run.special_tokens,
-        conventions=Conventions(slides=True),
-    )
+    config, tokenizer = parse_config(RunModel, values, origin), partial(_tokenizer, origin, run)
+    return SavedModel(weights, config, tensors, tokenizer, config.conventions, run.special_tokens)
 
 
 def _find_config(
