@@ -14,14 +14,14 @@ from umbel.errors import UmbelError
 from umbel.protocols import Method, Result, Runner
 
 # What another thread wants done with the engine, and the futures that wait for it.
-_Message: TypeAlias = tuple[Callable[[Engine], object], Sequence[Future[Any]]]
-_WAKE: _Message = lambda _: None, ()
+_Errand: TypeAlias = tuple[Callable[[Engine], object], Sequence[Future[Any]]]
+_WAKE: _Errand = lambda _: None, ()
 
 
 class EngineThread:
     def __init__(self, runner: Runner) -> None:
         # SimpleQueue.put is reentrant, so finalisers may call it. None ends the thread.
-        self._inbox: SimpleQueue[_Message | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_Errand | None] = SimpleQueue()
         self._gate = threading.Lock()  # no request slips in after the last look at the inbox
         self._ended: str | None = None
         self._process = os.getpid()
@@ -71,7 +71,7 @@ class EngineThread:
         if os.getpid() == self._process and not self.is_current:
             self._thread.join()
 
-    def _post(self, message: _Message) -> None:
+    def _post(self, errand: _Errand) -> None:
         if os.getpid() != self._process:
             raise UmbelError("A model does not survive a fork. Load it in the child process.")
         if self.is_current:
@@ -79,7 +79,7 @@ class EngineThread:
         with self._gate:
             if self._ended:
                 raise UmbelError(self._ended)
-            self._inbox.put(message)
+            self._inbox.put(errand)
 
     def _serve(self) -> None:
         engine = self.engine
@@ -107,7 +107,7 @@ class EngineThread:
         return all(self._receive(engine) for _ in range(count))
 
     def _receive(self, engine: Engine) -> bool:
-        """Wait for one message and act on it. False if it says to end."""
-        if message := self._inbox.get():
-            message[0](engine)
-        return message is not None
+        """Wait for one errand and act on it. False if it says to end."""
+        if errand := self._inbox.get():
+            errand[0](engine)
+        return errand is not None

@@ -18,6 +18,7 @@ TILE_ROWS = 256
 MAX_KEYS, MAX_PAIRS = 1 << 17, 1 << 23
 _GATHER_COST = 16  # fetching a page costs as much as scoring it for this many rows
 _OPEN = 1 << 30
+_PAGE_ID = np.dtype(">u4")  # the high byte first, so that bytes sort as the numbers do
 Numbers: TypeAlias = NDArray[np.int64]
 GroupSize: TypeAlias = tuple[int, int, int]  # tiles, and the rows and pages of each
 
@@ -29,7 +30,7 @@ _DECODE_ROWS = 16  # of one sequence in a decode step: a token, and guesses
 class Piece(NamedTuple):
     """Consecutive rows of one sequence."""
 
-    pages: tuple[int, ...]
+    pages: bytes  # of `_PAGE_ID`s: such tables are cut, compared and sorted with no Python loop
     first_row: int
     reach: Sequence[int]  # for each row, the last position that it sees
 
@@ -45,27 +46,27 @@ class Tile:
         self.depths: list[int] = []
         self.first_readers: list[int] = []
         self.reader_ends: list[int] = []
-        self._last: tuple[int, ...] = ()  # the newest piece's pages
+        self._last = b""  # the newest piece's pages
         self._path: list[int] = []  # and where they are in `pages`
 
     def shared_with(self, piece: Piece) -> int:
         ours, theirs = self._last, piece.pages
-        lengths = range(1, min(len(ours), len(theirs)) + 1)
-        return bisect_left(lengths, True, key=lambda n: ours[:n] != theirs[:n])
+        lengths = range(1, min(len(ours), len(theirs)) // 4 + 1)
+        return bisect_left(lengths, True, key=lambda n: ours[: 4 * n] != theirs[: 4 * n])
 
     def gains_from(self, piece: Piece, shared: int) -> bool:
-        rows = len(self.rows) + len(piece.reach)
-        apart = _cost(len(self.rows), len(self.pages)) + _cost(len(piece.reach), len(piece.pages))
-        together = _cost(rows, len(self.pages) + len(piece.pages) - shared)
+        rows, pages = len(self.rows) + len(piece.reach), len(piece.pages) // 4
+        apart = _cost(len(self.rows), len(self.pages)) + _cost(len(piece.reach), pages)
+        together = _cost(rows, len(self.pages) + pages - shared)
         return rows <= TILE_ROWS and together <= apart
 
     def add(self, piece: Piece, shared: int) -> None:
         for index in self._path[shared:]:
             self.reader_ends[index] = len(self.rows)
-        own = len(piece.pages) - shared
+        own = len(piece.pages) // 4 - shared
         self._path[shared:] = range(len(self.pages), len(self.pages) + own)
         self._last = piece.pages
-        self.pages += piece.pages[shared:]
+        self.pages += np.frombuffer(piece.pages, _PAGE_ID)[shared:].tolist()
         self.depths += range(shared, shared + own)
         self.first_readers += [len(self.rows)] * own
         self.reader_ends += [_OPEN] * own
@@ -73,10 +74,10 @@ class Tile:
         self.reach += piece.reach
 
 
-def pieces_of(pages: tuple[int, ...], first_row: int, reach: Sequence[int]) -> Iterable[Piece]:
+def pieces_of(pages: bytes, first_row: int, reach: Sequence[int]) -> Iterable[Piece]:
     for start in range(0, len(reach), TILE_ROWS):
         part = reach[start : start + TILE_ROWS]
-        yield Piece(pages[: part[-1] // PAGE_SIZE + 1], first_row + start, part)
+        yield Piece(pages[: 4 * (part[-1] // PAGE_SIZE + 1)], first_row + start, part)
 
 
 def tiles_of(pieces: Iterable[Piece]) -> list[Tile]:
@@ -213,12 +214,12 @@ def _moves(copies: Indices, written: Sequence[Sequences]) -> Numbers:
 def _tiles(sequences: Sequences, tables: PageTables, *, causal: bool) -> list[Tile]:
     """For attention from the rows of `sequences` to the pages of `tables`."""
     last_seen = sequences.positions if causal else tables.lengths[sequences.owners] - 1
-    reach, pages = last_seen.tolist(), tables.pages.tolist()
+    reach, pages = last_seen.tolist(), tables.pages.astype(_PAGE_ID)
     pieces: list[Piece] = []
     for (row, row_end), (page, page_end) in zip(
         pairwise(sequences.starts.tolist()), pairwise(tables.starts.tolist()), strict=True
     ):
-        pieces += pieces_of(tuple(pages[page:page_end]), row, reach[row:row_end])
+        pieces += pieces_of(pages[page:page_end].tobytes(), row, reach[row:row_end])
     return tiles_of(pieces)
 
 
