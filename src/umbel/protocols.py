@@ -32,7 +32,7 @@ class Edits(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SamplingParams:
-    """What to do with a row of logits. A request makes one, and a runner registers it once.
+    """What to do with a row of logits. A request makes one, so a runner can register it once.
 
     The edits come first, in the order penalty, bias, mask; then the temperature, top-k, top-p and
     min-p. Of the tokens left, the one with the highest logit plus Gumbel noise wins, and the lowest
@@ -212,7 +212,7 @@ class TreeBranch(Protocol):
 
     @property
     def cached_tokens(self) -> int:
-        """That those results did not have to compute: of its source, if it has one."""
+        """How many tokens, or of its source if it has one, were in the cache for those results."""
 
     def tokens(self, start: int = 0, stop: int | None = None) -> Sequence[int]: ...
 

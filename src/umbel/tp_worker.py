@@ -37,6 +37,25 @@ class TPWorker(NamedTuple):
         )
 
 
+def check_divisible(model: Architecture, ranks: int) -> None:
+    heads = min(attention.heads for attention in model.find(Attention))
+    if ranks > (most := min([heads, *(mlp.intermediate_size for mlp in model.find(Dense))])):
+        raise OptionError(
+            f"tensor_parallel={ranks}: each rank needs a head, and the model has {heads}. "
+            f"Use {most} or fewer."
+        )
+
+
+def shard(
+    model: Architecture, weights: Weights, rank: int, ranks: int
+) -> tuple[Architecture, Weights]:
+    model, own = model.at(Scope(rank=rank, ranks=ranks)), dict[str, Tensor]()
+    for name, shape, part, _ in model.parameters.values():
+        cut = weights[name].columns if part and part.axis else weights[name].rows
+        own[name] = cut(part.start, shape[part.axis]) if part else weights[name]
+    return model, own
+
+
 def _end_with_rank_0() -> None:
     while os.read(0, 1):  # rank 0 holds the pipe open for as long as it lives
         pass
@@ -61,22 +80,3 @@ def main(rank: int, folder: str) -> None:
 
 if __name__ == "__main__":
     main(int(sys.argv[1]), sys.argv[2])
-
-
-def check_divisible(model: Architecture, ranks: int) -> None:
-    heads = min(attention.heads for attention in model.find(Attention))
-    if ranks > (most := min([heads, *(mlp.intermediate_size for mlp in model.find(Dense))])):
-        raise OptionError(
-            f"tensor_parallel={ranks}: each rank needs a head, and the model has {heads}. "
-            f"Use {most} or fewer."
-        )
-
-
-def shard(
-    model: Architecture, weights: Weights, rank: int, ranks: int
-) -> tuple[Architecture, Weights]:
-    model, own = model.at(Scope(rank=rank, ranks=ranks)), dict[str, Tensor]()
-    for name, shape, part, _ in model.parameters.values():
-        cut = weights[name].columns if part and part.axis else weights[name].rows
-        own[name] = cut(part.start, shape[part.axis]) if part else weights[name]
-    return model, own

@@ -206,3 +206,12 @@ def test_a_new_runner_carries_on_with_nothing_from_the_old_ones_cache():
     finish(engine)
     assert future.result() == grown(prompt(9), 12, 3)
     assert new.batches[0].spans[0].start == 0
+
+
+def test_a_method_that_asks_for_nothing_fails_and_the_engine_lives_on():
+    def idle(tree):
+        yield
+
+    bad, good = finish(Engine(EchoRunner()), idle, grow(prompt(9), 9))
+    assert "without asking" in str(bad.exception())
+    assert good.result() == grown(prompt(9), 9)

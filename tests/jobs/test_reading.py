@@ -4,6 +4,7 @@ import datetime
 import decimal
 import io
 import json
+import math
 import tracemalloc
 
 import pyarrow as pa
@@ -12,7 +13,6 @@ import pytest
 
 import umbel
 from umbel.cli.prompt_input import read_prompt
-from umbel.jobs.manifest import Manifest
 from umbel.jobs.reading import json_rows
 from umbel.jobs.reading.input_file import InputFile
 from umbel.jobs.reading.rows import Unreadable, field
@@ -120,15 +120,13 @@ def test_a_first_line_that_is_a_list_is_a_bad_row_and_no_array(read):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_short_texts_and_the_name_that_version_1_of_a_job_stored(tmp_path, encoding):
+def test_short_texts_and_the_name_that_a_job_stores(tmp_path, encoding):
     stored = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
     for text in "à é", "5 €", "¿Qué?", "½ « 3°", "Hyvää päivää", "“Hi” — ok…", "• a":
         (path := tmp_path / "a.txt").write_text(f"{text}\n", encoding)
         file = InputFile(path, Recipe({}).wanted)
         assert list(file.rows()) == [(0, {"prompt": text})]
-        for name, is_same in (stored.get(encoding, encoding), True), ("koi8-r", False):
-            earlier = Manifest(0, file.identity | {"encoding": name}, version=1)
-            assert (earlier.difference(None, file.identity) is None) == is_same
+        assert file.identity["encoding"] == stored.get(encoding, encoding)
 
 
 def test_utf8_is_never_taken_for_anything_else(read):
@@ -149,10 +147,29 @@ def test_the_sample_may_end_within_a_character(read, encoding):
         assert read("a.txt", text.encode(encoding)) == [{"prompt": text}]
 
 
-def test_a_line_in_another_encoding_than_the_first_is_a_bad_row(read):
-    good, bad = read("a.txt", "é\n".encode() + "à é\n".encode("cp1252"))
-    assert good == {"prompt": "é"}
-    assert bad.reason.startswith("Line 2 has bytes or escapes that are not valid text")
+@pytest.mark.parametrize(
+    ("encoding", "damage"),
+    [("utf-8", b"\xe2\x80"), ("utf-8-sig", b"\xff" * 9), ("utf-16", b"\x3d\xd8")],
+)
+def test_a_damaged_first_row_does_not_change_the_encoding(read, encoding, damage):
+    mark = "".encode(encoding)
+    bad, good = read(
+        "a.txt", mark + damage + "cut\nnaïve café\n".encode(encoding).removeprefix(mark)
+    )
+    assert (type(bad), good) == (Unreadable, {"prompt": "naïve café"})
+
+
+@pytest.mark.parametrize("symbols", ["€5", "£", "…", "½ ¾ ± °"])
+def test_windows_1252_with_nothing_but_symbols_beyond_ascii(read, symbols):
+    rows = read("a.txt", f"What does it cost?\n{symbols}\n".encode("cp1252"))
+    assert rows == [{"prompt": "What does it cost?"}, {"prompt": symbols}]
+
+
+def test_an_array_as_python_writes_gaps_in_it(read, monkeypatch):
+    text = '[{"prompt": "NaN \\" Infinity", "x": NaN, "y": -Infinity}]```\x1a\n'
+    for size in range(1, len(text)):
+        monkeypatch.setattr(json_rows, "_CHUNK", size)
+        assert read("a.json", text) == [{"prompt": 'NaN " Infinity', "x": None, "y": -math.inf}]
 
 
 def test_a_guess_is_told(read):
@@ -199,16 +216,16 @@ def test_a_bad_row_spoils_no_other(read, name, bad, words):
         ("a.json", '[{"prompt": "a"},\n{"prompt": b}]', "at line 2"),
         ("a.json", '[{"prompt": "a"}', "cut off"),
         ("a.json", '[\n"a"]\n"b', "cut off"),
-        ("a.json", '["a",\n"b",\n]', "at line 3 .*comma before a closing bracket"),
-        ("a.json", '[{"prompt": "a", "x": NaN}]', "at line 1 .*NaN"),
+        ("a.json", '["a",\n"b",\n]', "at line 3 .*']'"),
         ("a.json", '["a\tb"]', "at line 1 .*control character"),
         ("a.json", '["a", ' + "[" * 9999, "nested too deep"),
         ("a.txt", JSONL, "--format jsonl"),
         ("a.txt", json.dumps(ROWS, indent=1), "--format json,"),
         ("a.txt", delimited("\t").encode("utf-16"), "--format csv"),
-        ("a.txt", "ok\nПривет, мир\n".encode("cp1251"), "Line 2 .*--encoding"),  # noqa: RUF001
+        ("a.txt", "ok\nПривет, как дела? Это тест.\n".encode("cp1251"), "Line 2 .*--encoding"),  # noqa: RUF001
         ("a.txt", "猫です。\n".encode("shift_jis"), "Line 1 .*--encoding"),
         ("a.txt", "写一个故事\n".encode("gbk"), "Line 1 .*--encoding"),
+        ("a.txt", "é\n".encode() + "à é\n".encode("cp1252"), "Line 2 .*a mix"),
         ("a.xlsx", b"PK\x03\x04", "workbook"),
         ("a.jsonl.gz", b"\x1f\x8b\x08", "compressed"),
         ("a.txt", bytes(99), "NUL"),

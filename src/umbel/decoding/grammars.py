@@ -148,7 +148,7 @@ def _refusal(name: str, reason: str) -> OptionError:
 
 
 def with_stack(size: int, function: Callable[[], Result]) -> Result:
-    """A stack takes memory only as it is used. RuntimeError if the system refuses it."""
+    """Run deep recursion on a stack of this size. RuntimeError if the system refuses that."""
     if size <= _ALWAYS_THERE:
         return function()
     with ThreadPoolExecutor(1) as pool:

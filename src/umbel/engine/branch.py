@@ -9,7 +9,7 @@ from umbel.protocols import LogitsRequest, LogitsResult
 
 
 class PagedSource:
-    """Each token depends on all the others, so the pages are computed, and found, all or none."""
+    """An encoder's input. Each token depends on all the others, so its pages are all or none."""
 
     def __init__(self, pool: PagePool, tokens: Sequence[int], *, indexed: bool) -> None:
         self.tokens = tuple(tokens)
@@ -90,6 +90,7 @@ class PagedBranch:
         self.computed = 0  # how many tokens have their keys and values in `pages`
         self.pages = array("i")  # any beyond those tokens are reserved, and not shared
         # While it is shorter than this, it grows into a page of its own and needs no `reserve`.
+        # Whatever shares or drops pages must set it to 0.
         self.private_end = 0
         self._pool = pool
         self._indexed = use_cache

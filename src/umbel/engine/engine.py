@@ -9,7 +9,7 @@ from typing import Any
 
 from umbel.engine.pages import PagePool
 from umbel.engine.request import Leases, Request, Shared
-from umbel.engine.scheduler import Plan, batch_of, requests_of, schedule
+from umbel.engine.scheduler import Plan, batch_of, sampling_of, schedule
 from umbel.protocols import LogitsResult, Method, Runner, TreeBranch
 
 
@@ -46,12 +46,12 @@ class Engine:
         if not self.running:
             return
         plan = schedule(self.running, self.leases, self.pool, self.runner.limits.batch_rows)
-        assert plan.work, "a decoding method yielded without asking for logits"
         self._shared.last_branches = len(plan.work)
         try:
+            assert plan.work, "a decoding method yielded without asking for logits"
             self._run(plan)
         except Exception as error:
-            for request in set(plan.work.values()):
+            for request in set(plan.work.values()) or self.running:
                 request.abort(error)
         else:
             self._hand_back(plan)
@@ -96,9 +96,9 @@ class Engine:
 
     def _run(self, plan: Plan) -> None:
         """Run the planned rows, and add a result for every request that they reach."""
-        logit_rows, sampling, destinations = requests_of(plan)
+        logit_rows, sampling, destinations = sampling_of(plan)
         logits = self.runner.run(batch_of(plan, logit_rows))
-        if sampling:
+        if sampling.rows:
             # As LogitsResult._make, with no Python call for each.
             rows = zip(*logits.sample(sampling), strict=True)
             results = map(tuple.__new__, repeat(LogitsResult), rows)

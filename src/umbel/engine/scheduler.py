@@ -103,21 +103,21 @@ def _victims(
         yield from reversed(request.branches)
 
 
-def requests_of(plan: Plan) -> tuple[list[int], SamplingBatch | None, list[list[LogitsResult]]]:
-    """The rows that need logits, what the plan reaches of them, and where each result goes."""
+def sampling_of(plan: Plan) -> tuple[list[int], SamplingBatch, list[list[LogitsResult]]]:
+    """The rows that need logits, what is asked of them, and where each result goes."""
     logit_rows: dict[int, int] = {}  # from a row of the batch to its row of logits
-    requests, rows, destinations, first_row = [], [], [], 0
+    reached, rows, destinations, first_row = [], [], [], 0
     for branch in plan.work:
         shift, stop = first_row - branch.computed, branch.stop
-        for request in branch.requests[len(branch.results) :]:
-            if request.position >= stop:
+        for asked in branch.requests[len(branch.results) :]:
+            if asked.position >= stop:
                 break
-            requests.append(request)
-            rows.append(logit_rows.setdefault(request.position + shift, len(logit_rows)))
+            reached.append(asked)
+            rows.append(logit_rows.setdefault(asked.position + shift, len(logit_rows)))
             destinations.append(branch.results)
         first_row = shift + stop
-    _, *columns = zip(*requests, strict=True) if requests else [()]
-    return list(logit_rows), SamplingBatch(rows, *columns) if requests else None, destinations
+    _, *columns = zip(*reached, strict=True) if reached else [()] * len(SamplingBatch._fields)
+    return list(logit_rows), SamplingBatch(rows, *columns), destinations
 
 
 def batch_of(plan: Plan, logit_rows: list[int]) -> Batch:

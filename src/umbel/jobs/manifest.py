@@ -28,8 +28,6 @@ class Manifest(NamedTuple):
             for what, was, now in pairs:
                 if what in _BUILD or json.dumps(was) == json.dumps(now):  # a schema's order counts
                     continue
-                if what == "encoding" and was in (f"{now}-le", f"{now}-be"):
-                    continue  # version 1 spelt out what the input's byte-order mark says
                 if what in _HASHED:
                     return f"a different {_HASHED[what]}"
                 return f"a different {what} ({_shown(was)}, not {_shown(now)})"

@@ -19,6 +19,8 @@ _HINT = "Write a field as {name}, and a brace itself as {{ or }}."
 
 
 class Template:
+    """A prompt with {fields} in it. Unlike in str.format, a name is only a name."""
+
     def __init__(self, text: str) -> None:
         try:
             pieces = list(Formatter().parse(text))

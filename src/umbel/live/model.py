@@ -35,6 +35,8 @@ from umbel.protocols import Lease, Runner
 
 
 class LiveModule:
+    """Runs a module on Umbel's forward pass if the logits agree, and else on its own."""
+
     def __init__(self, module: Any, tokenizer: Any, settings: LoadOptions) -> None:
         self.settings, self.name = settings, recognition.name_of(unwrapped(module))
         self._module = module = unwrapped(module)

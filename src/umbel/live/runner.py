@@ -39,7 +39,7 @@ class ModuleInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Dialect:
-    """As it stands: from ids to logits, with no cache. The fields say what a module can do."""
+    """A way to call someone's module: here from ids to logits, with no cache."""
 
     module: Any
     last_only: bool = False  # it gives logits for the last position alone

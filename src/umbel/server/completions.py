@@ -44,7 +44,7 @@ class Completions:
         """The request with OpenAI's defaults, if this server and its model can answer it."""
         request = read_request(fields, chat=chat)
         limits.check_prompts(request.prompts)
-        limits.check_options(fields, request.options, len(request.prompts))
+        limits.check_sizes(fields, request.options, len(request.prompts))
         limits.check_echo(request)
         if request.echo and request.logprobs and self._model.info.encoder_layers:
             raise FieldError(

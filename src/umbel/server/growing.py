@@ -45,7 +45,7 @@ class Growing:
 
     def _request(self, fields: Json) -> tuple[Any, Json]:
         given, options = _GrowBody.parse(fields, OPTIONS), with_temperature(options_of(fields))
-        limits.check_options(fields, options, 1)
+        limits.check_sizes(fields, options, 1)
         limits.check_prompts([given.prompt])
         prompt: Any = [{"role": "user", "content": given.prompt}] if given.chat else given.prompt
         if not given.path:

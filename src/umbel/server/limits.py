@@ -21,7 +21,7 @@ def check_prompts(prompts: list[Any]) -> None:
             _check("messages", sum(len(m["content"]) for m in prompt), _TEXT_LENGTH, "characters")
 
 
-def check_options(fields: Json, options: Json, prompts: int) -> None:
+def check_sizes(fields: Json, options: Json, prompts: int) -> None:
     if not isinstance(options.get("json_schema", {}), dict):  # as text, it could nest at will
         raise FieldError("json_schema", "json_schema should be an object.")
     for name in "n", "best_of", "width":

@@ -167,7 +167,7 @@ class ByteLevelTokenizer(JsonTokenizer):
         merges: Sequence[tuple[bytes, bytes]],
         special_tokens: Sequence[str],
     ) -> None:
-        """Special tokens that the vocabulary lacks are appended to it."""
+        """GPT-2's kind of BPE. Special tokens that the vocabulary lacks are appended to it."""
         pieces = dict(sorted(vocabulary.items()))
         for token in special_tokens:
             if token.encode() not in pieces.values():

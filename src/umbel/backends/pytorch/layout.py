@@ -36,7 +36,11 @@ class Piece(NamedTuple):
 
 
 class Tile:
-    """Pieces join in the order of their page tables, so a page's readers are consecutive."""
+    """Some rows, and all the pages that any of them sees, which attention gathers once.
+
+    So branches read their prompt once, but also meet each other's own pages, which a mask hides.
+    Pieces join in the order of their page tables, so a page's readers are consecutive.
+    """
 
     def __init__(self) -> None:
         self.rows: list[int] = []

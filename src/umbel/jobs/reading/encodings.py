@@ -2,21 +2,19 @@
 
 import codecs
 import io
-import math
 import re
 from typing import BinaryIO, TextIO
 
 from umbel.errors import OptionError, warn
 
-_SAMPLE = 4096  # bytes
+_SAMPLE = 1 << 16  # bytes
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or as plain text",
     **dict.fromkeys([b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"], "compressed. Unpack it"),
 }
 _WAY_OUT = "Save it as UTF-8, or give umbel batch its --encoding."
-_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]  # the last two need a byte-order mark
-_MID_CHARACTER = re.compile(rb"([\x80-\xff]|[\xd8-\xdb].)\Z", re.DOTALL)  # in UTF-8 or UTF-16
+_GUESSES = {"cp1252": "Windows-1252", "utf_16_le": "UTF-16-LE", "utf_16_be": "UTF-16-BE"}
 
 
 def decoded(data: bytes, name: str) -> str:
@@ -49,40 +47,32 @@ def checked_encoding(name: str) -> str:
 
 
 def detect(file: BinaryIO, name: str) -> str:
-    from charset_normalizer import from_bytes  # slow to import, and few commands read a file
-
-    start = file.read(8)
+    """A marked file and UTF-8 need no guess. charset-normalizer would misread short ones, and
+    give up on a whole file for one damaged row."""
+    start = sample = file.read(_SAMPLE)
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
             raise OptionError(f"{name} is {what}.")
-    line, sample = _sample(file)
-    unmarked = ["utf_16_le", "utf_16_be"] * (b"\0" in sample)
-    matches = from_bytes(sample, threshold=math.inf, cp_isolation=_ENCODINGS + unmarked)
-    # It ranks by how much a text looks like prose, but bytes are never valid UTF-8 by chance.
-    best = min(matches, key=lambda m: bool(unmarked) or m.encoding != "utf_8", default=None)
-    if best and "\0\0" in str(best):
-        raise OptionError(f"{name} holds NUL bytes, so is not text. {_WAY_OUT}")
-    if not best or (best.encoding == "cp1252" and best.chaos >= 1):
-        raise OptionError(f"Line {line} of {name} is neither UTF-8 nor Windows-1252. {_WAY_OUT}")
-    encoding = codecs.lookup(best.encoding).name
-    if encoding != "utf-8" and not best.bom:
-        guess = encoding.upper().replace("CP", "Windows-")
-        warn(f"Line {line} of {name} is not UTF-8, so the file is read as {guess}.")
-    return encoding
+    for encoding in "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8":
+        if start.startswith("\ufeff".encode(encoding)):
+            return encoding
+    line, is_wide = 1, start.count(0) > len(start) // 200 + 1
+    while sample.isascii() and not is_wide and (more := file.read(_SAMPLE)):
+        line, sample = line + sample.count(b"\n"), more
+    sample += b"" if is_wide else file.readline(_SAMPLE)  # so that no character is cut in two
+    beyond_ascii = re.sub(r"[\0-\x7f]+", "", text := sample.decode(errors="replace"))
+    if not is_wide and 2 * beyond_ascii.count("\ufffd") <= len(beyond_ascii):
+        return "utf-8"
+    from charset_normalizer import from_bytes  # slow to import
 
-
-def _sample(file: BinaryIO) -> tuple[int, bytearray]:
-    """Whole characters from the first line that is not ASCII, or from a start that has NULs."""
-    file.seek(0)
-    line, sample = 1, file.read(_SAMPLE)
-    if b"\0" not in sample:
-        file.seek(0)
-        while (sample := file.readline(_SAMPLE)) and sample.isascii():
-            line += sample.endswith(b"\n")
-    whole = bytearray(sample)
-    while _MID_CHARACTER.search(whole[-2:]) and (more := file.read(4)):
-        whole += more
-    return line, whole
+    candidates = ["utf_16_le", "utf_16_be"] if is_wide else ["cp1252"]
+    best = from_bytes(sample, threshold=3 if is_wide else 0.85, cp_isolation=candidates).best()
+    line += 0 if is_wide else text.count("\n", 0, text.index("\ufffd"))
+    if not best or (not is_wide and beyond_ascii.strip("\ufffd")):  # then some of it is UTF-8
+        cause = "holds NUL bytes" if is_wide else "has another encoding, or a mix"
+        raise OptionError(f"Line {line} of {name} {cause}. {_WAY_OUT}")
+    warn(f"Line {line} of {name} is not UTF-8, so the file is read as {_GUESSES[best.encoding]}.")
+    return codecs.lookup(best.encoding).name
 
 
 def _mark(error: UnicodeError) -> tuple[str, int]:

@@ -15,7 +15,11 @@ from umbel.errors import OptionError
 from umbel.jobs.reading.rows import FENCE, RowData, Unreadable, Wanted, checked
 
 _CHUNK = 1 << 16  # characters; an array may be one endless line
-_STRING_END = re.compile(rb'("[,}\]])')
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_WHOLE_WORDS = re.compile(rf'(?:{_STRING}|[^"\w`]|[\w`]++(?=.))*+')
+# What people's files have between strings and JSON lacks: Python's numbers, fences and marks.
+_NOT_JSON = re.compile(rf"({_STRING})|NaN|Infinity|```\w*|[\ufeff\x1a]")
+_AS_JSON = {"NaN": "null", "Infinity": "1e999"}
 _ARRAY_START, _ARRAY_END = ("start_array", None), ("end_array", None)
 _OBJECT_START, _OBJECT_END = ("start_map", None), ("end_map", None)
 
@@ -71,11 +75,14 @@ def json_values(file: TextIO, wanted: Wanted, name: str) -> Iterator[RowData]:
 
     def pieces() -> Iterator[bytes]:
         nonlocal line
-        while text := file.readline(_CHUNK):
-            if not FENCE.fullmatch(plain := text.lstrip("\ufeff").rstrip("\x1a")):
-                # The parser keeps all that it has read until a piece ends outside a string.
-                parts = _STRING_END.split(plain.encode(errors="backslashreplace"))
-                yield from filter(None, parts)
+        rest = ""
+        while (text := file.readline(max(_CHUNK, len(rest)))) or rest:
+            rest += text
+            words = None if text[-1:] in "\n" else _WHOLE_WORDS.match(rest)
+            piece, rest = (words[0], rest[words.end() :]) if words else (rest, "")
+            piece = _NOT_JSON.sub(lambda match: match[1] or _AS_JSON.get(match[0], " "), piece)
+            if piece:
+                yield piece.encode(errors="backslashreplace")
             line += text.endswith("\n")
 
     events = basic_parse(from_iter(pieces()), multiple_values=True)
@@ -115,6 +122,5 @@ def _reason(error: Exception) -> str:
     if isinstance(error, IncompleteJSONError):
         return "It is cut off"
     if isinstance(error, JSONError):
-        symbol = str(error).rpartition(" at ")[0] or str(error)
-        return f"{symbol[:60]}; JSON has no NaN, Infinity or comma before a closing bracket"
+        return (str(error).rpartition(" at ")[0] or str(error))[:60]
     return "It is nested too deep" if isinstance(error, RecursionError) else "A number is too long"
