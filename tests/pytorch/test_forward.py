@@ -1,7 +1,5 @@
 """The forward pass on torch tensors, against transformers and the native back end."""
 
-from copy import deepcopy
-
 import numpy as np
 import pytest
 import torch
@@ -56,7 +54,7 @@ def test_in_a_small_pool_and_in_many_small_stacks(llama_folder, shared_model, mo
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "t5, gated"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bits_are_as_close_to_32_as_they_are_in_transformers(tmp_path, name, dtype):
-    exact = save(deepcopy(CONFIGS[name]), tmp_path, getattr(torch, dtype))  # saving changes it
+    exact = save(CONFIGS[name], tmp_path, getattr(torch, dtype))
     source = IDS if name.startswith("t5") else None
     ids, targets = [0, *IDS[:-1]], (np.arange(70), IDS)
     expected = oracle.logprobs(exact, ids, source)[targets]

@@ -1,5 +1,7 @@
 """Tiny random models that transformers saves, with weights large enough to expose any detail."""
 
+from copy import deepcopy
+
 import numpy as np
 import torch
 import transformers
@@ -38,7 +40,7 @@ def randomise(model):
 
 
 def save(config, folder, dtype=torch.float32, **options):
-    model = oracle.auto_class(config).from_config(config)
+    model = oracle.auto_class(config).from_config(deepcopy(config))  # saving changes it
     randomise(model).to(dtype).save_pretrained(folder, **options)
     tiny.write_tokenizer(folder)
     return oracle.load(folder)
