@@ -21,7 +21,7 @@ _CTRANSLATE2 = "ctranslate2==4.9.4"
 _PACKAGES = {
     # Built from source, since a wheel would lack this CPU's instructions.
     "llama.cpp": ["--no-binary=llama-cpp-python", "--no-cache-dir", _LLAMA_CPP],
-    "umbel_release": [f"umbel @ git+{ROOT.as_uri()}@{RELEASE}"],
+    "umbel_release": [f"git+{ROOT.as_uri()}@{RELEASE}"],
     "openvino": ["openvino-genai==2026.4.1.0"],
     "ctranslate2": [_CTRANSLATE2],
     # Apart from the engines, so that no PyTorch is loaded beside one that is being timed.
