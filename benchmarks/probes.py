@@ -41,18 +41,19 @@ def generate(
 
 def split_time(
     engine: "Umbel", workload: Workload, prompts: Prompts, options: dict[str, Any]
-) -> tuple[float, float]:
-    """The seconds that a call takes, and how many of them are spent outside the kernels."""
+) -> tuple[float, float, float]:
+    """A call's seconds: all, those outside the kernels, and those of them after the first token."""
     from unittest.mock import patch  # imports asyncio, which no other probe should pay for
 
     from umbel.backends.native import _kernels
 
-    inside = 0.0
+    inside, firsts = 0.0, {}  # by kernel: the seconds outside them all, as it was first called
 
     def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
             nonlocal inside
             start = time.perf_counter()
+            firsts.setdefault(function, start - began - inside)
             result = function(*arguments, **keywords)
             inside += time.perf_counter() - start
             return result
@@ -65,9 +66,9 @@ def split_time(
         patch.object(_kernels.Program, "run", clocked(_kernels.Program.run)),
         patch.object(_kernels, sampler, clocked(getattr(_kernels, sampler))),
     ):
-        start = time.perf_counter()
+        began = time.perf_counter()
         lengths = run(prompts)
-        seconds = time.perf_counter() - start
+        seconds = time.perf_counter() - began
     if lengths != workload.output_lengths:
         raise RuntimeError(f"it made {lengths} tokens in place of {workload.output_lengths}")
-    return seconds, seconds - inside
+    return seconds, seconds - inside, seconds - inside - firsts[getattr(_kernels, sampler)]

@@ -26,7 +26,7 @@ def measure(bench: Bench) -> dict[str, Any]:
     return {
         "start": _start_seconds(bench, bench.flags.runs or 9),  # a second is easily disturbed
         "memory": {name: _memory(bench, WORKLOADS[name]) for name in _MEMORY_TARGETS},
-        "python": statistics.median(python / whole for whole, python in times),
+        "python": statistics.median(python / whole for whole, python, _ in times),
     }
 
 

@@ -42,8 +42,8 @@ def measure(bench: Bench) -> dict[str, Any]:
             prompts = [
                 rng.integers(0, tiny.VOCABULARY, n).tolist() for n in workload.prompt_lengths
             ]
-            seconds = worker.call(probes.split_time, workload, prompts, options)
-            return [1e6 * each / sum(workload.output_lengths) for each in seconds]
+            whole, _, python = worker.call(probes.split_time, workload, prompts, options)
+            return [1e6 * each / sum(workload.output_lengths) for each in (whole, python)]
 
         # The release takes minutes for one run with penalties and a long prompt.
         counts = min(runs, 1 if options else 5), runs
