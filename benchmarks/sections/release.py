@@ -33,7 +33,7 @@ _CROWDS: dict[str, tuple[Workload, dict[str, Any], str]] = {
 
 
 def measure(bench: Bench) -> dict[str, Any]:
-    runs, rng = bench.flags.runs or 9, np.random.default_rng(0)
+    runs, rng = bench.flags.runs or 7, np.random.default_rng(0)
     crowds, main = {}, []
     for name, (workload, options, _) in _CROWDS.items():
         log(name)
