@@ -256,6 +256,13 @@ class Tree(Protocol):
     def spare_rows(self) -> int:
         """How many more tokens each branch could bring to the next step at little cost."""
 
+    def is_overdue(self) -> bool:
+        """Whether the request has had its share of the engine's thread for now."""
+
+    def pause(self) -> "Steps[None]":
+        """Let other calls have their steps, if it is overdue. Any loop that options can make slow
+        has a `yield from tree.pause()`. Results that come meanwhile wait for a plain yield."""
+
 
 Result = TypeVar("Result")
 

@@ -100,9 +100,9 @@ def test_no_repeat_ngram_against_transformers(size):
         scores = hf.NoRepeatNGramLogitsProcessor(size)(torch.tensor([tokens]), torch.zeros(1, 3))
         cut = seed % (len(tokens) + 1)
         ngrams = Ngrams(size, tokens[:cut])
-        for token in tokens[cut:]:
-            ngrams.fork().push(2 - token)  # which leaves the parent as it was
-            ngrams.push(token)
+        for end in range(cut, len(tokens)):
+            ngrams.fork().push([*tokens[cut:end], 2 - tokens[end]])  # the parent stays as it was
+            ngrams.push(tokens[cut : end + 1])
         assert set(ngrams.repeats()) == set(np.flatnonzero(scores[0].isinf()))
 
 

@@ -7,6 +7,7 @@ import pty
 import subprocess
 import sys
 import threading
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import fields as fields_of
 from pathlib import Path
@@ -242,19 +243,42 @@ def test_a_field_of_no_one_type_is_json_in_parquet(batch, monkeypatch, group_byt
 
 
 def test_rows_start_behind_a_slow_one_and_reading_stays_bounded(shared_model):
-    read, released = [], threading.Event()
+    read, slow = [], Future()
 
     class SlowAtFirst:
-        def generate(self, prompts, **options):
-            if prompts == ["0"]:
-                assert released.wait(60)
-            elif prompts == ["32"]:
-                released.set()
-            return shared_model.generate(prompts, **options)
+        def submit(self, prompts, **options):
+            if prompts == ["32"]:
+                slow.set_result(shared_model.generate(["0"], **options))
+            return slow if prompts == ["0"] else shared_model.submit(prompts, **options)
 
     rows = (read.append(n) or (n, {"prompt": str(n)}) for n in range(10**9))
     assert next(answers(SlowAtFirst(), Recipe({"max_tokens": 1}), 0, rows, 2))["row"] == 0
     assert len(read) == 33
+
+
+def test_long_rows_do_not_pile_up_behind_a_slow_one(shared_model):
+    read = []
+
+    class Slow(Future):
+        def result(self):
+            raise TimeoutError
+
+    class SlowAtFirst:
+        def submit(self, prompts, **options):
+            return Slow() if prompts == ["0"] else shared_model.submit(prompts, **options)
+
+    rows = (read.append(n) or (n, {"prompt": str(n), "doc": "a" * 2**20}) for n in range(10**9))
+    with pytest.raises(TimeoutError):
+        next(answers(SlowAtFirst(), Recipe({"max_tokens": 1}), 0, rows))
+    assert len(read) == 64
+
+
+def test_a_job_starts_no_thread(shared_model, monkeypatch):
+    monkeypatch.setattr(threading.Thread, "start", None)
+    rows = [(n, {"prompt": str(n)}) for n in range(300)]
+    for recipe in Recipe({"max_tokens": 2}), Recipe({}, labels=["a", "b"]):
+        records = answers(shared_model, recipe, 0, rows)
+        assert [r["row"] for r in records if r["completions"]] == list(range(300))
 
 
 def test_an_engine_that_fails_is_no_rows_error(lm):
@@ -265,8 +289,9 @@ def test_an_engine_that_fails_is_no_rows_error(lm):
 
 def test_a_full_device_is_no_rows_error():
     class Full:
-        def generate(self, prompts, **options):
-            raise DeviceMemoryError("cuda ran out of memory")
+        def submit(self, prompts, **options):
+            (outcome := Future()).set_exception(DeviceMemoryError("cuda ran out of memory"))
+            return outcome
 
     with pytest.raises(DeviceMemoryError):
         list(answers(Full(), Recipe({}), 0, [(0, {"prompt": "a"})]))

@@ -17,6 +17,7 @@ class Spy:
         if batch_rows:
             self.limits = self.limits._replace(batch_rows=batch_rows)
         self.engine.runner = self
+        self.engine.shared.clock = lambda: 0.0  # so that steps do not depend on the machine
 
     def run(self, batch):
         if len(self.batches) == self._pause_after:

@@ -1,6 +1,7 @@
 """The asyncio forms. Nothing here blocks the event loop, tokenising included."""
 
 import asyncio
+import os
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -11,6 +12,7 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from umbel.api.stream import Start, result_of
+from umbel.engine.thread import check_process
 from umbel.results import Event
 
 _GATHER_SECONDS = 0.001  # for the engine to post the rest, and return to its kernels
@@ -75,13 +77,14 @@ class AsyncStream:
         self._events: asyncio.Queue[Event | None] = asyncio.Queue()
         self._outcome: Future[Any] | None = None
         self._starting = asyncio.Lock()
-        self._ended = False
+        self._ended, self._process = False, os.getpid()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
         if not self._ended:
+            check_process(self._process)
             try:
                 async with self._starting:
                     outcome = self._outcome or await self._begin()

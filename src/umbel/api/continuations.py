@@ -29,7 +29,9 @@ def scoring_tasks(
     work = []
     for index, task in enumerate(preparer.tasks(call._replace(prompts=contexts))):
         with naming_prompt(index, call):
-            spelt = (_tokenise(task, prompts[index], contexts[index], c) for c in lists[index])
+            spelt = (
+                _tokenise(preparer, task, prompts[index], contexts[index], c) for c in lists[index]
+            )
             givens = [Given(text, tokens, end_token) for text, tokens in spelt]
             # The last token is predicted, never read.
             longest = len(task.prompt.tokens) + max(len(given.targets) for given in givens) - 1
@@ -71,7 +73,7 @@ def _lists(continuations: object, call: Call) -> list[list[Any]]:
 
 
 def _tokenise(
-    task: Task, prompt: object, context: object, continuation: object
+    preparer: Preparer, task: Task, prompt: object, context: object, continuation: object
 ) -> tuple[str, list[int]]:
     tokenizer = task.tokenizer
     if not isinstance(continuation, str):
@@ -79,18 +81,26 @@ def _tokenise(
         decoder = IncrementalDecoder(tokenizer, task.prompt.tokens)
         return decoder.push(*tokens) + decoder.flush(), tokens
     parts = parts_of(continuation, tokenizer, task.options)
+    joined = [prompt, *parts] if isinstance(prompt, str) else parts
+    with preparer.long_texts.turn(joined, preparer.most_tokens(task.options)):
+        return continuation, _encode(task, prompt, context, continuation, parts)
+
+
+def _encode(
+    task: Task, prompt: object, context: object, continuation: str, parts: list[str | int]
+) -> list[int]:
+    tokenizer = task.tokenizer
     if isinstance(prompt, str) and isinstance(context, str):
         parse_special = task.options.parse_special
         whole = tokenizer.encode(prompt + continuation, parse_special=parse_special)
         warn_of_losses(tokenizer, parts, whole)
         tokens = whole[len(tokenizer.encode(context, parse_special=parse_special)) :]
         # A continuation that merges into the prompt's last token would score a perfect 0.
-        tokens = tokens or tokenizer.encode_fragment(prompt[len(context) :] + continuation)
-        return continuation, tokens
+        return tokens or tokenizer.encode_fragment(prompt[len(context) :] + continuation)
     if tokenizer.opens_text(task.prompt.tokens):
         tokens = tokenizer.encode_marked(parts)
     else:
         pieces = ([p] if isinstance(p, int) else tokenizer.encode_fragment(p) for p in parts)
         tokens = [token for piece in pieces for token in piece]
     warn_of_losses(tokenizer, parts, tokens)
-    return continuation, tokens
+    return tokens

@@ -104,6 +104,7 @@ class Statistics:
     held_pages: int  # in use by a request or a branch
     cached_pages: int  # kept for a later prompt with the same start, until the room is needed
     free_pages: int
+    step_seconds: float = 0.0  # that the step under way has taken so far
 
 
 def statistics_of(thread: EngineThread) -> Statistics:
@@ -114,4 +115,5 @@ def statistics_of(thread: EngineThread) -> Statistics:
         raise UmbelError(failure)
     pages = engine.pool.counts
     running, size = sum(not request.ended for request in engine.running), engine.pool.page_size
-    return Statistics(running, engine.waiting, size, pages.held, pages.cached, pages.free)
+    counts = pages.held, pages.cached, pages.free
+    return Statistics(running, engine.waiting, size, *counts, thread.step_seconds)

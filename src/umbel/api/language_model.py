@@ -26,7 +26,7 @@ from umbel.decoding.task import Prompt, Task
 from umbel.engine.thread import EngineThread
 from umbel.errors import OptionError
 from umbel.options import Options
-from umbel.protocols import Runner, Steps, Tree
+from umbel.protocols import Method, Runner, Steps, Tree
 from umbel.results import Event, Generation
 
 if TYPE_CHECKING:
@@ -61,7 +61,11 @@ class LanguageModel:
     def generate(self, prompt: AnyPrompts, **options: Unpack[GenerateArgs]) -> Any: ...
     def generate(self, prompt: AnyPrompts = "", **options: Any) -> Any:
         """Continue a prompt. A batch gives a list, in order. With `width`, it is `beam_search`."""
-        return wait(self._start(prompt, options, None))
+        return wait(self.submit(prompt, **options))
+
+    def submit(self, prompt: AnyPrompts = "", **options: Unpack[GenerateArgs]) -> Future[Any]:
+        """Start `generate`, and return a future of its result. Cancelling that stops the work."""
+        return self._start(prompt, options, None)
 
     def stream(self, prompt: AnyPrompts = "", **options: Unpack[GenerateArgs]) -> Stream:
         """Like `generate`, with an event for each token as it is drawn."""
@@ -117,10 +121,15 @@ class LanguageModel:
     ) -> Any: ...
     def score(self, prompt: AnyPrompts, continuations: Any, **options: Any) -> Any:
         """A completion for each continuation, text or token ids, in the order given."""
+        return wait(self.submit_score(prompt, continuations, **options))
+
+    def submit_score(
+        self, prompt: AnyPrompts, continuations: Any, **options: Unpack[ScoreArgs]
+    ) -> Future[Any]:
+        """As `submit`, for `score`."""
         call = self._call("score", prompt, options)
         tasks = scoring_tasks(self._preparer, call, continuations)
-        methods = [partial(score, *work) for work in tasks]
-        return wait(gather(self._thread.submit(methods), as_list=call.is_batch))
+        return self._submit([partial(score, *work) for work in tasks], as_list=call.is_batch)
 
     @overload
     def perplexity(self, text: OnePrompt, **options: Unpack[PerplexityArgs]) -> float: ...
@@ -135,7 +144,7 @@ class LanguageModel:
         if any(len(task.prompt.tokens) < 2 for task in tasks):
             raise OptionError("perplexity needs at least 2 tokens: the first is not predicted.")
         methods = [partial(perplexity, task) for task in tasks]
-        return wait(gather(self._thread.submit(methods), as_list=call.is_batch))
+        return wait(self._submit(methods, as_list=call.is_batch))
 
     def encode(self, prompt: OnePrompt, **options: Unpack[PrefillArgs]) -> list[int]:
         """The token ids that a prompt of any form and length stands for."""
@@ -215,10 +224,15 @@ class LanguageModel:
         call = self._call(name, prompt, options)
         method = _method_for(call.options)
         methods = [partial(method, task) for task in self._preparer.tasks(call, emit)]
-        return gather(self._thread.submit(methods), as_list=call.is_batch)
+        return self._submit(methods, as_list=call.is_batch)
 
     def _extend(self, work: list[tuple[Prompt, list[int]]]) -> list[tuple[Snapshot, list[float]]]:
-        return list(wait(gather(self._thread.submit([partial(extend, *each) for each in work]))))
+        return list(wait(self._submit([partial(extend, *each) for each in work])))
+
+    def _submit(self, methods: Sequence[Method[Any]], *, as_list: bool = True) -> Future[Any]:
+        outcome, alive = gather(self._thread.submit(methods), as_list=as_list), [self]
+        outcome.add_done_callback(lambda _: alive.clear())  # the model lives until then
+        return outcome
 
 
 def _method_for(options: Options) -> Callable[[Task, Tree], Steps[Generation]]:

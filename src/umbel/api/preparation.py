@@ -12,11 +12,13 @@ from umbel.api.prompts import is_conversation, split_batch, token_ids
 from umbel.checkpoints.checkpoint import Checkpoint
 from umbel.compatibility import TAKES, check_against_model, check_options
 from umbel.decoding.grammars import ConstraintCompiler
+from umbel.decoding.penalties import Ngrams
 from umbel.decoding.randomness import fresh_seed, prompt_seed
 from umbel.decoding.task import Prompt, Task, Window
 from umbel.errors import OptionError
 from umbel.options import Options
 from umbel.results import Event
+from umbel.text.long_texts import LongTexts, too_long
 from umbel.text.tokenizer import Tokenizer, warn_of_losses
 
 
@@ -33,6 +35,7 @@ class Preparer:
         self.vocab_size = checkpoint.architecture.vocab_size
         self.has_encoder = bool(checkpoint.architecture.encoder)
         self.conventions = checkpoint.saved.conventions
+        self.long_texts = LongTexts(self.tokenizer)
         self._chat_template = checkpoint.chat_template
         self._context_length = checkpoint.architecture.context_length
         self._eos_token_ids = checkpoint.eos_token_ids
@@ -73,8 +76,9 @@ class Preparer:
         tasks = []
         for index, seed in enumerate(_seeds(options, len(call.prompts))):
             with naming_prompt(index, call):
-                prompt = self.prompt(call.prompts[index], options)
-                if call.method != "perplexity":
+                must_fit = call.method != "perplexity"
+                prompt = self.prompt(call.prompts[index], options, must_fit=must_fit)
+                if must_fit:
                     self.check_length(len(prompt.tokens), options)
                 max_tokens = _max_tokens(options, window.length - len(prompt.tokens))
             constraint = compiled(opens_text=self.tokenizer.opens_text(prompt.tokens))
@@ -82,27 +86,31 @@ class Preparer:
                 raise OptionError(
                     f"{constraint.name} finishes with an end token. Give an eos_token_id."
                 )
-            tasks.append(task(prompt, index, seed, max_tokens, constraint and constraint.fork()))
+            size = options.no_repeat_ngram
+            ngrams = Ngrams(size, prompt.tokens) if size else None
+            tasks.append(task(prompt, index, seed, max_tokens, constraint, ngrams))
         return tasks
 
     def end_tokens(self, options: Options) -> list[int]:
         return list(self._eos_token_ids if options.eos_token_id is None else options.eos_token_id)
 
+    def most_tokens(self, options: Options | None) -> int | None:
+        """In a sequence, unless it may slide. Without options, in a branch, which cannot."""
+        if options is None:
+            return self._context_length
+        return None if options.slides else options.context_length or self._context_length
+
     def check_length(
         self, tokens: int, options: Options | None, what: str = "The prompt has"
     ) -> None:
-        """Without options, for a branch, which cannot slide."""
-        context = (options and options.context_length) or self._context_length
-        if tokens > context and not (options and options.slides):
-            way_out = 'Shorten it, or generate with overflow="slide"'
-            raise OptionError(
-                f"{what} {tokens} tokens, but the context holds {context}. {way_out}."
-            )
+        if (most := self.most_tokens(options)) is not None and tokens > most:
+            raise too_long(f"{what} {tokens}", most)
 
-    def prompt(self, item: object, options: Options) -> Prompt:
+    def prompt(self, item: object, options: Options, *, must_fit: bool = False) -> Prompt:
         if isinstance(item, Prompt):
             return item
-        tokens = self._encode(item, options)
+        most = self.most_tokens(options) if must_fit and not self.has_encoder else None
+        tokens = self._encode(item, options, most)
         if self.has_encoder:
             start = self._bos_token_id if options.bos_token_id is None else options.bos_token_id
             if not (source := tokens or self.tokenizer.encode("")):
@@ -122,24 +130,29 @@ class Preparer:
         slides = "slide" if self.conventions.slides else None
         return {"overflow": slides, "parse_special": self.conventions.parse_special}
 
-    def _encode(self, item: Any, options: Options) -> list[int]:
+    def _encode(self, item: Any, options: Options, most: int | None) -> list[int]:
         if isinstance(item, str):
             text = item and self.conventions.framed(item)
-            ids = self.tokenizer.encode(text, parse_special=options.parse_special)
-            warn_of_losses(self.tokenizer, parts_of(text, self.tokenizer, options), ids)
-            return ids
-        if is_conversation(item):
+            parts = parts_of(text, self.tokenizer, options)
+            encode = partial(self.tokenizer.encode, text, parse_special=options.parse_special)
+        elif is_conversation(item):
             if self._chat_template is None:
                 raise OptionError(
                     "The model has no chat template, so it cannot take messages. Give it plain "
                     "text, or load it with a chat_template."
                 )
-            return self._chat_template.encode(item)
-        if isinstance(item, list):
+            parts = self._chat_template.render(item)
+            encode = partial(self.tokenizer.encode_marked, parts)
+        elif isinstance(item, list):
             return token_ids(item, self.vocab_size)
-        raise OptionError(
-            f"A prompt is text, token ids, messages or a branch, not {reprlib.repr(item)}."
-        )
+        else:
+            raise OptionError(
+                f"A prompt is text, token ids, messages or a branch, not {reprlib.repr(item)}."
+            )
+        with self.long_texts.turn(parts, most):
+            ids = encode()
+            warn_of_losses(self.tokenizer, parts, ids)
+        return ids
 
 
 def parts_of(text: str, tokenizer: Tokenizer, options: Options) -> list[str | int]:

@@ -1,11 +1,13 @@
 """Events as they happen. Dropping a stream stops its work."""
 
+import os
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, Self, TypeAlias
 
+from umbel.engine.thread import check_process
 from umbel.errors import UmbelError
 from umbel.results import Event
 
@@ -26,7 +28,7 @@ class Stream:
         events: SimpleQueue[Event | None] = SimpleQueue()
         self._events = events
         self._start = start  # keeps the model alive
-        self._ended = False
+        self._ended, self._process = False, os.getpid()
         self._outcome = start(events.put)
         self._outcome.add_done_callback(lambda _: events.put(None))
         weakref.finalize(self, self._outcome.cancel)
@@ -36,6 +38,7 @@ class Stream:
 
     def __next__(self) -> Event:
         if not self._ended:
+            check_process(self._process)
             try:
                 event = self._events.get()
             except BaseException:  # Ctrl-C

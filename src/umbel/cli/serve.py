@@ -11,7 +11,9 @@ from umbel.cli.flags import load_model, model_flags
 from umbel.extras import require
 from umbel.server.settings import ServerConfig
 
-_CLIENT_TIMEOUT = "Drop a request whose client sends or reads nothing for so long; 0 never does."
+_CLIENT_TIMEOUT = "Drop a client that sends or reads nothing for so long; 0 never does."
+_COMPILE_TIMEOUT = "Refuse a schema, regex or grammar that compiles for longer; 0 never does."
+_STALL_TIMEOUT = "Fail /health while a step has run for longer; 0 never does."
 _SHUTDOWN_TIMEOUT = "How long running requests may go on after SIGTERM or Ctrl-C."
 
 
@@ -70,6 +72,8 @@ def _key(_: click.Context, __: click.Parameter, key: str | None) -> str | None:
 @_limit("max_body", click.IntRange(1), "BYTES", "The largest request.")
 @_limit("max_queue", click.IntRange(1), "N", "Requests in progress at most.")
 @_limit("client_timeout", _seconds, "SECONDS", _CLIENT_TIMEOUT)
+@_limit("compile_timeout", _seconds, "SECONDS", _COMPILE_TIMEOUT)
+@_limit("stall_timeout", _seconds, "SECONDS", _STALL_TIMEOUT)
 @_limit("shutdown_timeout", _seconds, "SECONDS", _SHUTDOWN_TIMEOUT)
 def serve(host: str, port: int, **flags: Any) -> None:
     """Serve a model in OpenAI's protocol, with a playground."""
@@ -86,6 +90,7 @@ def serve(host: str, port: int, **flags: Any) -> None:
             click.echo(f"Serving {model.info.source}", err=True)
             click.echo(f"  Playground  {url}/\n  OpenAI API  {url}/v1", err=True)
             running.Server(model, settings, address).run([listener])
+            running.exit_soon()
 
 
 serve.params = [*model_flags(), *serve.params]

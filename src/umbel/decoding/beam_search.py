@@ -19,7 +19,7 @@ def beam_search(task: Task, tree: Tree) -> Steps[Generation]:
     beams = Beams(task, tree, candidates_for(task, width))
     group = Group(task, beams, width, (yield from beams.start()))
     while group.running:
-        group.step({})
+        yield from group.step({})
         yield from beams.advance(group.running)
     return beams.result(group.finished[: task.options.n])
 
@@ -35,7 +35,7 @@ def diverse_beam_search(task: Task, tree: Tree) -> Steps[Generation]:
     while any(group.running for group in groups):
         penalties: defaultdict[int, float] = defaultdict(float)
         for group in groups:
-            for token in group.step(penalties):
+            for token in (yield from group.step(penalties)):
                 penalties[token] += options.diversity
         yield from beams.advance([beam for group in groups for beam in group.running])
     return beams.result(best_distinct([pair for g in groups for pair in g.finished], options.n))
@@ -65,11 +65,11 @@ class Group:
         self.running = [] if root.text.finish_reason else [root]
         self.finished = [(root, 0.0)] if root.text.finish_reason else []  # with scores, best first
 
-    def step(self, penalties: Mapping[int, float]) -> list[int]:
+    def step(self, penalties: Mapping[int, float]) -> Steps[list[int]]:
         """Extend the beams by a token. Returns the tokens taken, end tokens aside."""
         successors = (_successors(beam, penalties) for beam in self.running)
         ranked = heapq.merge(*successors, key=lambda successor: -successor[0])
-        taken = self._constrained(ranked) if self._task.constraint else self._free(ranked)
+        taken = yield from (self._constrained if self._task.constraint else self._free)(ranked)
         self.running = [beam for beam in taken if not beam.text.finish_reason]
         ended = [(b, self._score(b.value, b.text.steps)) for b in taken if b.text.finish_reason]
         self.finished = best_distinct(self.finished + ended, self._width)
@@ -77,12 +77,12 @@ class Group:
             self.running = []
         return [beam.text.tokens[-1] for beam in taken if beam.text.end_token is None]
 
-    def _free(self, ranked: Iterator[_Successor]) -> list[Beam]:
+    def _free(self, ranked: Iterator[_Successor]) -> Steps[list[Beam]]:
         """The best `width` that go on, and those that end with a rank within `width`."""
         taken, going_on = [], 0
         limit = self._width if self._last_step() else candidates_for(self._task, self._width)
         for rank, (value, parent, token, logprob) in enumerate(islice(ranked, limit)):
-            beam = self._beams.child(parent, token, logprob, value)
+            beam = yield from self._beams.child(parent, token, logprob, value)
             if not beam.text.finish_reason or rank < self._width:
                 taken.append(beam)
             going_on += not beam.text.finish_reason
@@ -90,18 +90,18 @@ class Group:
                 break
         return taken
 
-    def _constrained(self, ranked: Iterator[_Successor]) -> list[Beam]:
+    def _constrained(self, ranked: Iterator[_Successor]) -> Steps[list[Beam]]:
         """A mask forces tokens that the model finds unlikely, the end token above all. So a valid
         text is kept whatever its rank, and spellings of one text share one place."""
         taken, spelled, places = [], set(), self._width
         for value, parent, token, logprob in ranked:
             if token in self._task.end_tokens:
-                taken.append(self._beams.child(parent, token, logprob, value))
+                taken.append((yield from self._beams.child(parent, token, logprob, value)))
             elif places:
                 text = b"".join(map(self._task.tokenizer.token_bytes, [*parent.text.tokens, token]))
                 if text not in spelled:
                     spelled.add(text)
-                    taken.append(self._beams.child(parent, token, logprob, value))
+                    taken.append((yield from self._beams.child(parent, token, logprob, value)))
                     places -= not taken[-1].text.finish_reason or self._last_step()
         return taken
 

@@ -42,7 +42,8 @@ class Beams:
             self._take(beam, request, result)
         return beam
 
-    def child(self, parent: Beam, token: int, logprob: float, value: float) -> Beam:
+    def child(self, parent: Beam, token: int, logprob: float, value: float) -> Steps[Beam]:
+        yield from self._tree.pause()
         text = parent.text.fork()
         text.accept(token, logprob, parent.top)
         child = Beam(text, value, path_key(parent.key, token), parent.branch, next(self._numbers))
@@ -67,10 +68,12 @@ class Beams:
             self._task.follow(beam.branch, beam.text.tokens)
             waiting[beam.branch] = beam, (request := self._sampler.request(beam.text))
             beam.branch.ask([request])
+            yield from self._tree.pause()
         self._branches = list(waiting)
         while waiting:
             for branch in (yield):
                 self._take(*waiting.pop(branch), *branch.results)
+                yield from self._tree.pause()
 
     def result(self, finished: Sequence[tuple[Beam, float]]) -> Generation:
         """From beams in order, each with its score."""

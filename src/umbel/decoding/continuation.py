@@ -3,7 +3,7 @@
 import math
 from typing import TypeVar
 
-from umbel.decoding.penalties import Ngrams, TokenCounts
+from umbel.decoding.penalties import TokenCounts
 from umbel.decoding.task import Task
 from umbel.protocols import Top
 from umbel.results import Alternative, Completion, Event, FinishReason
@@ -22,7 +22,7 @@ class Continuation:
         options, prompt = task.options, task.prompt.tokens
         is_counted = options.presence_penalty or options.frequency_penalty
         self.counts = TokenCounts() if is_counted or options.repetition_penalty != 1 else None
-        self.ngrams = Ngrams(options.no_repeat_ngram, prompt) if options.no_repeat_ngram else None
+        self.ngrams = task.ngrams and task.ngrams.fork()
         self._logprobs: list[float] = []
         self._alternatives: list[list[Alternative]] = []
         self.end_token: int | None = None
@@ -130,7 +130,7 @@ class Continuation:
         if self.counts:
             self.counts.push(token)
         if self.ngrams:
-            self.ngrams.push(token)
+            self.ngrams.push(self.tokens)
         if self.constraint:
             self.constraint.push(token)
 

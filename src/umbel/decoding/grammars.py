@@ -1,27 +1,22 @@
 """Schemas, regular expressions and grammars as masks of tokens, through llguidance."""
 
 import json
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import time
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from umbel.decoding.constraints import Choices, Constraint
+from umbel.decoding.grammar_text import grammar_text, refusal, with_stack_for
 from umbel.errors import OptionError
 from umbel.options import CONSTRAINTS, Options
-from umbel.protocols import Result
 from umbel.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# Room for any indentation, but a model that likes white space cannot go on for ever.
-_JSON_SPACE: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
-# llguidance recurses along a chain of rules. The deepest grammars found took under half of this.
-_STACK_PER_CHARACTER = 2048
-_ALWAYS_THERE = 256 << 10  # macOS gives a thread twice this
-_SETTING = threading.Lock()  # the size is a setting of the whole process
+# Of CPU time. A mask cannot be interrupted, so every other request waits for it. The masks of
+# ordinary grammars take a hundredth of this.
+_MASK_SECONDS = 0.25
 
 
 class Matcher:
@@ -48,8 +43,15 @@ class Matcher:
         self._check()
 
     def mask(self) -> bytearray:
+        started = time.thread_time()
         mask = bytearray(self._matcher.compute_bitmask())
         self._check()
+        if time.thread_time() - started > _MASK_SECONDS:
+            raise refusal(
+                self.name,
+                f"finding the tokens that may come next took over the limit of {_MASK_SECONDS} "
+                "seconds. Make it less ambiguous, so that a text has only one reading",
+            )
         return mask
 
     def _check(self) -> None:
@@ -59,7 +61,7 @@ class Matcher:
         error = self._matcher.get_error()
         if "NoExtension" in error:
             raise OptionError(f"{self.name} needs text that the model's vocabulary cannot spell.")
-        raise _refusal(self.name, error)
+        raise refusal(self.name, error)
 
 
 class ConstraintCompiler:
@@ -77,29 +79,12 @@ class ConstraintCompiler:
             return Choices(options.choices, " " * opens_text, *vocabulary, options.min_tokens)
         from llguidance import LLMatcher, LLParserLimits  # only a grammar pays for the import
 
-        try:
-            grammar = self._grammar(options)
-        except Exception as error:  # the GBNF converter raises nothing narrower
-            raise _refusal(name, str(error)) from None
+        grammar = grammar_text(name, getattr(options, name))
         if opens_text:
             grammar = _after_a_space(grammar)
         limits = LLParserLimits(verbose_errors=False)
         build = partial(LLMatcher, self._vocabulary, grammar, log_level=0, limits=limits)
-        try:
-            matcher = with_stack(len(grammar) * _STACK_PER_CHARACTER, build)
-        except RuntimeError:
-            raise _refusal(name, "it is too large for this machine's memory") from None
-        return Matcher(name, matcher)
-
-    def _grammar(self, options: Options) -> str:
-        from llguidance import LLMatcher, grammar_from
-
-        if options.json_schema is not None:
-            schema = json.dumps(options.json_schema, allow_nan=False)
-            return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_SPACE)
-        if options.regex is not None:
-            return LLMatcher.grammar_from_regex(options.regex)
-        return grammar_from("gbnf", options.grammar or "")  # which passes Lark through
+        return Matcher(name, with_stack_for(name, grammar, build))
 
     @cached_property
     def _vocabulary(self) -> "LLTokenizer":
@@ -141,21 +126,3 @@ def _after_a_space(grammar: str) -> str:
     first, *rest = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
     start = {"lark_grammar": 'start: " " @text'}
     return json.dumps({"grammars": [start, first | {"name": "text"}, *rest]})
-
-
-def _refusal(name: str, reason: str) -> OptionError:
-    return OptionError(f"{name} cannot be used: {' '.join(reason.split())[:300].rstrip('.')}.")
-
-
-def with_stack(size: int, function: Callable[[], Result]) -> Result:
-    """Run deep recursion on a stack of this size. RuntimeError if the system refuses that."""
-    if size <= _ALWAYS_THERE:
-        return function()
-    with ThreadPoolExecutor(1) as pool:
-        with _SETTING:
-            before = threading.stack_size((size // 2**20 + 8) * 2**20)
-            try:
-                outcome = pool.submit(function)
-            finally:
-                threading.stack_size(before)
-        return outcome.result()

@@ -1,16 +1,19 @@
 """What penalties need to know of a sequence, kept up to date a token at a time."""
 
 from array import array
-from collections import defaultdict, deque
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from copy import copy
 from typing import Self
+
+import numpy as np
 
 from umbel.protocols import IntArray
 
 _NONE = array("i")
 # Runs are told apart by a polynomial hash, so a long one costs no more than a short one.
 _PRIME, _BASE = 2**127 - 1, 0x5851F42D4C957F2D14057B7EF767814F
+_LOW_BITS = 2**64 - 1
 
 
 class TokenCounts:
@@ -37,32 +40,40 @@ class Ngrams:
     """For each run of `size` - 1 tokens, those that have followed it. Forks share the prompt's."""
 
     def __init__(self, size: int, prompt: Sequence[int]) -> None:
-        self._run: deque[int] = deque()  # the last tokens
-        self._run_length, self._hash = size - 1, 0
+        self._prompt, self._run_length, self._hash = prompt, size - 1, 0
         self._oldest_weight = pow(_BASE, size - 1, _PRIME)
         self._in_output: dict[int, IntArray] = {}  # forks share the arrays, so none is changed
-        self._in_prompt: defaultdict[int, IntArray] = defaultdict(lambda: array("i"))
-        for token in prompt:
-            if len(self._run) == self._run_length:
-                self._in_prompt[self._hash].append(token)
-            self._slide(token)
+        hashes = array("Q")
+        for position, token in enumerate(prompt):
+            hashes.append(self._hash & _LOW_BITS)
+            start = position - self._run_length
+            self._slide(token, prompt[start] if start >= 0 else 0)
+        # The prompt's are two sorted columns with no row twice: 12 bytes for a token at most.
+        runs, followers = np.asarray(hashes)[size - 1 :], np.array(prompt[size - 1 :], np.int32)
+        order = np.lexsort((followers, runs))
+        runs, followers, is_new = runs[order], followers[order], np.ones(len(order), bool)
+        is_new[1:] = (runs[1:] != runs[:-1]) | (followers[1:] != followers[:-1])
+        self._runs = array("Q", runs[is_new].tobytes())
+        self._followers = array("i", followers[is_new].tobytes())
 
     def fork(self) -> Self:
         twin = copy(self)
-        twin._run, twin._in_output = self._run.copy(), self._in_output.copy()
+        twin._in_output = self._in_output.copy()
         return twin
 
-    def push(self, token: int) -> None:
-        if len(self._run) == self._run_length:
-            before = self._in_output.get(self._hash, _NONE)
-            self._in_output[self._hash] = before + array("i", [token])
-        self._slide(token)
+    def push(self, output: Sequence[int]) -> None:
+        """Take in the last token of the output."""
+        token, start = output[-1], len(output) - 1 - self._run_length
+        if start < -len(self._prompt):  # the first run is not whole yet
+            return self._slide(token, 0)
+        self._in_output[self._hash] = self._in_output.get(self._hash, _NONE) + array("i", [token])
+        return self._slide(token, (self._prompt if start < 0 else output)[start])
 
     def repeats(self) -> IntArray:
         """The tokens that would complete a run of `size` that is already there."""
-        return self._in_prompt.get(self._hash, _NONE) + self._in_output.get(self._hash, _NONE)
+        key = self._hash & _LOW_BITS
+        in_prompt = self._followers[bisect_left(self._runs, key) : bisect_right(self._runs, key)]
+        return in_prompt + self._in_output.get(self._hash, _NONE)
 
-    def _slide(self, token: int) -> None:
-        self._run.append(token)
-        oldest = self._run.popleft() if len(self._run) > self._run_length else 0
+    def _slide(self, token: int, oldest: int) -> None:
         self._hash = (self._hash * _BASE + token - oldest * self._oldest_weight) % _PRIME

@@ -1,13 +1,15 @@
 """Reading a prompt, and scoring given tokens: what every method starts with."""
 
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from umbel.decoding.sampler import logprob_of
 from umbel.decoding.task import Task
 from umbel.protocols import LogitsRequest, LogitsResult, Steps, Tree, TreeBranch
 from umbel.results import Alternative, Completion, Generation
+
+_TOKENS_AT_ONCE = 2**12
 
 
 class ReadPrompt(NamedTuple):
@@ -33,41 +35,54 @@ def read_prompt(task: Task, tree: Tree, requests: Sequence[LogitsRequest]) -> St
     scored = range(1, len(tokens) if is_scored else 1)
     # A prompt longer than the context has tokens that earlier windows must score.
     own = [i for i in scored if task.window.start(i) == start]
-    earlier = ask_targets(task, tree, root, tokens, scored[: len(scored) - len(own)])
-    asked = [*(task.scoring(i - 1 - start, tokens[i]) for i in own), *requests]
-    if asked:
+    earlier = spans_of(task, tokens, scored[: len(scored) - len(own)])
+    results = yield from score_spans(task, tree, root, earlier)
+    if asked := [*(task.scoring(i - 1 - start, tokens[i]) for i in own), *requests]:
         root.ask(asked)
-    results = yield from gather(tree, [*earlier, root] if asked else earlier, keep=root)
+        yield
+        results += root.results
     logprobs = [None, *map(logprob_of, results[: len(scored)])]
     tops = [None, *(task.alternatives(result.top) for result in results[: len(scored)])]
     scores = (logprobs, tops if task.options.top_logprobs else None) if is_scored else (None, None)
     return ReadPrompt(task, root, results[len(scored) :], root.cached_tokens * bool(asked), *scores)
 
 
-def ask_targets(
-    task: Task, tree: Tree, root: TreeBranch, tokens: Sequence[int], targets: range
-) -> list[TreeBranch]:
-    """Ask for the log-probabilities of `tokens[i]`, on a fork of the prompt for each window."""
-    branches = []
-    for start, group in groupby(targets, task.window.start):
-        indices, branch = list(group), tree.fork(root)
-        if start == task.window.start(len(task.prompt.tokens)):
-            branch.extend(tokens[len(task.prompt.tokens) : indices[-1]])
-        else:
-            branch.restart(tokens[start : indices[-1]])
-        branch.ask([task.scoring(i - 1 - start, tokens[i]) for i in indices])
-        branches.append(branch)
-    return branches
+class Span(NamedTuple):
+    """Tokens to score in one window: `tokens[i]` for each of the `targets`."""
+
+    tokens: Sequence[int]  # the prompt, and then any continuation
+    start: int  # of the window
+    targets: Sequence[int]
 
 
-def gather(
-    tree: Tree, branches: Sequence[TreeBranch], keep: TreeBranch | None = None
+def spans_of(task: Task, tokens: Sequence[int], targets: range) -> Iterator[Span]:
+    return (
+        Span(tokens, start, list(group)) for start, group in groupby(targets, task.window.start)
+    )
+
+
+def score_spans(
+    task: Task, tree: Tree, root: TreeBranch, spans: Iterator[Span]
 ) -> Steps[list[LogitsResult]]:
-    """All the branches' results, end to end. Each but `keep` is released as its results come."""
-    waiting = len(branches)
-    while waiting:
+    """Their results, end to end. Each takes a fork of `root`, and only some at a time, since a
+    long text can have a window for each of its tokens."""
+    prompt, results = len(task.prompt.tokens), list[list[LogitsResult]]()
+    waiting: dict[TreeBranch, tuple[int, int]] = {}  # its place in `results`, and its own tokens
+    room = _TOKENS_AT_ONCE
+    while True:
+        while room > 0 and (span := next(spans, None)):
+            (tokens, start, targets), branch = span, tree.fork(root)
+            if start == task.window.start(prompt):
+                branch.extend(own := tokens[prompt : targets[-1]])
+            else:
+                branch.restart(own := tokens[start : targets[-1]])
+            branch.ask([task.scoring(i - 1 - start, tokens[i]) for i in targets])
+            waiting[branch], room = (len(results), len(own)), room - len(own)
+            results.append([])
+            yield from tree.pause()
+        if not waiting:
+            return list(chain.from_iterable(results))
         for branch in (yield):
-            waiting -= 1
-            if branch is not keep:
-                tree.release(branch)
-    return [result for branch in branches for result in branch.results]
+            place, length = waiting.pop(branch)
+            results[place], room = branch.results, room + length
+            tree.release(branch)

@@ -15,8 +15,10 @@ from umbel.results import Generation
 
 
 def sample(task: Task, tree: Tree) -> Steps[Generation]:
-    sampler, empty = Sampler(task), Continuation(task)
-    samples = [_Sample(tree, sampler, empty.fork(), index) for index in range(task.options.n)]
+    sampler, empty, samples = Sampler(task), Continuation(task), []
+    for index in range(task.options.n):
+        samples.append(_Sample(tree, sampler, empty.fork(), index))
+        yield from tree.pause()
     requests = [request for each in samples for request in each.requests]
     shared = sampler.needs_row  # then one copy of the row serves every sample
     prompt = yield from read_prompt(task, tree, requests[:1] if shared else requests)
@@ -31,9 +33,15 @@ def sample(task: Task, tree: Tree) -> Steps[Generation]:
         for branch in completed:
             if not growing[branch].grow(branch):
                 del growing[branch]
+            yield from tree.pause()
         if not growing:
-            return prompt.generation([each.text.completion() for each in samples])
+            break
         completed = yield
+    completions = []
+    for each in samples:
+        completions.append(each.text.completion())
+        yield from tree.pause()
+    return prompt.generation(completions)
 
 
 class _Sample:
@@ -57,7 +65,7 @@ class _Sample:
             if text.finish_reason:
                 self._tree.release(branch)
                 return False
-            if right == len(guesses) or token != guesses[right]:
+            if right == len(guesses) or token != guesses[right] or self._tree.is_overdue():
                 break
             right += 1
         if guesses:
@@ -84,4 +92,6 @@ class _Sample:
                 text = text.supposing(guess)
                 self.requests.append(self._sampler.request(text, self._seed))
                 self._guesses.append(guess)
+                if self._tree.is_overdue():
+                    break
         branch.extend(self._guesses)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from umbel.decoding.prompt_reading import ask_targets, gather, read_prompt
+from umbel.decoding.prompt_reading import read_prompt, score_spans, spans_of
 from umbel.decoding.sampler import check_finite, logprob_of
 from umbel.decoding.task import Prompt, Task
 from umbel.protocols import LogitsRequest, LogitsResult, Row, SamplingParams, Steps, Tree
@@ -29,11 +29,12 @@ def score(task: Task, continuations: Sequence[Given], tree: Tree) -> Steps[Gener
     firsts = [task.scoring(last, given.targets[0]) for given in continuations if given.targets]
     prompt = yield from read_prompt(task, tree, firsts)
 
-    asked = []
-    for given in continuations:
-        whole = [*tokens, *given.targets]
-        asked += ask_targets(task, tree, prompt.root, whole, range(len(tokens) + 1, len(whole)))
-    first, later = iter(prompt.results), iter((yield from gather(tree, asked)))
+    wholes = ([*tokens, *given.targets] for given in continuations)
+    spans = (s for w in wholes for s in spans_of(task, w, range(len(tokens) + 1, len(w))))
+    first, later = (
+        iter(prompt.results),
+        iter((yield from score_spans(task, tree, prompt.root, spans))),
+    )
     completions = []
     for given in continuations:
         results = [next(first), *islice(later, len(given.targets) - 1)] if given.targets else []

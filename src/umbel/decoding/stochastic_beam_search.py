@@ -31,7 +31,7 @@ def stochastic_beam_search(task: Task, tree: Tree) -> Steps[Generation]:
                 continue
             token, perturbed, raw = candidate
             logprob = perturbed - gumbel_noise(parent.key, np.array([token])).item()
-            kept[beams.child(parent, token, raw, value)] = before[parent] + logprob
+            kept[(yield from beams.child(parent, token, raw, value))] = before[parent] + logprob
         yield from beams.advance([beam for beam in kept if not beam.text.finish_reason])
 
     penalty = task.options.length_penalty

@@ -1,11 +1,15 @@
 """One prompt, with everything that a method needs to continue it."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from umbel.decoding.constraints import Constraint
+from umbel.decoding.penalties import Ngrams
 from umbel.options import Options
 from umbel.protocols import Lease, LogitsRequest, SamplingParams, Top, Tree, TreeBranch
 from umbel.results import Alternative, Event
@@ -23,10 +27,20 @@ class Prompt:
         """The ids that the user's prompt stands for."""
         return list(self.source or self.tokens)
 
+    @cached_property
+    def characters(self) -> str:
+        """Those ids with a character for each, so that `str.rfind` can search them."""
+        return as_characters(self.source or self.tokens)
+
     def root(self, tree: Tree, *, use_cache: bool = True) -> TreeBranch:
         if self.lease and use_cache:
             return tree.fork(self.lease.branch)
         return tree.plant(self.tokens, source=self.source, use_cache=use_cache)
+
+
+def as_characters(tokens: Sequence[int]) -> str:
+    codes = np.array(tokens, "<u4") % (sys.maxunicode + 1)
+    return str(codes.tobytes(), "utf-32-le", "surrogatepass")
 
 
 class Window(NamedTuple):
@@ -55,7 +69,9 @@ class Task:
     index: int  # in the batch
     seed: int
     max_tokens: int  # the option, or less at the context's edge
-    constraint: Constraint | None  # at its start; copied, never changed
+    # As they stand after the prompt. They are copied, and never changed.
+    constraint: Constraint | None
+    ngrams: Ngrams | None
 
     def position_after(self, generated: int) -> int:
         """In a branch, of its last token when so many follow the prompt."""

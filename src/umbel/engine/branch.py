@@ -155,6 +155,12 @@ class PagedBranch:
         if self.source:
             self.source.release(self)
 
+    def drop_last_page(self) -> None:
+        """With its first page, the source's go too."""
+        if len(self.pages) <= 1:
+            return self.drop_pages()
+        return self._rewind(min((len(self.pages) - 1) * self._pool.page_size, self.computed))
+
     def seek(self, position: int) -> None:
         """Bring `computed` as close to `position` as the prefix index allows, and not past it."""
         if self.computed > position:
@@ -173,6 +179,16 @@ class PagedBranch:
         if not self._indexed or (index + 1) * size > self.length:
             return None
         return self._digest(index)
+
+    @property
+    def prompt_pages(self) -> int:
+        """Those that it has in common with its forks, even after all have lost their pages."""
+        full = len(self._prompt) // self._pool.page_size if self._indexed else 0
+        return full + (self.source.page_count if self.source else 0)
+
+    def pages_alone(self) -> int:
+        """How many it takes in an empty pool."""
+        return self._pool.pages_for(self.length) + (self.source.page_count if self.source else 0)
 
     def pages_needed(self) -> int:
         """How many of the pool's available pages `reserve` takes."""

@@ -1,16 +1,17 @@
-"""The step loop: schedule, run, hand back. For one thread only; see `EngineThread`."""
+"""The step loop: admit, schedule, run, hand back. For one thread only; see `EngineThread`."""
 
 import threading
-from collections import Counter, deque
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import chain, repeat
 from typing import Any
 
+from umbel.engine.fairness import SLICE_SECONDS, by_claim_to_pages, grant_time, has_place
 from umbel.engine.pages import PagePool
-from umbel.engine.request import Leases, Request, Shared
+from umbel.engine.request import Leases, Request, RequestGroup, Shared
 from umbel.engine.scheduler import Plan, batch_of, sampling_of, schedule
-from umbel.protocols import LogitsResult, Method, Runner, TreeBranch
+from umbel.protocols import LogitsResult, Method, Runner
 
 
 class Engine:
@@ -20,42 +21,36 @@ class Engine:
         self.pool = PagePool(runner.limits.page_size, runner.limits.page_count)
         self.leases = Leases(wake)
         self.running: list[Request] = []  # oldest first
-        self._shared = Shared(self.pool, self.leases, runner.limits.free_rows)
-        self._waiting: dict[object, deque[Request]] = {}  # by call
+        self.shared = Shared(self.pool, self.leases, runner.limits.free_rows, time.perf_counter)
+        self._groups: dict[object, RequestGroup] = {}  # by call
         self._future_ended = threading.Event()  # so that no step need ask every future
 
     @property
     def busy(self) -> bool:
-        return bool(self.running or self._waiting)
+        return bool(self._groups)
 
     @property
     def waiting(self) -> int:
-        """Any thread may ask: `list` copies the queues in one piece."""
-        return sum(map(len, list(self._waiting.values())))
+        """Any thread may ask: `list` copies the groups in one piece."""
+        return sum(len(group.waiting) for group in list(self._groups.values()))
 
     def add(self, method: Method[Any], future: Future[Any], call: object = None) -> None:
         """`call` is the same for the requests of one batch."""
         ended = self._future_ended  # and not the engine, which a kept future must not keep alive
         future.add_done_callback(lambda _: ended.set())
-        request = Request(method, future, call or future, self._shared)
-        self._waiting.setdefault(request.call, deque()).append(request)
+        group = self._groups.setdefault(call or future, RequestGroup(SLICE_SECONDS))
+        group.waiting.append(Request(method, future, group, self.shared))
 
     def step(self) -> None:
         self.leases.collect()
         self._admit()
-        if not self.running:
-            return
-        plan = schedule(self.running, self.leases, self.pool, self.runner.limits.batch_rows)
-        self._shared.last_branches = len(plan.work)
-        try:
-            assert plan.work, "a decoding method yielded without asking for logits"
-            self._run(plan)
-        except Exception as error:
-            for request in set(plan.work.values()) or self.running:
-                request.abort(error)
-        else:
-            self._hand_back(plan)
-        self.running = [request for request in self.running if not request.ended]
+        groups, started = self._groups.values(), self.shared.clock()
+        # While every call's methods are still at work, the batch would only be a part of itself.
+        if not all(group.ready for group in groups):
+            self._compute()
+        if groups:
+            grant_time(groups, self.shared.clock() - started)
+            self._resume()
 
     def swap_runner(self, renew: Callable[[], Runner]) -> None:
         """Go on with other weights. Requests carry on, but all that was cached is computed anew."""
@@ -65,11 +60,11 @@ class Engine:
         self.runner = renew()
 
     def shut_down(self, error: BaseException) -> None:
-        for request in chain(self.running, *self._waiting.values()):
+        for request in chain(self.running, *(group.waiting for group in self._groups.values())):
             if not request.ended:
                 request.abort(error)
         self.running.clear()
-        self._waiting.clear()
+        self._groups.clear()
         del self.runner  # the traceback of some old error may still hold the engine
 
     def _admit(self) -> None:
@@ -78,21 +73,49 @@ class Engine:
             for request in self.running:
                 if request.future.cancelled():
                     request.abort()
-            self.running = [request for request in self.running if not request.ended]
-        # One call takes half the places at most, and the call with the fewest chooses first.
-        places = self.runner.limits.batch_rows
-        taken = Counter([request.call for request in self.running] if self._waiting else ())
-        while self._waiting and len(self.running) < places:
-            call = min(self._waiting, key=taken.__getitem__)
-            if 2 * taken[call] >= places:
-                break
-            request = self._waiting[call].popleft()
-            if not self._waiting[call]:
-                del self._waiting[call]
-            request.abort() if request.future.cancelled() else request.resume(None)
-            if not request.ended:
-                self.running.append(request)
-                taken[call] += 1
+            self._forget_ended()
+        places, groups = self.runner.limits.batch_rows, self._groups.values()
+        # A request for each call in turn, and the call with the fewest first.
+        asking = sorted((g for g in groups if g.waiting), key=lambda group: len(group.running))
+        admitted = bool(asking)
+        while asking := [g for g in asking if self._admit_one(g, places)]:
+            pass
+        if admitted:
+            self._resume()
+
+    def _admit_one(self, group: RequestGroup, places: int) -> bool:
+        if not (group.waiting and has_place(group, len(self._groups), len(self.running), places)):
+            return False
+        request = group.waiting.popleft()
+        if request.future.cancelled():
+            request.abort()
+        else:
+            self.running.append(request)
+            group.running.append(request)
+            group.ready.append(request)
+        return True
+
+    def _compute(self) -> None:
+        groups = self._groups.values()
+        order = by_claim_to_pages(self.running, groups, self.pool.total)
+        plan = schedule(order, groups, self.leases, self.pool, self.runner.limits.batch_rows)
+        try:
+            if not plan.work:
+                # Requests that are at work may hold the pages that the others wait for.
+                at_work = any(group.ready for group in groups)
+                assert at_work, "a decoding method yielded without asking for logits"
+                return
+            self._run(plan)
+        except Exception as error:
+            for request in set(plan.work.values()) or self.running:
+                request.abort(error)
+            return
+        self.shared.last_branches = len(plan.work)
+        for source in plan.encode:
+            source.commit()
+        for branch, request in plan.work.items():
+            if branch.commit():
+                request.hand_back(branch)
 
     def _run(self, plan: Plan) -> None:
         """Run the planned rows, and add a result for every request that they reach."""
@@ -105,12 +128,23 @@ class Engine:
             for destination, result in zip(destinations, results, strict=True):
                 destination.append(result)
 
-    def _hand_back(self, plan: Plan) -> None:
-        completed: dict[Request, list[TreeBranch]] = {}
-        for source in plan.encode:
-            source.commit()
-        for branch, request in plan.work.items():
-            if branch.commit():
-                completed.setdefault(request, []).append(branch)
-        for request, branches in completed.items():
-            request.resume(branches)
+    def _resume(self) -> None:
+        """Run the methods that have something to do, for as long as their calls have time."""
+        clock = self.shared.clock
+        for group in self._groups.values():
+            if group.ready and group.seconds > 0:
+                deadline = self.shared.deadline = clock() + group.seconds
+                while group.ready and group.seconds > 0:
+                    if group.ready[0].resume():
+                        group.ready.popleft()
+                    group.seconds = deadline - clock()
+        self._forget_ended()
+
+    def _forget_ended(self) -> None:
+        ended = [request for request in self.running if request.ended]
+        for request in ended:
+            request.group.running.remove(request)
+        if ended:
+            self.running = [request for request in self.running if not request.ended]
+        for call in [call for call, g in self._groups.items() if not (g.running or g.waiting)]:
+            del self._groups[call]

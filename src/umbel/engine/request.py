@@ -1,15 +1,16 @@
-"""Who owns a branch: a running decoding method, or a lease that has outlived one."""
+"""Who owns a branch: a call's running decoding method, or a lease that has outlived one."""
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, cast
 
 from umbel.engine.branch import PagedBranch, PagedSource
 from umbel.engine.pages import PagePool
-from umbel.protocols import Lease, Method, TreeBranch
+from umbel.protocols import Lease, Method, Steps, TreeBranch
 
 
 class Leases:
@@ -49,21 +50,37 @@ class Shared:
     pool: PagePool
     leases: Leases
     free_rows: int  # as in `Limits`
+    clock: Callable[[], float]
+    deadline: float = 0.0  # for the method that is running
     last_branches: int = 1  # in the last step; the next is likely to have as many
+
+
+@dataclass(slots=True, eq=False)
+class RequestGroup:
+    """The requests of one call."""
+
+    seconds: float  # of the engine's thread that their methods may still take; below 0, a debt
+    waiting: "deque[Request]" = field(default_factory=deque)
+    running: "list[Request]" = field(default_factory=list)  # oldest first
+    ready: "deque[Request]" = field(default_factory=deque)  # those that have something to do
+    is_new: bool = True  # it has had no result yet
+    passed_over: int = 0  # steps since it was last offered rows
 
 
 class Request:
     """The `Tree` that a method sees. Its future stays pending, so cancellable, until the end."""
 
     def __init__(
-        self, method: Method[Any], future: Future[Any], call: object, shared: Shared
+        self, method: Method[Any], future: Future[Any], group: RequestGroup, shared: Shared
     ) -> None:
         self.future = future
-        self.call = call
+        self.group = group
         self.ended = False
         self.branches: dict[PagedBranch, None] = {}  # oldest first
         self._shared = shared
         self._steps = method(self)
+        self._paused = True  # as a method that has not started is
+        self._completed: list[TreeBranch] = []
 
     def plant(
         self, tokens: Sequence[int], *, source: Sequence[int] = (), use_cache: bool = True
@@ -88,14 +105,47 @@ class Request:
         free, branches = self._shared.free_rows, self._shared.last_branches
         return 0 if branches >= free else max(free // max(branches, len(self.branches)) - 1, 0)
 
-    def resume(self, completed: Sequence[TreeBranch] | None) -> None:
-        """Run the method to its next yield; None starts it. What it raises ends this request."""
+    def is_overdue(self) -> bool:
+        return self._shared.clock() >= self._shared.deadline
+
+    def pause(self) -> Steps[None]:
+        if self._shared.clock() >= self._shared.deadline:
+            self._paused = True
+            yield
+
+    def pages_at_most(self) -> int:
+        """With all its branches in the cache. It counts their sharing of the prompt and no more."""
+        common = own = 0
+        for branch in self.branches:
+            common = branch.prompt_pages if branch.prompt_pages > common else common
+            own += branch.pages_alone() - branch.prompt_pages
+        return common + own
+
+    def lag(self) -> int:
+        """The rows that it waits for."""
+        return sum(branch.end - branch.computed for branch in self.branches if branch.requests)
+
+    def hand_back(self, branch: PagedBranch) -> None:
+        """A branch has all its results."""
+        if not (self._completed or self._paused):
+            self.group.ready.append(self)
+            self.group.is_new = False
+        self._completed.append(branch)
+
+    def resume(self) -> bool:
+        """Run the method to its next yield. False if it has more to do before the next step."""
         try:
-            next(self._steps) if completed is None else self._steps.send(completed)
+            if self._paused:
+                self._paused = False
+                next(self._steps)
+            elif not self.ended:
+                completed, self._completed = self._completed, []
+                self._steps.send(completed)
         except StopIteration as stop:
             self._succeed(stop.value)
         except BaseException as error:  # a processor's sys.exit() too
             self.abort(error)
+        return not (self._paused or self._completed)
 
     def abort(self, error: BaseException | None = None) -> None:
         """End with an error, or because the future was cancelled."""
@@ -114,6 +164,6 @@ class Request:
         return branch
 
     def _end(self) -> None:
-        self.ended = True
+        self.ended, self._paused, self._completed = True, False, []
         for branch in list(self.branches):
             self.release(branch)

@@ -1,45 +1,52 @@
 """Decides which tokens the next step computes, and finds pages for them.
 
 There are no prefill and decode phases: rows go to branches whose cache lags the logits asked of
-them. Each request gets an equal share, so that none stalls another, and what is left goes to the
-oldest. When pages run out, the newest give way, so the oldest branch always advances.
+them. Each call gets an equal share, so that none stalls another, and what is left goes to the
+oldest. When pages run out, the requests with the least claim give way.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 
 from umbel.engine.branch import PagedBranch, PagedSource
 from umbel.engine.pages import PagePool
-from umbel.engine.request import Request
+from umbel.engine.request import Request, RequestGroup
 from umbel.protocols import Batch, History, LogitsResult, PageTables, SamplingBatch, Sequences
 
 _ENCODER_STEPS = 4  # how many steps' worth of rows one step may give to an encoder
+_BESIDE_OTHERS = 4  # a call then has a step's rows over this at most, which keeps their steps short
 
 
 class Plan:
-    def __init__(self, pool: PagePool, rows: int) -> None:
+    def __init__(
+        self, order: Sequence[Request], leased: Iterable[PagedBranch], pool: PagePool, rows: int
+    ) -> None:
         self.work: dict[PagedBranch, Request] = {}  # each is computed up to its `stop`
         self.copies: list[tuple[int, int]] = []
         self.encode: dict[PagedSource, None] = {}
         self.spare_rows = rows
         self._encoder_rows = _ENCODER_STEPS * rows
-        self._pool = pool
+        self._order, self._leased, self._pool = order, leased, pool
         self._under_way: set[bytes | None] = set()  # the digests of pages that this step begins
 
-    def spend(self, request: Request, rows: int, victims: Iterator[PagedBranch]) -> bool:
+    def spend(self, rank: int, rows: int) -> bool:
         """Give a request's branches up to `rows` more, oldest first. False if pages ran out."""
-        for branch in request.branches:
+        request, has_pages = self._order[rank], True
+        asking = [branch for branch in request.branches if branch.requests]
+        if len(asking) > 1:  # those that have their pages go first, before they lose them
+            asking.sort(key=lambda branch: branch.computed != branch.position)
+        for branch in asking:
             if rows == 0:
                 break
-            if not branch.requests:
-                continue
             if branch not in self.work:
                 if branch.computed != branch.position or branch.length >= branch.private_end:
-                    if self._must_wait(branch):
+                    if not has_pages or self._must_wait(branch):
                         continue
-                    if not self._reserve(branch, victims):
-                        return False
+                    if not (has_pages := self._reserve(branch, self._victims(rank, branch))):
+                        continue
                 self.work[branch], branch.stop = request, branch.computed
             taken = branch.end - branch.stop
             if taken > rows:
@@ -47,7 +54,29 @@ class Plan:
             branch.stop += taken
             rows -= taken
             self.spare_rows -= taken
-        return True
+        return has_pages
+
+    def _victims(self, rank: int, branch: PagedBranch) -> Iterator[PagedBranch]:
+        """For each page that this branch may take, in order, the branch that holds it."""
+        request = self._order[rank]
+        weaker = (b for other in self._order[:rank:-1] for b in reversed(other.branches))
+        yield from self._one_by_one(chain(self._leased, weaker), branch)
+        if request is not request.group.running[0]:
+            return  # it waits for the call's older requests, which beats running in too little room
+        # Beams move in step, so those that have had their turn are the last to be needed again.
+        # Their last pages go first, since those are the emptiest.
+        idle = [other for other in reversed(request.branches) if not other.requests]
+        while idle := [other for other in idle if other.has_pages]:
+            yield max(idle, key=attrgetter("computed"))
+        if request not in self.work.values():
+            yield from self._one_by_one(reversed(request.branches), branch)
+
+    def _one_by_one(
+        self, victims: Iterable[PagedBranch], spared: PagedBranch
+    ) -> Iterator[PagedBranch]:
+        for victim in victims:
+            while victim.has_pages and victim is not spared and victim not in self.work:
+                yield victim
 
     def _must_wait(self, branch: PagedBranch) -> bool:
         """For a page that another branch computes now, to share it, or for the encoder."""
@@ -64,10 +93,9 @@ class Plan:
     def _reserve(self, branch: PagedBranch, victims: Iterator[PagedBranch]) -> bool:
         """Pages for all that is asked, so that a prompt that cannot finish does not start."""
         while branch.pages_needed() > self._pool.available:
-            others = (v for v in victims if v.has_pages and v is not branch and v not in self.work)
-            if (victim := next(others, None)) is None:
+            if (victim := next(victims, None)) is None:
                 return False
-            victim.drop_pages()
+            victim.drop_last_page()
         self.copies += branch.reserve()
         self._under_way.add(branch.next_digest())
         if (source := branch.source) and not source.encoded and source not in self.encode:
@@ -77,30 +105,48 @@ class Plan:
 
 
 def schedule(
-    requests: Sequence[Request], leased: Iterable[PagedBranch], pool: PagePool, rows: int
+    order: Sequence[Request],
+    groups: Collection[RequestGroup],
+    leased: Iterable[PagedBranch],
+    pool: PagePool,
+    rows: int,
 ) -> Plan:
-    """Spend at most `rows` rows, which must be at least one for each request."""
-    plan = Plan(pool, rows)
-    share, hungry = rows // len(requests), []
-    for age, request in enumerate(requests):
-        before = plan.spare_rows
-        has_pages = plan.spend(request, share, _victims(leased, requests, age))
+    """Spend at most `rows` rows. `order` has the requests by their claim to pages."""
+    plan, hungry = Plan(order, leased, pool, rows), []
+    most = rows if len(groups) == 1 else max(rows // _BESIDE_OTHERS, 1)
+    quotas, spent = _quotas(groups, rows, most), dict.fromkeys(groups, 0)
+    for rank, request in enumerate(order):
+        group, before = request.group, plan.spare_rows
+        share = min(quotas[group] // len(group.running) or 1, quotas[group] - spent[group])
+        has_pages = plan.spend(rank, share)
+        spent[group] += before - plan.spare_rows
         if before - plan.spare_rows == share:
-            hungry.append(request)
+            hungry.append(rank)
         if not has_pages:
             break
-    for request in hungry:
-        plan.spend(request, plan.spare_rows, iter(()))
+    for rank in hungry:
+        group, before = order[rank].group, plan.spare_rows
+        plan.spend(rank, min(before, most - spent[group]))
+        spent[group] += before - plan.spare_rows
     return plan
 
 
-def _victims(
-    leased: Iterable[PagedBranch], requests: Sequence[Request], age: int
-) -> Iterator[PagedBranch]:
-    """The branches that must give way to a request, in order."""
-    yield from leased
-    for request in reversed(requests[age:]):
-        yield from reversed(request.branches)
+def _quotas(groups: Collection[RequestGroup], rows: int, most: int) -> dict[RequestGroup, int]:
+    """The rows that each call is offered first: `most` at most, and `rows` in all."""
+    quotas, spare = dict.fromkeys(groups, 0), rows // 2
+    # Half of a step is for calls that wait for their first result, the shortest prompt first.
+    lags = {group: group.running[0].lag() for group in groups if group.is_new and group.running}
+    for group in sorted(lags, key=lags.__getitem__):
+        quotas[group] = min(lags[group], most, spare)
+        spare -= quotas[group]
+    rows -= sum(quotas.values())
+    share = rows // len(groups) or 1
+    # With more calls than rows, they take turns.
+    for turn, group in enumerate(sorted(groups, key=attrgetter("passed_over"), reverse=True)):
+        group.passed_over = 0 if turn < rows else group.passed_over + 1
+        if turn < rows:
+            quotas[group] = min(quotas[group] + share, most)
+    return quotas
 
 
 def sampling_of(plan: Plan) -> tuple[list[int], SamplingBatch, list[list[LogitsResult]]]:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -18,6 +19,12 @@ _Errand: TypeAlias = tuple[Callable[[Engine], object], Sequence[Future[Any]]]
 _WAKE: _Errand = lambda _: None, ()
 
 
+def check_process(process: int) -> None:
+    """A child has none of its parent's threads, so it would wait for the engine for ever."""
+    if os.getpid() != process:
+        raise UmbelError("A model does not survive a fork. Load it in the child process.")
+
+
 class EngineThread:
     def __init__(self, runner: Runner) -> None:
         # SimpleQueue.put is reentrant, so finalisers may call it. None ends the thread.
@@ -25,6 +32,7 @@ class EngineThread:
         self._gate = threading.Lock()  # no request slips in after the last look at the inbox
         self._ended: str | None = None
         self._process = os.getpid()
+        self._step_started: float | None = None
         # Let go at the end, and the model with it.
         self.engine: Engine | None = Engine(runner, wake=partial(self._inbox.put, _WAKE))
         self._thread = threading.Thread(target=self._serve, name="umbel-engine", daemon=True)
@@ -35,6 +43,12 @@ class EngineThread:
     @property
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the step under way has taken so far."""
+        started = self._step_started
+        return 0.0 if started is None else time.monotonic() - started
 
     def submit(self, methods: Sequence[Method[Result]]) -> list[Future[Result]]:
         """Start methods together. Cancelling a future stops its method before the next step."""
@@ -72,8 +86,7 @@ class EngineThread:
             self._thread.join()
 
     def _post(self, errand: _Errand) -> None:
-        if os.getpid() != self._process:
-            raise UmbelError("A model does not survive a fork. Load it in the child process.")
+        check_process(self._process)
         if self.is_current:
             raise UmbelError("A processor cannot call its own model, which is waiting for it.")
         with self._gate:
@@ -87,7 +100,9 @@ class EngineThread:
         reason = "The model is closed. Load it again."
         try:
             while self._receive_all(engine):
+                self._step_started = time.monotonic()
                 engine.step()
+                self._step_started = None
         except BaseException as error:
             reason = f"The engine failed with {error!r}. Load the model again."
             raise

@@ -1,13 +1,14 @@
 """Rows to their results, in order, with the engine kept full."""
 
 import math
-import threading
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from umbel.decoding.randomness import prompt_seed
 from umbel.errors import CapacityError, CheckpointError, DeviceMemoryError, OptionError
@@ -24,8 +25,18 @@ _Asked: TypeAlias = CompletionRequest | str  # a row's request, or why it has no
 
 CONCURRENCY = 128  # rows; they leave half of an engine's step for reading the next prompts
 _LOOKAHEAD = 16  # times as many may be finished and wait for a slow one before them
+_HELD_BYTES = 64 * 2**20  # of the rows that are not written yet, as they are in memory
 # Any other error is the engine's or the machine's: it ends the job, and a later run does the row.
 _ROW_ERRORS = (OptionError, CapacityError, CheckpointError)
+
+
+class _Started(NamedTuple):
+    number: int
+    fields: RowData
+    size: int
+    request: _Asked
+    seed: int
+    outcome: Future[Any]  # a generation for each prompt, or the reason why the row has none
 
 
 def rehearse(model: "LanguageModel", recipe: Recipe) -> None:
@@ -52,34 +63,29 @@ def answers(
     concurrency: int = CONCURRENCY,
 ) -> Iterator[Record]:
     """A row starts whenever another ends. If this is left early, close the model to stop them."""
-    waiting: deque[Future[Record]] = deque()
+    waiting: deque[_Started] = deque()
     freed: SimpleQueue[int] = SimpleQueue()
-    room = 2 * concurrency
-
-    def run(result: Future[Record], row: tuple[int, RowData], request: _Asked, share: int) -> None:
-        number, fields = row
-        try:
-            answer = _answer(model, request, recipe.labels, prompt_seed(seed, number))
-            answer.pop("cached_tokens", None)  # it depends on what ran before
-            given = None if isinstance(fields, Unreadable) else fields
-            result.set_result({"row": number, **answer, "input": given})
-        except BaseException as error:
-            result.set_exception(error)
-        freed.put(share)
-
-    for row in rows:
-        request = _request(recipe, row[1])
+    room, held = 2 * concurrency, 0
+    for number, fields in rows:
+        request = _request(recipe, fields)
         share = weight({} if isinstance(request, str) else request.options, concurrency)
         while room < share:
             room += freed.get()
         room -= share
-        waiting.append(Future())
-        # Not a pool: the tokenizers library keeps a growing cache for as long as a thread lives.
-        threading.Thread(target=run, args=(waiting[-1], row, request, share)).start()
-        while waiting and (waiting[0].done() or len(waiting) > _LOOKAHEAD * concurrency):
-            yield waiting.popleft().result()
+        seed_of_row, size = prompt_seed(seed, number), _size(fields)
+        outcome = _submit(model, request, recipe.labels, seed_of_row)
+        outcome.add_done_callback(partial(lambda share, _: freed.put(share), share))
+        waiting.append(_Started(number, fields, size, request, seed_of_row, outcome))
+        held += size
+        while waiting and (
+            waiting[0].outcome.done()
+            or len(waiting) > _LOOKAHEAD * concurrency
+            or held > _HELD_BYTES
+        ):
+            held -= waiting[0].size
+            yield _record(model, waiting.popleft(), recipe.labels)
     while waiting:
-        yield waiting.popleft().result()
+        yield _record(model, waiting.popleft(), recipe.labels)
 
 
 def _request(recipe: Recipe, fields: RowData) -> _Asked:
@@ -89,22 +95,51 @@ def _request(recipe: Recipe, fields: RowData) -> _Asked:
         return str(error)
 
 
-def _answer(model: "LanguageModel", request: _Asked, labels: list[str], seed: int) -> Record:
+def _size(value: object) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return sys.getsizeof(value) + sum(map(_size, inner))
+
+
+def _submit(model: "LanguageModel", request: _Asked, labels: list[str], seed: int) -> Future[Any]:
     if isinstance(request, str):
-        return {"error": request}
+        return _refused(request)
     try:
         if labels:
-            return _classified(model, request, labels) | {"seed": seed}
-        return _generated(model, request, seed).to_dict()
+            return model.submit_score(request.prompts, labels, **request.options)
+        return model.submit(request.prompts, **{"seed": seed, **request.options})
+    except _ROW_ERRORS as error:
+        return _refused(str(error))  # and not the error, whose frames hold the row's tokens
+
+
+def _refused(reason: str) -> Future[str]:
+    outcome: Future[str] = Future()
+    outcome.set_result(reason)
+    return outcome
+
+
+def _record(model: "LanguageModel", row: _Started, labels: list[str]) -> Record:
+    try:
+        made = row.outcome.result()
     except DeviceMemoryError:  # a CapacityError, but not this row's
         raise
     except _ROW_ERRORS as error:
-        return {"error": str(error)}
+        made = str(error)
+    answer: Record
+    if isinstance(made, str) or isinstance(row.request, str):
+        answer = {"error": made}
+    elif labels:
+        answer = _classified(*made) | {"seed": row.seed}
+    else:
+        answer = _generated(model, row.request, made).to_dict()
+    answer.pop("cached_tokens", None)  # it depends on what ran before
+    given = None if isinstance(row.fields, Unreadable) else row.fields
+    return {"row": row.number, **answer, "input": given}
 
 
-def _generated(model: "LanguageModel", request: CompletionRequest, seed: int) -> Generation:
+def _generated(
+    model: "LanguageModel", request: CompletionRequest, made: list[Generation]
+) -> Generation:
     """The first prompt's generation, with the completions of all the prompts in order."""
-    made: list[Generation] = model.generate(request.prompts, **{"seed": seed, **request.options})
     completions = []
     for prompt, each in zip(request.prompts, made, strict=True):
         echo = prompt if request.echo else ""
@@ -113,8 +148,7 @@ def _generated(model: "LanguageModel", request: CompletionRequest, seed: int) ->
     return replace(made[0], completions=completions)
 
 
-def _classified(model: "LanguageModel", request: CompletionRequest, labels: list[str]) -> Record:
-    (scored,) = model.score(request.prompts, labels, **request.options)
+def _classified(scored: Generation) -> Record:
     best = max(scored.completions, key=lambda completion: completion.score)
     shares = [math.exp(completion.score - best.score) for completion in scored.completions]
     result = scored.to_dict()

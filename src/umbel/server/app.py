@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
@@ -22,6 +23,7 @@ from umbel.server.guards import HostGuard, KeyGuard
 from umbel.server.metrics import Metrics
 from umbel.server.settings import ServerConfig
 from umbel.server.tokenizing import Tokenizing
+from umbel.server.trials import GrammarTrials
 
 _TYPES = {
     ".html": "text/html",
@@ -39,22 +41,23 @@ _HEADERS = {
 
 
 def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback: bool) -> FastAPI:
-    """`app.state.admission` has the requests in progress."""
+    """`app.state` has the requests in progress, and the `trials` that must be closed."""
     app = FastAPI(openapi_url=None)  # its documentation pages would load from a CDN
     name, metrics = settings.name or model.info.source, Metrics(model)
     admission = app.state.admission = Admission(settings, metrics)
-    completions, tokenizing = Completions(model, name, metrics), Tokenizing(model)
+    trials = app.state.trials = GrammarTrials(settings.compile_timeout)
+    completions, tokenizing = Completions(model, name, metrics, trials), Tokenizing(model)
     handlers: dict[str, Handler] = {
         "/v1/completions": partial(completions.answer, chat=False),
         "/v1/chat/completions": partial(completions.answer, chat=True),
         "/tokenize": tokenizing.tokenize,
         "/detokenize": tokenizing.detokenize,
-        "/playground/grow": Growing(model, metrics).grow,
+        "/playground/grow": Growing(model, metrics, trials).grow,
     }
     for path, handler in handlers.items():
         app.router.routes.append(Route(path, Endpoint(admission, handler), methods=["POST"]))
     app.get("/tokenizer_info")(tokenizing.info)
-    _add_reports(app, model, name, metrics)
+    _add_reports(app, model, name, metrics, settings.stall_timeout)
     page = playground_files()
     for path, get in page.items():
         app.api_route(path, methods=["GET", "HEAD"])(get)
@@ -77,7 +80,9 @@ def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback
     return app
 
 
-def _add_reports(app: FastAPI, model: "umbel.LanguageModel", name: str, metrics: Metrics) -> None:
+def _add_reports(
+    app: FastAPI, model: "umbel.LanguageModel", name: str, metrics: Metrics, stall_timeout: float
+) -> None:
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "umbel"}
     card |= {"max_model_len": model.context_length, "chat": model.info.has_chat_template}
 
@@ -90,9 +95,14 @@ def _add_reports(app: FastAPI, model: "umbel.LanguageModel", name: str, metrics:
         return card
 
     @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Json:
-        model.statistics()  # raises if the engine has ended
-        return {"status": "ok"}
+    async def health() -> Response:
+        seconds = model.statistics().step_seconds  # raises if the engine has ended
+        if 0 < stall_timeout < seconds:
+            message = (
+                f"The engine's step has not ended after {seconds:.0f} seconds (--stall-timeout)."
+            )
+            return HttpError(503, message, code="stalled").response()
+        return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
     async def report() -> Response:

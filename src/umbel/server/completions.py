@@ -16,20 +16,24 @@ from umbel.server import limits
 from umbel.server.choices import ChatWriter, ChoiceWriter, TextWriter
 from umbel.server.exchange import Exchange
 from umbel.server.metrics import Metrics
+from umbel.server.trials import GrammarTrials
 
 _PROMPT_OPTIONS = TAKES["score"] - {"eos_token_id"}
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the context's edge
 
 
 class Completions:
-    def __init__(self, model: "umbel.LanguageModel", name: str, metrics: Metrics) -> None:
-        self._model, self._name, self._metrics = model, name, metrics
+    def __init__(
+        self, model: "umbel.LanguageModel", name: str, metrics: Metrics, trials: GrammarTrials
+    ) -> None:
+        self._model, self._name, self._metrics, self._trials = model, name, metrics, trials
         info = model.info  # what a seed's text depends on
         build = umbel.__version__, info.backend, info.instruction_set, info.dtype
         self._fingerprint = "-".join(["umbel", *build])
 
     async def answer(self, exchange: Exchange, *, chat: bool) -> None:
         request = await exchange.read(partial(self._read, chat=chat))
+        request = request._replace(options=await self._trials.passed(request.options))
         kind = ChatWriter if chat else TextWriter
         head = {
             "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
@@ -67,17 +71,19 @@ class Completions:
 
     async def _whole(self, exchange: Exchange, request: CompletionRequest, head: Json) -> None:
         async with self._model.astream(request.prompts, **request.options) as stream:
-            async for _ in self._metrics.watch(stream, exchange.started):
+            async for _ in limits.bounded(
+                self._metrics.watch(stream, exchange.started), request.logprobs
+            ):
                 pass
             generations: list[Generation] = await stream.result()
         self._metrics.count_prompts(generations)
 
         def answer() -> Json:
-            choices = [
+            choices = (
                 self._writer(request, i * request.n + j, generation).whole(completion)
                 for i, generation in enumerate(generations)
                 for j, completion in enumerate(request.kept(generation.completions))
-            ]
+            )
             return head | {"choices": choices, "usage": _usage(generations)}
 
         await exchange.send_json(answer)
@@ -85,13 +91,16 @@ class Completions:
     async def _stream(self, exchange: Exchange, request: CompletionRequest, head: Json) -> None:
         head = head | {"usage": None} if request.stream_usage else head
         prompts = await self._read_prompts(request)
-        choices = [
+        writers = (
             self._writer(request, index, prompts[index // request.n])
             for index in range(len(prompts) * request.n)
-        ]
+        )
+        choices = await asyncio.to_thread(lambda: [*writers]) if request.echo else [*writers]
         options = {**request.options, "prompt_logprobs": False}
         async with self._model.astream(request.prompts, **options) as stream:
-            async for events in self._metrics.watch(stream, exchange.started):
+            async for events in limits.bounded(
+                self._metrics.watch(stream, exchange.started), request.logprobs
+            ):
                 # Nothing is sent before the first event, so that a refusal can have its status.
                 if not exchange.streaming:
                     await _open(exchange, head, choices)

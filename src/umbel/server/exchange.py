@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from umbel.openai_api.fields import Json
+from umbel.server import lanes
 from umbel.server.errors import HttpError, as_http_error
 from umbel.server.metrics import Metrics
 from umbel.server.settings import ServerConfig
@@ -22,6 +23,7 @@ Handler: TypeAlias = Callable[["Exchange"], Awaitable[None]]
 _CLIENT_LEFT = 499  # nginx's status for it, which only the metrics see
 _SLICE = 2**16  # bytes for one write, so that little is buffered for a client that does not read
 _JSON_DEPTH = 64
+_BODIES = 8  # large bodies in progress may add up to so many times the limit for one
 _EVENT_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -31,7 +33,16 @@ _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: ServerConfig) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        settings: ServerConfig,
+        others: Iterable["Exchange"],
+    ) -> None:
+        self.large_bytes = 0  # of its body, if that is large
+        self._others = others
         self.started = time.monotonic()
         self.streaming = False
         self._scope, self._receive, self._send, self._settings = scope, receive, send, settings
@@ -42,6 +53,7 @@ class Exchange:
 
     async def run(self, handler: Handler) -> HttpError | None:
         """Returns the failure, if any, for `report`. By then the handler has let go of all."""
+        lanes.reset()
         try:
             async with self._interruption:
                 await handler(self)
@@ -74,6 +86,8 @@ class Exchange:
                 raise HttpError(_CLIENT_LEFT, "The client left.")
             body += message.get("body", b"")
             more = message.get("more_body", False)
+            if len(body) > lanes.LARGE_BODY:
+                self._count_as_large(len(body))
         if max(declared, len(body)) > limit:
             raise HttpError(413, f"The body is above the limit of {limit:,} bytes (--max-body).")
         self._watcher = asyncio.create_task(self._watch())
@@ -81,7 +95,7 @@ class Exchange:
 
     async def send_json(self, make: Callable[[], Json]) -> None:
         """The answer may be large, so it is made off the event loop."""
-        body = await asyncio.to_thread(lambda: _to_json(make()).encode())
+        body = await asyncio.to_thread(lambda: _encoded(make()))
         await self._start({"content-type": "application/json", "content-length": str(len(body))})
         await self._write(body, last=True)
 
@@ -91,17 +105,24 @@ class Exchange:
             self.streaming = True
         await self._write(b"".join(map(_event, events)) + b"data: [DONE]\n\n" * last, last=last)
 
+    def _count_as_large(self, size: int) -> None:
+        lanes.choose("large")
+        self.large_bytes, limit = size, _BODIES * self._settings.max_body
+        if sum(exchange.large_bytes for exchange in self._others) > limit:
+            self.large_bytes = 0
+            raise _busy(f"Large requests in progress have {limit:,} bytes ({_BODIES} x --max-body)")
+
     async def _start(self, headers: dict[str, str]) -> None:
         start = {"type": "http.response.start", "status": 200, "headers": Headers(headers).raw}
         await self._patiently(self._send(start), "read nothing")
         self._responding = True
 
-    async def _write(self, data: bytes, *, last: bool) -> None:
+    async def _write(self, data: bytes | bytearray, *, last: bool) -> None:
         # Events stay whole, so that an error can follow any write.
         size = len(data) + 1 if self.streaming else _SLICE
         for start in range(0, len(data), size):
             more = not last or start + size < len(data)
-            part = {"type": "http.response.body", "body": data[start : start + size]}
+            part = {"type": "http.response.body", "body": bytes(data[start : start + size])}
             await self._patiently(self._send(part | {"more_body": more}), "read nothing")
 
     async def _patiently(self, step: Awaitable[Parsed], failing: str) -> Parsed:
@@ -138,6 +159,28 @@ def _parse_body(body: bytes | bytearray) -> Json:
     return fields
 
 
+def _encoded(answer: Json) -> bytearray:
+    """An iterator is written as a list, an item at a time. So its items never all exist at once,
+    and the encoder, which keeps the GIL, never holds up the engine for long."""
+    body = bytearray(b"{")
+    for name, value in answer.items():
+        body += f"{',' * (len(body) > 1)}{_to_json(name)}:".encode()
+        if isinstance(value, Iterator):
+            body += b"["
+            for index, item in enumerate(value):
+                body += f"{',' * (index > 0)}{_to_json(item)}".encode()
+            body += b"]"
+        else:
+            body += _to_json(value).encode()
+    body += b"}"
+    return body
+
+
+def _busy(reason: str) -> HttpError:
+    message = f"{reason}. Try again shortly."
+    return HttpError(429, message, code="queue_full", headers={"retry-after": "1"})
+
+
 def _event(data: Json) -> bytes:
     return f"data: {_to_json(data)}\n\n".encode()
 
@@ -149,11 +192,10 @@ class Admission:
         metrics.in_progress.set_function(self._admitted.__len__)
 
     async def serve(self, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, limit = Exchange(scope, receive, send, self._settings), self._settings.max_queue
+        exchange = Exchange(scope, receive, send, self._settings, self._admitted)
         failure: HttpError | None
-        if len(self._admitted) >= limit:
-            message = f"The queue is full, at {limit:,} requests (--max-queue). Try again shortly."
-            failure = HttpError(429, message, code="queue_full", headers={"retry-after": "1"})
+        if len(self._admitted) >= (limit := self._settings.max_queue):
+            failure = _busy(f"The queue is full, at {limit:,} requests (--max-queue)")
         else:
             self._admitted.add(exchange)
             try:

@@ -9,6 +9,7 @@ from umbel.server import limits
 from umbel.server.choices import finite, generated
 from umbel.server.exchange import Exchange
 from umbel.server.metrics import Metrics
+from umbel.server.trials import GrammarTrials
 
 
 class _GrowBody(RequestBody):
@@ -18,14 +19,18 @@ class _GrowBody(RequestBody):
 
 
 class Growing:
-    def __init__(self, model: "umbel.LanguageModel", metrics: Metrics) -> None:
-        self._model, self._metrics = model, metrics
+    def __init__(
+        self, model: "umbel.LanguageModel", metrics: Metrics, trials: GrammarTrials
+    ) -> None:
+        self._model, self._metrics, self._trials = model, metrics, trials
 
     async def grow(self, exchange: Exchange) -> None:
         """Events of `steps`, and at last one of the `completions`."""
         prompt, options = await exchange.read(self._request)
-        async with self._model.astream(prompt, **options) as stream:
-            async for events in self._metrics.watch(stream, exchange.started):
+        async with self._model.astream(prompt, **await self._trials.passed(options)) as stream:
+            async for events in limits.bounded(
+                self._metrics.watch(stream, exchange.started), logprobs=True
+            ):
                 # A beam search ends by sending its best again, whole.
                 new = (e for e in events if e.index is None or "width" not in options)
                 await exchange.send_events([{"steps": list(map(self._step, new))}])

@@ -1,13 +1,17 @@
 """How much one request may ask of the server."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
+from umbel import Event
 from umbel.openai_api.completions import CompletionRequest
 from umbel.openai_api.fields import FieldError, Json
 from umbel.options import CONSTRAINTS
 
 _TEXT_LENGTH = 2**20  # characters of one prompt; tokenising takes some 200 bytes for each
+_ANSWER_TOKENS = 2**22
+_ANSWER_LOGPROBS = 2**21
 
 
 def check_prompts(prompts: list[Any]) -> None:
@@ -50,6 +54,21 @@ def check_echo(request: CompletionRequest) -> None:
         name = "echo" if request.echo else "prompt_logprobs"
         what = "entries (prompt lengths, times n, times logprobs + 1)"
         _check(name, sum(map(len, request.prompts)) * entries, 2**23, what)
+
+
+async def bounded(
+    batches: AsyncIterator[list[Event]], logprobs: bool
+) -> AsyncIterator[list[Event]]:
+    """An answer is held until it ends. Most end far short of max_tokens, so it is counted here."""
+    tokens = entries = 0
+    async for events in batches:
+        for event in events:
+            if event.index is not None:  # else a beam that may yet lose
+                tokens += len(event.tokens)
+                entries += len(event.tokens) + sum(map(len, event.top_logprobs or ()))
+        _check("max_tokens", tokens, _ANSWER_TOKENS, "tokens in this answer so far")
+        _check("logprobs", entries * logprobs, _ANSWER_LOGPROBS, "entries in this answer so far")
+        yield events
 
 
 def _check(name: str, amount: object, limit: int, what: str = "") -> None:

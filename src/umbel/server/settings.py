@@ -13,4 +13,6 @@ class ServerConfig:
     max_body: int = 4 * 2**20
     max_queue: int = 512
     client_timeout: float = 30
+    compile_timeout: float = 5
+    stall_timeout: float = 60
     shutdown_timeout: float = 30

@@ -1,4 +1,4 @@
-"""Messages to token ids, through a chat template."""
+"""Messages to text and special tokens, through a chat template."""
 
 import re
 import secrets
@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from umbel.errors import OptionError
-from umbel.text.tokenizer import Tokenizer, warn_of_losses
+from umbel.text.tokenizer import Tokenizer
 
 Message: TypeAlias = Mapping[str, Any]
 
@@ -20,7 +20,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._variables = variables  # bos_token and the like
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
+    def render(self, messages: Sequence[Message]) -> list[str | int]:
         """The conversation, ending where the assistant's next turn begins."""
         secret = secrets.token_hex(16)
 
@@ -41,10 +41,7 @@ class ChatTemplate:
                 "Change the messages, or give another chat_template."
             ) from None
         marked = self._tokenizer.split_special(text)
-        parts = [part if isinstance(part, int) else reveal(part) for part in marked]
-        ids = self._tokenizer.encode_marked(parts)
-        warn_of_losses(self._tokenizer, parts, ids)
-        return ids
+        return [part if isinstance(part, int) else reveal(part) for part in marked]
 
     @cached_property
     def _render(self) -> Callable[..., str]:

@@ -1,0 +1,53 @@
+"""The program of a grammar trial: a line of JSON in, and one out. See `GrammarTrials`."""
+
+import json
+import os
+import resource
+import signal
+import sys
+from functools import partial
+
+from llguidance import LLMatcher
+
+from umbel.decoding.grammar_text import STACK_PER_CHARACTER, grammar_text, with_stack_for
+from umbel.errors import OptionError
+
+MEMORY = 256 * 2**20
+
+
+def main(seconds: float) -> None:
+    os.nice(5)  # the engine's threads come first
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for line in sys.stdin:
+        # A child for each, so that none finds memory taken by the one before.
+        if os.fork() == 0:
+            print(json.dumps(_verdict(seconds, *json.loads(line))), flush=True)
+            os._exit(0)
+        if status := os.waitstatus_to_exitcode(os.wait()[1]):
+            print(json.dumps({"status": status}), flush=True)
+
+
+def _verdict(seconds: float, name: str, value: object) -> dict[str, str]:
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # of CPU time; its signal ends the process
+    try:
+        _limit_memory(MEMORY)
+        text = grammar_text(name, value)
+        _limit_memory(MEMORY + len(text) * STACK_PER_CHARACTER)
+        # What is wrong with a grammar, the model says better: it knows the vocabulary.
+        with_stack_for(name, text, partial(LLMatcher.validate_grammar, text))
+    except OptionError as error:
+        return {"error": str(error)}
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    return {"text": text}
+
+
+def _limit_memory(size: int) -> None:
+    if sys.platform == "linux":  # only there does the limit count mapped memory
+        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        soft = size if hard == resource.RLIM_INFINITY else min(size, hard)
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]))
