@@ -2,6 +2,9 @@
 
 import math
 import os
+import re
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +14,8 @@ from umbel.errors import OptionError
 
 def default_threads(root: Path = Path("/")) -> int:
     """One for each physical core that the process may use, within its cgroup's quota."""
+    if sys.platform == "darwin":
+        return _performance_cores()
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     cores = {
@@ -50,14 +55,27 @@ def pages_in(cache_memory: int, page_bytes: int, page_size: int) -> int:
     return cache_memory // page_bytes
 
 
+def _performance_cores() -> int:
+    """Of a Mac. Each step would wait for a thread that is on an efficiency core."""
+    report = subprocess.getoutput("/usr/sbin/sysctl hw")
+    cores = dict(re.findall(r"^hw\.(?:perflevel(\d+)\.)?physicalcpu: (\d+)$", report, re.MULTILINE))
+    # Level 0 is the fastest. Below "Super" cores, the next level is not for efficiency either.
+    fast = {"0", *re.findall(r"^hw\.perflevel(\d+)\.name: Performance$", report, re.MULTILINE)}
+    # Before macOS 12 there are no levels.
+    return sum(int(cores.get(level, 0)) for level in fast) or int(cores.get("", 1))
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and its ancestors, in either version."""
+    top = root / "sys/fs/cgroup"
+    # Version 1 names a mount for its controllers, though not always in the order that /proc has.
+    mounts = [path for path in top.glob("*") if controller in path.name.split(",")]
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            for folder in (group, *group.parents):
-                yield root / "sys/fs/cgroup" / controllers / folder
+            for mount in mounts if controllers else [top]:
+                yield from (mount / folder for folder in (group, *group.parents))
 
 
 def _read(path: Path) -> str:

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -37,7 +39,41 @@ SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 )
 def test_threads_follow_affinity_cores_and_quota(tmp_path, monkeypatch, files, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(sys, "platform", "linux")
     assert host.default_threads(machine(tmp_path, files)) == threads
+
+
+@pytest.mark.parametrize("listed", ["cpuacct,cpu", "cpu,cpuacct", "cpu"])
+@pytest.mark.parametrize("mount", ["cpuacct,cpu", "cpu,cpuacct", "cpu"])
+def test_the_quota_is_found_however_its_mount_is_named(tmp_path, monkeypatch, listed, mount):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(sys, "platform", "linux")
+    files = {
+        "proc/self/cgroup": f"4:cpuset:/other\n3:{listed}:/job\n0::/",
+        f"sys/fs/cgroup/{mount}/job/cpu.cfs_quota_us": "200000",
+        f"sys/fs/cgroup/{mount}/job/cpu.cfs_period_us": "100000",
+    }
+    assert host.default_threads(machine(tmp_path, files)) == 2
+
+
+@pytest.mark.parametrize(
+    ("levels", "threads"),
+    [
+        ([("Performance", 8), ("Efficiency", 2)], 8),
+        ([("Super", 4), ("Efficiency", 6)], 4),
+        ([("Super", 4), ("Performance", 6)], 10),
+        ([(None, 8), (None, 2)], 8),
+        ([], 10),
+    ],
+)
+def test_a_macs_efficiency_cores_are_left_out(monkeypatch, levels, threads):
+    lines = ["hw.ncpu: 20", "hw.physicalcpu: 10", "hw.physicalcpu_max: 12", "hw.logicalcpu: 20"]
+    for level, (name, cores) in enumerate(levels):
+        lines += [f"hw.perflevel{level}.physicalcpu{end}: {cores}" for end in ("", "_max")]
+        lines += [f"hw.perflevel{level}.name: {name}"] * bool(name)
+    monkeypatch.setattr(subprocess, "getoutput", {"/usr/sbin/sysctl hw": "\n".join(lines)}.get)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert host.default_threads() == threads
 
 
 def test_memory_follows_the_cgroup(tmp_path):
