@@ -20,6 +20,7 @@ import umbel
 from tests.jobs import fixed_models
 from tests.jobs.fixed_models import MODELS, RECORDS
 from tests.support import tiny
+from umbel.backends.native import _kernels
 from umbel.jobs import fingerprint as fingerprints
 from umbel.jobs.job import JobSpec
 from umbel.jobs.ray_actors import Worker
@@ -94,14 +95,17 @@ def test_a_training_run_is_its_weights_and_their_settings(tmp_path):
     assert hashes(folder, options)["model"] != MODELS["a run"]["model"]
 
 
-@pytest.mark.filterwarnings("error::umbel.UmbelWarning")
+@pytest.mark.filterwarnings("always::umbel.UmbelWarning")
 def test_unfinished_jobs_of_version_1_resume(job):
     job("new.jsonl", "--seed", "7")
     kept = Path("cut.jsonl").read_bytes().splitlines(keepends=True)[:2]
     expected = [*kept, *Path("new.jsonl").read_bytes().splitlines(keepends=True)[2:]]
     for output in "cut.jsonl", "cut.parquet":
-        assert "Resuming after 2 of 6" in job(output)
-        assert "already has all 6" in job(output)
+        resumed, finished = job(output), job(output)
+        assert "Resuming after 2 of 6" in resumed
+        assert resumed.count("warning") == resumed.count("did not record its instruction set") == 1
+        assert "already has all 6" in finished
+        assert "warning" not in finished
     assert Path("cut.jsonl").read_bytes() == b"".join(expected)
     logprobs = [[c["logprobs"] for c in json.loads(line)["completions"]] for line in expected]
     rows = pq.read_table("cut.parquet")["completions"].to_pylist()
@@ -151,6 +155,19 @@ def test_another_build_resumes_with_one_warning(job, recorded, reason):
     said = [line for line in job("out").splitlines() if "remaining rows may differ" in line]
     assert [reason in line for line in said] == [True] * bool(reason)
     assert Path("out").read_bytes() == whole
+
+
+def test_other_kernels_resume_with_a_warning_that_names_both(job, monkeypatch):
+    fastest, *others = _kernels.instruction_sets()
+    if not others:
+        pytest.skip("this CPU has one instruction set")
+    monkeypatch.setenv("UMBEL_ISA", fastest)
+    job("out")
+    Path("out").write_bytes(Path("out").read_bytes()[:-9])
+    monkeypatch.setenv("UMBEL_ISA", others[0])
+    said = job("out")
+    assert "Resuming after 5 of 6" in said
+    assert f"it began with the instruction set {fastest} (now {others[0]})" in said
 
 
 def test_a_worker_may_have_another_build_but_not_another_model(llama_folder, monkeypatch):

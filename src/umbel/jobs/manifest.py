@@ -39,7 +39,12 @@ class Manifest(NamedTuple):
             for name, what in _BUILD.items()
             if self.settings.get(name) not in (None, settings[name])
         )
-        if changes:
+        if self.version == 1:
+            warn(
+                "The remaining rows may differ from an unbroken run's: it began with an older "
+                f"Umbel, which did not record its instruction set (now {settings['instruction_set']})."
+            )
+        elif changes:
             warn(f"The remaining rows may differ from an unbroken run's: it began with {changes}.")
 
     def dump(self) -> str:
