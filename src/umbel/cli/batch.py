@@ -36,6 +36,7 @@ def _number(flag: str, text: str, least: int = 1, most: int | None = None) -> cl
             ["--format"], type=click.Choice(_FORMATS), help="The input's, if its name misleads."
         ),
         click.Option(["--encoding"], metavar="NAME", help="The input's, such as shift_jis."),
+        click.Option(["--no-quoting"], is_flag=True, help="In CSV or TSV, quotes are just text."),
         click.Option(["--overwrite"], is_flag=True, help="Replace an output that cannot resume."),
         _number("--concurrency", "Rows in an engine at once.  [default: 128]", most=4096),
         click.Option(["--ray"], is_flag=True, help="Run on Ray: a local one, without an address."),
@@ -74,7 +75,8 @@ def batch(input_path: Path, output_path: Path, **flags: Any) -> None:
     work = work._replace(concurrency=flags["concurrency"] or work.concurrency)
     hire = _hiring(flags)
     with Output(output_path, input_path, overwrite=flags["overwrite"]) as output:
-        source = InputFile(input_path, work.recipe.wanted, flags["format"], flags["encoding"])
+        told = flags["format"], flags["encoding"]
+        source = InputFile(input_path, work.recipe.wanted, *told, quoting=not flags["no_quoting"])
         with BatchProgress(source.count) as progress:
             tally = run_job(source, output, work, seed, hire, progress.show)
     click.echo(progress.summary(output_path), err=True)

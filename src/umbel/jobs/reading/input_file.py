@@ -14,6 +14,7 @@ from umbel.jobs.reading import tables
 from umbel.jobs.reading.encodings import as_text, checked_encoding, detect
 from umbel.jobs.reading.json_rows import json_lines, json_values, parse
 from umbel.jobs.reading.rows import FENCE, RowData, Unreadable, Wanted, checked, plain_lines
+from umbel.jobs.reading.stray_quotes import StrayQuotes
 
 _BY_SUFFIX = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
@@ -28,9 +29,15 @@ class InputFile:
     """Opening it reads the file through, so that whatever would end the job does so at once."""
 
     def __init__(
-        self, path: Path, wanted: Wanted, format: str | None = None, encoding: str | None = None
+        self,
+        path: Path,
+        wanted: Wanted,
+        format: str | None = None,
+        encoding: str | None = None,
+        *,
+        quoting: bool = True,
     ) -> None:
-        self._name, self._wanted = str(path), wanted
+        self._name, self._wanted, self._quoting = str(path), wanted, quoting
         self.path = path.absolute()
         with self._explained():
             self._stamp = self._look()
@@ -47,6 +54,11 @@ class InputFile:
                 file.seek(0)
                 if self._format != "parquet":
                     self._encoding = checked_encoding(encoding or detect(file, self._name))
+            if not quoting and self._format not in ("csv", "tsv"):
+                raise OptionError(
+                    f"{path} is read as {self._format}, and --no-quoting is for CSV and TSV. Drop "
+                    "it, or give --format csv."
+                )
             if self._format == "parquet":
                 require("parquet", f"Reading {path}")
                 if encoding:
@@ -59,12 +71,15 @@ class InputFile:
     @property
     def identity(self) -> dict[str, str]:
         """Equal for sources with equal rows."""
-        return {"input": self._digest, "format": self._format, "encoding": self._encoding}
+        format = self._format if self._quoting else f"{self._format} with --no-quoting"
+        return {"input": self._digest, "format": format, "encoding": self._encoding}
 
-    def rows(self, start: int = 0) -> Iterator[tuple[int, RowData]]:
+    def rows(
+        self, start: int = 0, quotes: StrayQuotes | None = None
+    ) -> Iterator[tuple[int, RowData]]:
         """Each with its number, from 0."""
         with self._explained():
-            for row in islice(enumerate(self._read()), start, None):
+            for row in islice(enumerate(self._read(quotes)), start, None):
                 self._check_unchanged()
                 yield row
             self._check_unchanged()
@@ -81,7 +96,8 @@ class InputFile:
         if not start.strip():
             self._format = "text"
         elif self._format in ("csv", "tsv"):
-            self._format, self._header = "csv", tables.find_header(head, self._wanted, self._name)
+            self._format = "csv"
+            self._header = tables.find_header(head, self._wanted, self._name, quoting=self._quoting)
         elif self._format == "json" and not told and not _spans_lines(head):
             self._format = "jsonl"
         elif self._format == "text" and not told and first:
@@ -105,7 +121,7 @@ class InputFile:
     def _open(self) -> TextIO:
         return as_text(self.path.open("rb"), self._encoding)
 
-    def _read(self) -> Iterator[RowData]:
+    def _read(self, quotes: StrayQuotes | None) -> Iterator[RowData]:
         if self._format == "parquet":
             from umbel.jobs.reading.parquet_rows import parquet_rows
 
@@ -117,15 +133,18 @@ class InputFile:
             elif self._format == "jsonl":
                 yield from json_lines(plain_lines(file), self._wanted)
             elif self._format == "csv":
-                yield from tables.table_rows(plain_lines(file), self._header)
+                watch = quotes.watch if quotes else None
+                yield from tables.table_rows(plain_lines(file), self._header, watch)
             else:
                 yield from _text_rows(plain_lines(file), self._wanted.lone_name)
 
     def _survey(self) -> int:
         count, usable, first = 0, False, None
-        for number, fields in self.rows():
+        quotes = StrayQuotes()
+        for number, fields in self.rows(quotes=quotes if self._quoting else None):
             count, first = number + 1, fields if first is None else first
             usable = usable or (isinstance(fields, dict) and self._wanted.met_by(fields))
+        quotes.report(self._name)
         if first is None:
             warn(f"{self._name} has no rows.")
         elif isinstance(first, Unreadable) and not usable:

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -21,30 +21,38 @@ class Header(NamedTuple):
     names: list[str]
     delimiter: str
     padded: bool  # a space follows each delimiter
+    quoting: bool  # if not, a quote is a character like any other
 
     @property
     def width(self) -> int:
         return sum(map(bool, self.names))
 
 
-def headers_in(head: list[str], wanted: Wanted) -> list[Header]:
+class Record(NamedTuple):
+    start: int  # its first line, from 1
+    lines: list[str]
+    cells: list[str] | None  # None if a stray quote spoils it
+
+
+def headers_in(head: list[str], wanted: Wanted, *, quoting: bool = True) -> list[Header]:
     """The lines that could be the header, each split as gives the most names."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     found: dict[int, Header] = {}
     for delimiter in _DELIMITERS:
         for number, line in enumerate(head):
             padded = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
-            _, cells = next(_records(head[number:], delimiter, padded))
+            cells = next(_records(head, Header(number, [], delimiter, padded, quoting))).cells
             names = [cell.strip() for cell in cells or ()]
             if wanted.met_by(names):
-                header = Header(number, names, delimiter if names[1:] else _NO_DELIMITER, padded)
+                between = delimiter if names[1:] else _NO_DELIMITER
+                header = Header(number, names, between, padded, quoting)
                 found[number] = max(found.get(number, header), header, key=lambda h: len(h.names))
     return [found[number] for number in sorted(found)]
 
 
-def find_header(head: list[str], wanted: Wanted, name: str) -> Header:
+def find_header(head: list[str], wanted: Wanted, name: str, *, quoting: bool) -> Header:
     """`head` is the file's first lines."""
-    headers = headers_in(head, wanted)
+    headers = headers_in(head, wanted, quoting=quoting)
     if not headers:
         first = next(line.strip() for line in head if line.strip())
         raise OptionError(
@@ -69,15 +77,18 @@ def find_header(head: list[str], wanted: Wanted, name: str) -> Header:
     return header
 
 
-def table_rows(lines: Iterator[str], header: Header) -> Iterator[RowData]:
-    records = _records(islice(lines, header.line, None), header.delimiter, header.padded)
+def table_rows(
+    lines: Iterator[str], header: Header, watch: Callable[[Header, Record], None] | None = None
+) -> Iterator[RowData]:
     edge = max(index for index, name in enumerate(header.names) if name) + 1
-    for start, cells in islice(records, 1, None):
-        place = f"Line {header.line + start}"
+    for record in islice(_records(lines, header), 1, None):
+        if watch:
+            watch(header, record)
+        place, cells = f"Line {record.start}", record.cells
         if cells is None:
             yield Unreadable(
                 f"{place} has a quoted cell that does not end with its quote. Close it, and "
-                'write a quote within it as "".'
+                'write a quote within it as "". If quotes are just text, give --no-quoting.'
             )
             continue
         stripped = [cell.strip() for cell in cells]
@@ -87,7 +98,7 @@ def table_rows(lines: Iterator[str], header: Header) -> Iterator[RowData]:
         if any(stripped[edge:]):
             yield Unreadable(
                 f"{place} has more cells than the header. Put a cell that holds "
-                f"{header.delimiter!r} in quotes."
+                f"{header.delimiter!r} in quotes{'' if header.quoting else ', and drop --no-quoting'}."
             )
         else:
             yield checked(_named(cells, header.names), place)
@@ -104,30 +115,33 @@ def _named(cells: list[str], names: list[str]) -> Cells:
     return named
 
 
-def _records(
-    lines: Iterable[str], delimiter: str, padded: bool
-) -> Iterator[tuple[int, list[str] | None]]:
-    """Each record's first line, from 1, and its cells. A stray quote spoils one line alone."""
-    source, again, taken = iter(lines), deque[str](), list[str]()
+def _records(lines: Iterable[str], header: Header) -> Iterator[Record]:
+    """From the header on. A stray quote that nothing closes spoils one line alone."""
+    source, again, taken = islice(lines, header.line, None), deque[str](), list[str]()
 
     def feed() -> Iterator[str]:
         while (line := again.popleft() if again else next(source, None)) is not None:
             taken.append(line)
             yield line
 
-    start = 1
+    start = header.line + 1
     while True:
         try:
             for cells in csv.reader(
-                feed(), delimiter=delimiter, skipinitialspace=padded, strict=True
+                feed(),
+                delimiter=header.delimiter,
+                skipinitialspace=header.padded,
+                quoting=csv.QUOTE_MINIMAL if header.quoting else csv.QUOTE_NONE,
+                strict=True,
             ):
-                yield start, cells
+                yield Record(start, taken.copy(), cells)
                 start += len(taken)
                 taken.clear()
             return
         except csv.Error:
             # Many programs write TSV with no quoting, so there a quote may be just a quote.
-            yield start, taken[0].removesuffix("\n").split("\t") if delimiter == "\t" else None
+            as_typed = taken[0].removesuffix("\n").split("\t")
+            yield Record(start, taken[:1], as_typed if header.delimiter == "\t" else None)
             again.extendleft(reversed(taken[1:]))
             start += 1
             taken.clear()
