@@ -42,7 +42,8 @@ class Manifest(NamedTuple):
         if self.version == 1:
             warn(
                 "The remaining rows may differ from an unbroken run's: it began with an older "
-                f"Umbel, which did not record its instruction set (now {settings['instruction_set']})."
+                "Umbel, which did not record its instruction set "
+                f"(now {settings['instruction_set']})."
             )
         elif changes:
             warn(f"The remaining rows may differ from an unbroken run's: it began with {changes}.")

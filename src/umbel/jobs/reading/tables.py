@@ -96,9 +96,10 @@ def table_rows(
         if is_header_again or not any(stripped) or FENCE.fullmatch(",".join(cells)):
             continue
         if any(stripped[edge:]):
+            also = "" if header.quoting else ", and drop --no-quoting"
             yield Unreadable(
                 f"{place} has more cells than the header. Put a cell that holds "
-                f"{header.delimiter!r} in quotes{'' if header.quoting else ', and drop --no-quoting'}."
+                f"{header.delimiter!r} in quotes{also}."
             )
         else:
             yield checked(_named(cells, header.names), place)
