@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import pickletools
 import re
 from argparse import Namespace
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from umbel.checkpoints.files import read_bytes
+from umbel.checkpoints.pickle_size import LONGEST_PICKLE, TooLargeError, check_size
 from umbel.errors import CheckpointError
 
 
@@ -95,13 +95,16 @@ def is_pickle(path: Path) -> bool:
 
 def read_plain_pickle(path: Path) -> Any:
     """Numbers, text, bytes, and lists and dictionaries of them."""
-    data = read_bytes(path)
+    data = read_bytes(path, min(path.stat().st_size, LONGEST_PICKLE + 1))
     try:
-        for opcode, argument, _ in pickletools.genops(data):
-            # The unpickler would make room for so many objects, however short the file.
-            if opcode.name.endswith("PUT") and argument and argument > len(data):
-                raise ValueError(opcode.name)
+        if len(data) > LONGEST_PICKLE:
+            raise TooLargeError
+        check_size(io.BytesIO(data))
         return _PlainUnpickler(io.BytesIO(data)).load()
+    except TooLargeError as why:
+        raise CheckpointError(
+            f"{path} {why}, so it is not opened. Save it again with only the tokenizer's tables."
+        ) from None
     except CheckpointError as culprit:
         raise CheckpointError(
             f"{path} holds a {culprit}, which could run code, so it is not opened. "
