@@ -7,6 +7,7 @@ from math import prod
 from pathlib import Path
 
 from umbel.checkpoints.files import read_text
+from umbel.checkpoints.holes import warn_of_holes
 from umbel.checkpoints.named_tokenizers import open_tokenizer
 from umbel.checkpoints.naming import match_weights
 from umbel.checkpoints.opening import open_saved_model
@@ -45,10 +46,13 @@ class Checkpoint:
         return sizes.most_common(1)[0][0]
 
 
-def open_checkpoint(source: str, options: LoadOptions) -> Checkpoint:
-    """The weights themselves are not read yet."""
+def open_checkpoint(source: str, options: LoadOptions, *, again: bool = False) -> Checkpoint:
+    """Of the weights only a few rows are read, and none if it is opened `again`."""
     saved = open_saved_model(source, options)
-    return assemble(saved, options, *match_weights(saved.config, saved.tensors, saved.origin))
+    checkpoint = assemble(saved, options, *match_weights(saved.config, saved.tensors, saved.origin))
+    if not again:
+        warn_of_holes(saved, checkpoint.architecture, checkpoint.tokenizer)
+    return checkpoint
 
 
 def assemble(

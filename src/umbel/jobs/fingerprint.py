@@ -30,7 +30,7 @@ _IRRELEVANT = re.compile(
 
 def fingerprint(info: ModelInfo, load: dict[str, Any], *, version_1: bool) -> dict[str, str]:
     """Of the model that `umbel.load(info.source, **load)` gave, and of what runs it."""
-    checkpoint = open_checkpoint(info.source, LoadOptions.parse(load))
+    checkpoint = open_checkpoint(info.source, LoadOptions.parse(load), again=True)
     return {
         "model": _hash(*_as_stored(checkpoint)),
         **({"version_1_model": _hash(*as_version_1(checkpoint))} if version_1 else {}),
