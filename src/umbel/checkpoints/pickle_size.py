@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 _LIMIT = 512 << 20  # bytes, as estimated here
-_STEP, _OBJECT, _CHARACTER = 64, 256, 4  # for an instruction; a dictionary, set or call; a letter
+_STEP, _OBJECT, _CHARACTER = 64, 256, 4  # for an instruction; a container or a call; a letter
 LONGEST_PICKLE = _LIMIT // _CHARACTER
 _DEEPEST = 100  # hashing a deep tuple overflows the C stack
 _CALLS = {"REDUCE", "NEWOBJ", "NEWOBJ_EX", "OBJ", "INST", "PERSID", "BINPERSID"}
 _CHANGES = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD"}
-_LARGE = {"EMPTY_DICT", "DICT", "EMPTY_SET", "FROZENSET"}
 
 
 class TooLargeError(Exception):
@@ -69,10 +68,11 @@ def check_size(file: Any, check: Callable[[str, list[Any]], None] = lambda *_: N
             stack += [made] * len(opcode.stack_after)
             if name in _CALLS or name == "BUILD":  # it may copy what it is given
                 total += max(made.size, _OBJECT)
-            total += _OBJECT * (name in _LARGE)
+            elif name not in _CHANGES:
+                total += _OBJECT
         elif name.startswith("EMPTY"):
             stack.append(Outline(name, [], _STEP))
-            total += _OBJECT * (name in _LARGE)
+            total += _OBJECT
         elif opcode.stack_after:
             stack.append(Outline(name, [argument], _STEP) if name == "GLOBAL" else argument)
             total += _size(argument) - _STEP
