@@ -91,6 +91,13 @@ def test_cells_that_a_program_quoted_give_no_warning(read, tmp_path, columns, ma
     assert read(path.read_text()) == (HONEST, [])
 
 
+def test_among_many_honest_cells_one_may_look_like_rows(read):
+    text = "id,prompt\n" + '1,"Dear Sir\nThanks"\n' * 20 + '2,"It costs\n1,000"\n'
+    assert read(text)[1] == []
+    _, [warning] = read(text + '3,A screen of 27"\n')  # no program that quotes wrote this
+    assert ": lines 42 to 43. " in warning
+
+
 @pytest.mark.parametrize(("first", "second"), [([], ["--no-quoting"]), (["--no-quoting"], [])])
 def test_the_flag_is_part_of_the_job(batch, first, second):
     Path("in.tsv").write_text(unquoted(PROMPTS))

@@ -4,6 +4,7 @@ from umbel.errors import warn
 from umbel.jobs.reading.tables import Header, Record
 
 _NAMED = 3  # places, in the warning
+_CHANCE = 0.1  # of honest cells that span lines, well under this share look like rows
 
 
 class StrayQuotes:
@@ -11,7 +12,7 @@ class StrayQuotes:
 
     def __init__(self) -> None:
         self._places: list[str] = []
-        self._count = 0
+        self._count = self._spanning = 0
         self._one_column = self._has_doubled = self._has_bare = False
 
     def watch(self, header: Header, record: Record) -> None:
@@ -19,6 +20,7 @@ class StrayQuotes:
         if '"' not in text:
             return
         self._one_column = len(header.names) == 1
+        self._spanning += len(record.lines) > 1
         doubled = [cell.replace('"', '""') in text for cell in record.cells or () if '"' in cell]
         self._has_doubled |= any(doubled)
         self._has_bare |= record.cells is None or not all(doubled)
@@ -29,8 +31,10 @@ class StrayQuotes:
                 self._places.append(f"lines {first} to {last}" if last > first else f"line {first}")
 
     def report(self, name: str) -> None:
-        # With one column any line could be a row. Only a writer that quotes doubles every quote.
-        if not self._count or (self._one_column and self._has_doubled and not self._has_bare):
+        # With one column any line could be a row, so only doubled quotes show a writer that quotes.
+        is_chance = self._count < _CHANCE * self._spanning
+        is_quoted = self._has_doubled if self._one_column else is_chance
+        if not self._count or (is_quoted and not self._has_bare):
             return
         more = f" and {self._count - _NAMED:,} more places" if self._count > _NAMED else ""
         warn(
