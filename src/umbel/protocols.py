@@ -185,6 +185,7 @@ class Limits(NamedTuple):
     page_count: int
     batch_rows: int  # rows in one batch, which also bounds the logits held at once
     free_rows: int = 1  # a batch of so many takes little longer than a batch of one
+    heavy_context: int = 2**62  # attending to so many tokens costs a row as much as the weights do
 
 
 class Runner(Protocol):

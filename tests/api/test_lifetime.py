@@ -75,3 +75,34 @@ if __name__ == "__main__":
         print(pool.map(work, [1, 2]) == [work(1), work(2)])
 """)
     assert outcome(process)[::2] == ("True\n", 0)
+
+
+@pytest.mark.parametrize("read", ["list(stream)", "stream.result()", "asyncio.run(later.result())"])
+def test_a_stream_from_before_a_fork_says_so(start, read):
+    process = start(f"""
+import asyncio, os
+lm = load()
+stream, later = lm.stream("a", **ENDLESS), lm.astream("a", **ENDLESS)
+asyncio.run(anext(later))
+if os.fork() == 0:
+    try:
+        {read}
+    except umbel.UmbelError as error:
+        print(error)
+    os._exit(0)
+os.wait()
+""")
+    assert outcome(process)[0].startswith("A model does not survive a fork.")
+
+
+def test_a_future_keeps_its_model_alive_and_can_stop_its_work(start):
+    process = start("""
+import gc
+short = load().submit("a", max_tokens=300, ignore_eos=True)
+gc.collect()
+print(len(short.result().completions[0].tokens))
+lm = load()
+lm.submit("a", **ENDLESS).cancel()
+print(lm.submit_score("a", ["b"]).result().text, lm.statistics().running)
+""")
+    assert outcome(process)[0].split() == ["300", "b", "0"]

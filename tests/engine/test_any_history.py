@@ -2,13 +2,13 @@
 
 from collections import Counter
 from concurrent.futures import Future
+from itertools import count
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.support.echo_runner import EchoRunner, fingerprint, grow, grown
-from umbel.engine.engine import Engine
+from tests.support.echo_runner import EchoRunner, engine_on, fingerprint, grow, grown
 from umbel.protocols import LogitsRequest
 
 CAPACITY = 24  # tokens in the smallest pool
@@ -19,17 +19,25 @@ choices = st.integers(0, 100)
 
 class AnyHistory(RuleBasedStateMachine):
     @initialize(
-        pages=st.integers(6, 14), rows=st.sampled_from([1, 3, 8, 64]), encodes=st.booleans()
+        pages=st.integers(6, 14),
+        rows=st.sampled_from([1, 3, 8, 64]),
+        encodes=st.booleans(),
+        tick=st.sampled_from([0, 0.003, 1]),
     )
-    def start(self, pages, rows, encodes):
+    def start(self, pages, rows, encodes, tick):
         self.encodes = encodes  # a model has an encoder for all its sequences, or for none
-        self.engine = Engine(EchoRunner(page_size=4, page_count=pages, batch_rows=rows))
+        runner = EchoRunner(page_size=4, page_count=pages, batch_rows=rows)
+        self.engine = engine_on(runner, count(step=tick).__next__)  # with a tick, methods pause
         self.jobs = []  # (future, its expected result)
-        self.leases = []
+        self.leases, self.call = [], None
 
     def submit(self, method, expected):
         self.jobs.append((Future(), expected))
-        self.engine.add(method, self.jobs[-1][0])
+        self.engine.add(method, self.jobs[-1][0], self.call)
+
+    @rule(call=st.sampled_from([None, 1, 2]))
+    def join_a_call(self, call):
+        self.call = call
 
     @precondition(lambda self: not self.encodes)
     @rule(prompt=prompts, steps=st.integers(1, 13), samples=st.integers(1, 5), cache=st.booleans())
@@ -80,9 +88,9 @@ class AnyHistory(RuleBasedStateMachine):
     def cancel(self, which):
         self.jobs[which % len(self.jobs)][0].cancel()
 
-    @rule(count=st.integers(1, 12))
-    def step(self, count):
-        for _ in range(count):
+    @rule(steps=st.integers(1, 12))
+    def step(self, steps):
+        for _ in range(steps):
             self.engine.step()
             self.every_page_is_in_one_place()
 

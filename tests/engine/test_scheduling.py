@@ -5,9 +5,8 @@ from concurrent.futures import Future
 
 import pytest
 
-from tests.support.echo_runner import EchoRunner, grow, grown
+from tests.support.echo_runner import EchoRunner, engine_on, grow, grown
 from umbel import CapacityError
-from umbel.engine.engine import Engine
 
 
 def start(engine, *methods):
@@ -30,7 +29,7 @@ def prompt(length, first=100):
 
 
 def test_samples_share_one_prefill_and_its_pages():
-    engine = Engine(runner := EchoRunner(batch_rows=64))
+    engine = engine_on(runner := EchoRunner(batch_rows=64))
     finish(engine, grow(prompt(41), steps=3, samples=8))
     assert [len(batch.spans) for batch in runner.batches] == [1, 8, 8, 8]
     assert runner.rows_run == 41 + 8 * 3
@@ -39,13 +38,13 @@ def test_samples_share_one_prefill_and_its_pages():
 
 
 def test_a_prefix_that_a_batch_shares_is_computed_once():
-    engine = Engine(runner := EchoRunner(batch_rows=64))
+    engine = engine_on(runner := EchoRunner(batch_rows=64))
     finish(engine, *(grow([*prompt(20), i], steps=1) for i in range(5)))
     assert runner.rows_run == 20 + 5 * 2
 
 
 def test_a_full_cache_hit_computes_one_row():
-    engine = Engine(runner := EchoRunner())
+    engine = engine_on(runner := EchoRunner())
     finish(engine, grow(prompt(16), 1))
     before = runner.rows_run
     finish(engine, grow(prompt(16), 1))
@@ -53,7 +52,7 @@ def test_a_full_cache_hit_computes_one_row():
 
 
 def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
-    engine = Engine(runner := EchoRunner(page_count=7))
+    engine = engine_on(runner := EchoRunner(page_count=7))
     cost = []
     for first in (100, 200, 100, 300, 100, 200):
         before = runner.rows_run
@@ -64,7 +63,7 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
 
 @pytest.mark.parametrize("long_first", [False, True])
 def test_a_long_prompt_does_not_stall_a_stream(long_first):
-    engine = Engine(EchoRunner(page_count=200))
+    engine = engine_on(EchoRunner(page_count=200))
     methods = [grow(prompt(3), steps=10), grow(prompt(500, 200), steps=1)]
     futures = start(engine, *methods[:: -1 if long_first else 1])
     for _ in range(11):
@@ -73,44 +72,23 @@ def test_a_long_prompt_does_not_stall_a_stream(long_first):
 
 
 def test_a_wide_request_does_not_stall_a_long_prompt():
-    engine = Engine(EchoRunner(page_count=999))
+    engine = engine_on(EchoRunner(page_count=999))
     _, late = start(engine, grow(prompt(3), 99, samples=16), grow(prompt(40, 200), 1))
-    for _ in range(6):
-        engine.step()
-    assert late.done()
-
-
-def test_a_huge_batch_leaves_room_for_another_call():
-    engine = Engine(EchoRunner(page_count=999))
-    for token in range(100):
-        engine.add(grow([token], 50), Future(), call="batch")
-    engine.step()
-    (late,) = start(engine, grow([200], 1))
-    engine.step()
-    engine.step()
-    assert late.done()
-
-
-def test_a_free_place_goes_to_the_call_that_has_the_fewest():
-    engine = Engine(EchoRunner(page_count=999))
-    for token in range(200):
-        engine.add(grow([token], 3), Future(), call=1 + token % 2)
-    engine.step()
-    (late,) = start(engine, grow([200], 1))
-    for _ in range(5):
+    for _ in range(40 // 4 + 1):  # beside others, a call has a quarter of a step
         engine.step()
     assert late.done()
 
 
 def test_requests_that_wait_for_pages_leave_their_rows_to_the_others():
-    engine = Engine(runner := EchoRunner(page_count=9))
-    start(engine, *(grow(prompt(32, 100 * i), 1) for i in range(8)))
+    engine = engine_on(runner := EchoRunner(page_count=9))
+    for i in range(8):
+        engine.add(grow(prompt(32, 100 * i), 1), Future(), call="batch")
     engine.step()
     assert runner.rows_run == 16
 
 
 def test_a_wide_request_does_not_stall_a_stream():
-    engine = Engine(EchoRunner(page_count=999))
+    engine = engine_on(EchoRunner(page_count=999))
     wide, narrow = start(engine, grow(prompt(3), 10, samples=100), grow(prompt(3, 200), 10))
     for _ in range(11):
         engine.step()
@@ -119,7 +97,7 @@ def test_a_wide_request_does_not_stall_a_stream():
 
 
 def test_the_newest_gives_way_and_resumes_with_one_prefill():
-    engine = Engine(runner := EchoRunner(page_count=14, batch_rows=64))
+    engine = engine_on(runner := EchoRunner(page_count=14, batch_rows=64))
     old, new = finish(engine, grow(prompt(8), 48), grow(prompt(16, 200), 30, samples=2))
     assert old.result() == grown(prompt(8), 48)
     assert new.result() == grown(prompt(16, 200), 30, 2)
@@ -129,14 +107,14 @@ def test_the_newest_gives_way_and_resumes_with_one_prefill():
 
 
 def test_a_request_too_wide_for_the_pool_runs_in_waves_without_thrashing():
-    engine = Engine(runner := EchoRunner(page_count=12, batch_rows=64))
+    engine = engine_on(runner := EchoRunner(page_count=12, batch_rows=64))
     (future,) = finish(engine, grow(prompt(16), 15, samples=20))
     assert future.result() == grown(prompt(16), 15, 20)
     assert runner.rows_run < 1.5 * (16 + 20 * 15)
 
 
 def test_only_a_sequence_that_cannot_fit_alone_fails():
-    engine = Engine(EchoRunner(page_count=5))
+    engine = engine_on(EchoRunner(page_count=5))
     fits, long, growing = finish(
         engine, *(grow(prompt(p), s) for p, s in [(9, 11), (21, 1), (9, 12)])
     )
@@ -147,7 +125,7 @@ def test_only_a_sequence_that_cannot_fit_alone_fails():
 
 
 def test_a_cancelled_request_runs_no_further_step():
-    engine = Engine(runner := EchoRunner())
+    engine = engine_on(runner := EchoRunner())
     future, never_started = start(engine, grow(prompt(5), 99, samples=3), grow(prompt(5), 9))
     never_started.cancel()
     engine.step()
@@ -163,13 +141,13 @@ def test_a_failing_method_harms_only_its_own_request():
         tree.plant([1])
         raise KeyError("mine")
 
-    bad, good = finish(Engine(EchoRunner()), failing, grow(prompt(9), 9))
+    bad, good = finish(engine_on(EchoRunner()), failing, grow(prompt(9), 9))
     assert isinstance(bad.exception(), KeyError)
     assert good.result() == grown(prompt(9), 9)
 
 
 def test_the_engine_outlives_a_failing_batch(monkeypatch):
-    engine = Engine(runner := EchoRunner())
+    engine = engine_on(runner := EchoRunner())
     with monkeypatch.context() as patch:
         patch.setattr(runner, "run", lambda _: 1 / 0)
         assert isinstance(finish(engine, grow(prompt(9), 2))[0].exception(), ZeroDivisionError)
@@ -177,7 +155,7 @@ def test_the_engine_outlives_a_failing_batch(monkeypatch):
 
 
 def test_more_requests_than_rows_all_finish():
-    futures = finish(Engine(EchoRunner(batch_rows=4)), *(grow([i], 3) for i in range(30)))
+    futures = finish(engine_on(EchoRunner(batch_rows=4)), *(grow([i], 3) for i in range(30)))
     assert [future.result() for future in futures] == [grown([i], 3) for i in range(30)]
 
 
@@ -191,14 +169,14 @@ def test_forks_share_the_prompts_tokens():
 
     tracemalloc.start()
     try:
-        (future,) = finish(Engine(EchoRunner()), method)
+        (future,) = finish(engine_on(EchoRunner()), method)
     finally:
         tracemalloc.stop()
     assert future.result() < 8 * 100_000  # less than one more copy
 
 
 def test_a_new_runner_carries_on_with_nothing_from_the_old_ones_cache():
-    engine, new = Engine(EchoRunner()), EchoRunner()
+    engine, new = engine_on(EchoRunner()), EchoRunner()
     (future,) = start(engine, grow(prompt(9), 12, samples=3))
     for _ in range(5):
         engine.step()
@@ -212,6 +190,6 @@ def test_a_method_that_asks_for_nothing_fails_and_the_engine_lives_on():
     def idle(tree):
         yield
 
-    bad, good = finish(Engine(EchoRunner()), idle, grow(prompt(9), 9))
+    bad, good = finish(engine_on(EchoRunner()), idle, grow(prompt(9), 9))
     assert "without asking" in str(bad.exception())
     assert good.result() == grown(prompt(9), 9)

@@ -35,6 +35,8 @@ def test_an_encoder_decoder(tmp_path):
         *chunks, _ = site.ask(TEXT, fields | {"stream": True}).events
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected.text
         assert site.ask(TEXT, fields | {"echo": True}).json["error"]["param"] == "echo"
+        for long in "a" * (2**15 + 1), [5] * (2**13 + 1):
+            assert "for an encoder" in site.ask(TEXT, {"prompt": long}).json["error"]["message"]
 
         # The playground's path goes to the decoder, so growing from a greedy start repeats its end.
         tokens = model.generate("Once", max_tokens=8, never_end=True).completions[0].tokens

@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 
 from tests.support.batches import Seen
+from umbel.engine.engine import Engine
 from umbel.protocols import Limits, LogitsRequest, SamplerOutput
 
 
@@ -62,6 +63,13 @@ class EchoRunner:
         return SamplerOutput(tokens, *[nothing] * 5)
 
 
+def engine_on(runner, clock=lambda: 0.0):
+    """Time stands still unless a test moves it, so that steps do not depend on the machine."""
+    engine = Engine(runner)
+    engine.shared.clock = clock
+    return engine
+
+
 def grow(prompt, steps, samples=1, use_cache=True, source=()):
     """A method: sample i adds the token i, and then `steps` of the runner's own."""
 
@@ -83,6 +91,7 @@ def grow(prompt, steps, samples=1, use_cache=True, source=()):
                     left -= 1
                 else:
                     branch.ask([LogitsRequest(branch.length - 1)])
+                yield from tree.pause()
         return [list(branch.tokens()) for branch in branches]
 
     return method

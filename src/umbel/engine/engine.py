@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from itertools import chain, repeat
 from typing import Any
@@ -50,7 +50,7 @@ class Engine:
             self._compute()
         if groups:
             grant_time(groups, self.shared.clock() - started)
-            self._resume()
+            self._resume(reversed(groups))  # a call that has just come waits for no other
 
     def swap_runner(self, renew: Callable[[], Runner]) -> None:
         """Go on with other weights. Requests carry on, but all that was cached is computed anew."""
@@ -77,11 +77,11 @@ class Engine:
         places, groups = self.runner.limits.batch_rows, self._groups.values()
         # A request for each call in turn, and the call with the fewest first.
         asking = sorted((g for g in groups if g.waiting), key=lambda group: len(group.running))
-        admitted = bool(asking)
-        while asking := [g for g in asking if self._admit_one(g, places)]:
-            pass
+        admitted = asking = [group for group in asking if self._admit_one(group, places)]
+        while asking:
+            asking = [group for group in asking if self._admit_one(group, places)]
         if admitted:
-            self._resume()
+            self._resume(admitted)
 
     def _admit_one(self, group: RequestGroup, places: int) -> bool:
         if not (group.waiting and has_place(group, len(self._groups), len(self.running), places)):
@@ -98,7 +98,7 @@ class Engine:
     def _compute(self) -> None:
         groups = self._groups.values()
         order = by_claim_to_pages(self.running, groups, self.pool.total)
-        plan = schedule(order, groups, self.leases, self.pool, self.runner.limits.batch_rows)
+        plan = schedule(order, groups, self.leases, self.pool, self.runner.limits)
         try:
             if not plan.work:
                 # Requests that are at work may hold the pages that the others wait for.
@@ -128,10 +128,10 @@ class Engine:
             for destination, result in zip(destinations, results, strict=True):
                 destination.append(result)
 
-    def _resume(self) -> None:
+    def _resume(self, groups: Iterable[RequestGroup]) -> None:
         """Run the methods that have something to do, for as long as their calls have time."""
         clock = self.shared.clock
-        for group in self._groups.values():
+        for group in groups:
             if group.ready and group.seconds > 0:
                 deadline = self.shared.deadline = clock() + group.seconds
                 while group.ready and group.seconds > 0:

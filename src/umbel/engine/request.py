@@ -121,6 +121,12 @@ class Request:
             own += branch.pages_alone() - branch.prompt_pages
         return common + own
 
+    def context(self) -> int:
+        """The tokens that its next rows attend to."""
+        for branch in self.branches:
+            return branch.computed
+        return 0
+
     def lag(self) -> int:
         """The rows that it waits for."""
         return sum(branch.end - branch.computed for branch in self.branches if branch.requests)

@@ -8,16 +8,30 @@ oldest. When pages run out, the requests with the least claim give way.
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
+from typing import TypeAlias
 
 import numpy as np
 
 from umbel.engine.branch import PagedBranch, PagedSource
 from umbel.engine.pages import PagePool
 from umbel.engine.request import Request, RequestGroup
-from umbel.protocols import Batch, History, LogitsResult, PageTables, SamplingBatch, Sequences
+from umbel.protocols import (
+    Batch,
+    History,
+    Limits,
+    LogitsResult,
+    PageTables,
+    SamplingBatch,
+    Sequences,
+)
+
+_Rows: TypeAlias = dict[RequestGroup, int]
 
 _ENCODER_STEPS = 4  # how many steps' worth of rows one step may give to an encoder
-_BESIDE_OTHERS = 4  # a call then has a step's rows over this at most, which keeps their steps short
+# A stream gets one token from each step, and a new call waits for two. So steps are kept short: one
+# call has all the rows only when alone, and else a quarter, or a sixteenth while another starts.
+_BESIDE_OTHERS, _BESIDE_A_START = 4, 16
+_HEAVIEST = 8  # a row with a long context counts as so many at most
 
 
 class Plan:
@@ -109,44 +123,55 @@ def schedule(
     groups: Collection[RequestGroup],
     leased: Iterable[PagedBranch],
     pool: PagePool,
-    rows: int,
+    limits: Limits,
 ) -> Plan:
-    """Spend at most `rows` rows. `order` has the requests by their claim to pages."""
-    plan, hungry = Plan(order, leased, pool, rows), []
-    most = rows if len(groups) == 1 else max(rows // _BESIDE_OTHERS, 1)
-    quotas, spent = _quotas(groups, rows, most), dict.fromkeys(groups, 0)
+    """`order` has the requests by their claim to pages."""
+    plan, hungry = Plan(order, leased, pool, limits.batch_rows), []
+    quotas, room = _quotas(groups, limits.batch_rows)
+
+    def offer(rank: int, rows: int) -> tuple[int, bool]:
+        """How many of them the request took, and whether it had the pages that it needed."""
+        request, before = order[rank], plan.spare_rows
+        weight = min(1 + request.context() // limits.heavy_context, _HEAVIEST)
+        has_pages = plan.spend(rank, min(rows, -(-room[request.group] // weight)))
+        taken = before - plan.spare_rows
+        room[request.group] -= taken * weight
+        return taken, has_pages
+
+    left = quotas.copy()
     for rank, request in enumerate(order):
-        group, before = request.group, plan.spare_rows
-        share = min(quotas[group] // len(group.running) or 1, quotas[group] - spent[group])
-        has_pages = plan.spend(rank, share)
-        spent[group] += before - plan.spare_rows
-        if before - plan.spare_rows == share:
+        group = request.group
+        share = min(quotas[group] // len(group.running) or 1, left[group])
+        taken, has_pages = offer(rank, share) if share and room[group] > 0 else (share, True)
+        left[group] -= taken
+        if taken == share:
             hungry.append(rank)
         if not has_pages:
             break
     for rank in hungry:
-        group, before = order[rank].group, plan.spare_rows
-        plan.spend(rank, min(before, most - spent[group]))
-        spent[group] += before - plan.spare_rows
+        if plan.spare_rows and room[order[rank].group] > 0:
+            offer(rank, plan.spare_rows)
     return plan
 
 
-def _quotas(groups: Collection[RequestGroup], rows: int, most: int) -> dict[RequestGroup, int]:
-    """The rows that each call is offered first: `most` at most, and `rows` in all."""
-    quotas, spare = dict.fromkeys(groups, 0), rows // 2
+def _quotas(groups: Collection[RequestGroup], rows: int) -> tuple[_Rows, _Rows]:
+    """For each call, the rows that it is offered first, and the most that it may have."""
+    most = rows if len(groups) == 1 else max(rows // _BESIDE_OTHERS, 1)
+    quotas, room, spare = dict.fromkeys(groups, 0), dict.fromkeys(groups, most), rows // 2
     # Half of a step is for calls that wait for their first result, the shortest prompt first.
     lags = {group: group.running[0].lag() for group in groups if group.is_new and group.running}
     for group in sorted(lags, key=lags.__getitem__):
         quotas[group] = min(lags[group], most, spare)
         spare -= quotas[group]
+    if any(0 < lag == quotas[group] for group, lag in lags.items()):
+        room |= {group: max(rows // _BESIDE_A_START, 1) for group in groups if not group.is_new}
     rows -= sum(quotas.values())
     share = rows // len(groups) or 1
     # With more calls than rows, they take turns.
     for turn, group in enumerate(sorted(groups, key=attrgetter("passed_over"), reverse=True)):
         group.passed_over = 0 if turn < rows else group.passed_over + 1
-        if turn < rows:
-            quotas[group] = min(quotas[group] + share, most)
-    return quotas
+        quotas[group] += share if turn < rows else 0
+    return quotas, room
 
 
 def sampling_of(plan: Plan) -> tuple[list[int], SamplingBatch, list[list[LogitsResult]]]:

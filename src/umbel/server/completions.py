@@ -50,6 +50,8 @@ class Completions:
         limits.check_prompts(request.prompts)
         limits.check_sizes(fields, request.options, len(request.prompts))
         limits.check_echo(request)
+        if self._model.info.encoder_layers:
+            limits.check_encoder_inputs(request.prompts)
         if request.echo and request.logprobs and self._model.info.encoder_layers:
             raise FieldError(
                 "echo",

@@ -52,6 +52,8 @@ class Growing:
         given, options = _GrowBody.parse(fields, OPTIONS), with_temperature(options_of(fields))
         limits.check_sizes(fields, options, 1)
         limits.check_prompts([given.prompt])
+        if self._model.info.encoder_layers:
+            limits.check_encoder_inputs([given.prompt])
         prompt: Any = [{"role": "user", "content": given.prompt}] if given.chat else given.prompt
         if not given.path:
             return prompt, options

@@ -25,6 +25,16 @@ def check_prompts(prompts: list[Any]) -> None:
             _check("messages", sum(len(m["content"]) for m in prompt), _TEXT_LENGTH, "characters")
 
 
+def check_encoder_inputs(prompts: list[Any]) -> None:
+    """An encoder reads a prompt in one step, whose time grows with the square of its length."""
+    for prompt in prompts:
+        if isinstance(prompt, str) or isinstance(prompt[0], dict):
+            texts = [prompt] if isinstance(prompt, str) else [m["content"] for m in prompt]
+            _check("prompt", sum(map(len, texts)), 2**15, "characters for an encoder")
+        else:
+            _check("prompt", len(prompt), 2**13, "tokens for an encoder")
+
+
 def check_sizes(fields: Json, options: Json, prompts: int) -> None:
     if not isinstance(options.get("json_schema", {}), dict):  # as text, it could nest at will
         raise FieldError("json_schema", "json_schema should be an object.")

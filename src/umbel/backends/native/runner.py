@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import fields
+from math import prod
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,6 +12,7 @@ from umbel.backends.native import _kernels
 from umbel.backends.native.recorder import PackedWeights, Recorder, cache_dtype
 from umbel.errors import OptionError
 from umbel.model.architecture import Architecture
+from umbel.model.attention import Attention
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, Limits, SamplerOutput, SamplingBatch, SamplingParams
 
@@ -18,6 +20,7 @@ from umbel.protocols import Batch, Limits, SamplerOutput, SamplingBatch, Samplin
 BATCH_ROWS = 256
 # Until about so many, the wait for the weights is much of a step.
 FREE_ROWS = 12
+_SMALLEST = 10**8  # weights: a smaller model's steps are short however long the context
 
 
 class NativeLogits:
@@ -68,7 +71,9 @@ class NativeRunner:
         context = -(-model.context_length // _kernels.PAGE_SIZE) * layout.page_bytes
         memory = limit or host.modest_cache(host.memory_bytes(), context)
         pages = min(host.pages_in(memory, layout.page_bytes, _kernels.PAGE_SIZE), _kernels.MAX_SIZE)
-        self.limits = Limits(_kernels.PAGE_SIZE, pages, BATCH_ROWS, FREE_ROWS)
+        self.limits = Limits(
+            _kernels.PAGE_SIZE, pages, BATCH_ROWS, FREE_ROWS, _heavy_context(model)
+        )
         self.cache_bytes = pages * layout.page_bytes
         try:
             cache = _kernels.KvCache(layout, pages)
@@ -92,6 +97,13 @@ class NativeRunner:
             copies = copies[:0]
         self._program.run(batch.sequences, batch.sources, copies, wanted, self._output, result)
         return self._logits
+
+
+def _heavy_context(model: Architecture) -> int:
+    """Attention's multiply-adds take about three times as long as the matrices'."""
+    weights = sum(prod(parameter.shape) for parameter in model.parameters.values())
+    per_token = sum(2 * each.heads * each.head_size for each in model.decoder.find(Attention))
+    return max(weights, _SMALLEST) // (3 * max(per_token, 1))
 
 
 def _instruction_set() -> str:
