@@ -30,7 +30,7 @@ class _File:
         try:
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
-            with safe_open(path, framework="numpy", backend="pread"):
+            with safe_open(path, framework="numpy"):
                 pass
         except OSError as error:
             raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
