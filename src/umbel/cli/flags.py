@@ -39,7 +39,8 @@ def _value(text: str) -> object:
 def _text_or_file(text: str) -> str:
     if not os.path.isfile(text):  # noqa: PTH113 - Path's own raises for a long text
         if text.endswith((".json", ".lark", ".gbnf")):
-            raise ValueError(f"there is no file {text}")
+            # Older versions of click drop the words of a ValueError.
+            raise click.BadParameter(f"there is no file {text}")
         return text
     with Path(text).open("rb") as file:
         return read_prompt(file)
