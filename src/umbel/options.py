@@ -7,7 +7,7 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -201,8 +201,8 @@ class Options(_Strict):
         """The options that are set to something other than their default, or off."""
         return tuple(
             name
-            for name, field in type(self).model_fields.items()
-            if getattr(self, name) != field.get_default(call_default_factory=True)
+            for name in type(self).model_fields
+            if getattr(self, name) != getattr(_defaults(), name)
             and getattr(self, name) != _ALSO_OFF.get(name, ...)
         )
 
@@ -219,6 +219,12 @@ class Options(_Strict):
     @property
     def slides(self) -> bool:
         return self.overflow == "slide" or (not self.overflow and self.context_length is not None)
+
+
+@cache
+def _defaults() -> Options:
+    """pydantic 2.10.0 cannot get a factory's default from a field alone."""
+    return Options.parse({})
 
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}

@@ -62,8 +62,9 @@ def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback
     app.exception_handler(umbel.UmbelError)(_engine_ended)
 
     # The last to be added is the first to see a request. A preflight request has no key.
+    # Arguments go by name: older versions of Starlette pass `app` by name, after the others.
     if settings.api_key:
-        app.add_middleware(KeyGuard, settings.api_key, {"/health", *page})
+        app.add_middleware(KeyGuard, key=settings.api_key, open_paths={"/health", *page})
     if settings.allow_origin:
         app.add_middleware(
             CORSMiddleware,
@@ -73,7 +74,7 @@ def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback
             expose_headers=["retry-after"],
         )
     if loopback or settings.allow_host:
-        app.add_middleware(HostGuard, settings)
+        app.add_middleware(HostGuard, settings=settings)
     return app
 
 
