@@ -1,6 +1,5 @@
 """Loading by name, against a stand-in for the hub on loopback."""
 
-import hashlib
 import json
 import os
 import re
@@ -8,15 +7,26 @@ import shutil
 import subprocess
 import sys
 import threading
+from functools import partial
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import huggingface_hub
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 
 from tests.support import oracle, tiny
+
+COMMIT = "a" * 40
+LISTING = "the list of files"
+NOT_FOUND = 404, {}
+LIMITED = 429, {"X-Error-Message": "We had to rate limit you"}
+# The client waits for half a minute before it gives up on some answers.
+IMPATIENT = "import time; time.sleep = lambda _: None; from umbel.cli.main import main; main()"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -24,21 +34,33 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
         name = path.rpartition("/")[2]
-        if path in ("/api/models/acme/tiny", f"/api/models/acme/tiny/revision/{'a' * 40}"):
-            files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
-            self.reply(200, json.dumps({"id": "acme/tiny", "siblings": files}).encode())
-        elif path.startswith("/acme/tiny/resolve/") and name not in hub.refused:
-            self.reply(200, (hub.folder / name).read_bytes())
+        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        if refusal := hub.refused.get(LISTING if path.startswith("/api/") else name):
+            self.reply(refusal[0], b"{}", refusal[1])
+        elif re.fullmatch(f"/api/models/acme/tiny(/revision/(main|{COMMIT}))?", path):
+            siblings = [{"rfilename": name} for name in files]
+            self.reply(200, {"id": "acme/tiny", "sha": COMMIT, "siblings": siblings})
+        elif path.startswith("/api/models/acme/tiny/tree/"):
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": sha1(data).hexdigest()}
+                for name, data in files.items()
+            ]
+            self.reply(200, entries)
+        elif path.startswith("/acme/tiny/resolve/") and name in files:
+            self.reply(200, files[name])
         else:
             self.reply(404, b"{}")
 
     do_HEAD = do_GET  # noqa: N815
 
-    def reply(self, status, body):
+    def reply(self, status, body, headers=()):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
+        for header in dict(headers).items():
+            self.send_header(*header)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -52,16 +74,23 @@ def hub(llama_folder, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder = shutil.copytree(llama_folder, tmp_path / "hub")
         (server.folder / "onnx_model.onnx").write_text("not needed")
-        server.requests, server.refused = [], set()
+        server.requests, server.refused = [], {}
 
-        def info(*arguments, **variables):
+        def python(code, *arguments, **variables):
             address = f"http://127.0.0.1:{server.server_port}"
             inherited = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
             settings = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), **variables}
-            command = [sys.executable, "-m", "umbel", "info", "--json", "-m", *arguments]
+            settings["HF_HUB_VERBOSITY"] = "error"  # it logs each retry
+            command = [sys.executable, "-c", code, *arguments]
             return subprocess.run(command, env=inherited | settings, capture_output=True, text=True)
 
-        server.info = info
+        def download(patterns=None):
+            """As another tool would."""
+            call = f"snapshot_download('acme/tiny', allow_patterns={patterns})"
+            result = python(f"import huggingface_hub; huggingface_hub.{call}")
+            assert result.returncode == 0, result.stderr
+
+        server.info, server.download = partial(python, IMPATIENT, "info", "--json", "-m"), download
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield server
         server.shutdown()
@@ -73,33 +102,105 @@ def assert_fails(result, words):
     assert words in line
 
 
+def assert_warns(result, *words):
+    assert result.returncode == 0, result.stderr
+    (line,) = result.stderr.splitlines()
+    assert all(each in line for each in ("warning", *words))
+    return json.loads(result.stdout)
+
+
 def test_a_model_downloads_once_and_then_needs_no_network(hub):
     first = hub.info("acme/tiny")
     assert json.loads(first.stdout)["has_chat_template"]
     assert not any("onnx" in path for path in hub.requests)
-    assert f"/acme/tiny/resolve/{'a' * 40}/model.safetensors" in hub.requests
+    assert f"/acme/tiny/resolve/{COMMIT}/model.safetensors" in hub.requests
     hub.requests.clear()
-    assert hub.info("acme/tiny").stdout == first.stdout
+    again = hub.info("acme/tiny")
+    assert (again.stdout, again.stderr) == (first.stdout, "")
     assert hub.requests == []
 
 
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "model.safetensors"])
 def test_an_interrupted_download_is_finished_next_time(hub, file):
-    hub.refused = {file}
+    hub.refused = {file: NOT_FOUND}
     assert_fails(hub.info("acme/tiny"), file)
-    hub.refused = set()
+    hub.refused = {}
     assert json.loads(hub.info("acme/tiny").stdout)["has_chat_template"]
 
 
 def test_a_cache_that_another_tool_half_filled_is_completed_if_the_hub_answers(hub, tmp_path):
     hub.info("acme/tiny")
     next(tmp_path.rglob("snapshots/*/tokenizer_config.json")).unlink()
-    assert not json.loads(hub.info("acme/tiny", HF_HUB_OFFLINE="1").stdout)["has_chat_template"]
-    hub.refused = {"tokenizer_config.json"}
-    assert_fails(hub.info("acme/tiny"), "tokenizer_config.json")
-    hub.refused, hub.requests = set(), []
+    offline = assert_warns(
+        hub.info("acme/tiny", HF_HUB_OFFLINE="1"), "no tokenizer_config.json for"
+    )
+    assert not offline["has_chat_template"]
+    hub.refused = {"tokenizer_config.json": NOT_FOUND}
+    assert_warns(hub.info("acme/tiny"), "tokenizer_config.json", "HTTP 404")
+    hub.requests, hub.refused = [], {}
     assert json.loads(hub.info("acme/tiny").stdout)["has_chat_template"]
-    assert all("a" * 40 in path for path in hub.requests if "acme" in path)  # main may move
+    assert all(COMMIT in path for path in hub.requests if "acme" in path)  # main may move
+
+
+@pytest.mark.parametrize("trouble", ["offline", "no network", LISTING, "generation_config.json"])
+def test_a_cache_of_chosen_files_loads_and_says_what_it_lacks(hub, trouble):
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
+    hub.download(["config.json", "*.safetensors", "tokenizer*"])
+    hub.refused, variables, cause = {trouble: LIMITED}, {}, "We had to rate limit you"
+    if trouble == "offline":
+        variables, cause = {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"
+    if trouble == "no network":
+        hub.shutdown()
+        hub.server_close()
+        cause = "cannot be reached"
+    info = assert_warns(hub.info("acme/tiny", **variables), "generation_config.json", cause)
+    assert info["has_chat_template"]
+
+
+@pytest.mark.skipif(
+    not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="this client keeps no listing"
+)
+def test_a_whole_download_of_another_tool_needs_no_network(hub):
+    hub.download()
+    hub.requests.clear()
+    result = hub.info("acme/tiny")
+    assert (result.returncode, result.stderr, hub.requests) == (0, "", [])
+
+
+def test_a_cache_without_weights_says_so(hub):
+    hub.download(["*.json"])
+    assert_fails(hub.info("acme/tiny", HF_HUB_OFFLINE="1"), "The cache has no model.safetensors")
+
+
+def test_a_link_to_nothing_in_the_cache_is_fetched_again(hub, tmp_path):
+    first = hub.info("acme/tiny")
+    next(tmp_path.rglob("snapshots/*/tokenizer_config.json")).resolve().unlink()
+    assert "tokenizer_config.json links to" in hub.info("acme/tiny", HF_HUB_OFFLINE="1").stderr
+    assert hub.info("acme/tiny").stdout == first.stdout
+
+
+def test_added_tokens_in_their_old_form_are_not_left_behind(hub):
+    tokenizer = hub.folder / "tokenizer.json"
+    Tokenizer.from_file(str(tokenizer)).model.save(str(hub.folder))
+    tokenizer.unlink()
+    (hub.folder / "added_tokens.json").write_text('{"<|turn|>": 2}')
+    assert_fails(hub.info("acme/tiny"), "reads only from a tokenizer.json")
+
+
+@pytest.mark.parametrize("request_for", [LISTING, "config.json"])
+@pytest.mark.parametrize(
+    ("status", "code", "words", "advice"),
+    [
+        (403, "", "Please enable access to public gated repositories", "token and its permissions"),
+        (403, "GatedRepo", "Your request is awaiting a review", "Accept its terms"),
+        (429, "", "We had to rate limit you", "Wait, or log in"),
+    ],
+)
+def test_a_refusal_gives_the_hubs_own_cause(hub, request_for, status, code, words, advice):
+    hub.refused = {request_for: (status, {"X-Error-Code": code, "X-Error-Message": words})}
+    result = hub.info("acme/tiny")
+    assert_fails(result, f"HTTP {status}: {words}")
+    assert advice in result.stderr
 
 
 def test_the_advice_for_a_cut_off_file_in_the_cache_works(hub, tmp_path):
@@ -131,7 +232,7 @@ def test_pytorch_weights_and_an_adapter_by_name(hub, llama_folder):
 
 
 def test_unknown_names(hub):
-    assert_fails(hub.info("acme/other"), "acme/other is not a folder here, and the hub has no such")
+    assert_fails(hub.info("acme/other"), "here or in the cache, and the hub has no such model")
     assert_fails(hub.info("acme/tiny", "--revision", "v9"), "revision='v9'")
 
 

@@ -42,6 +42,23 @@ def test_a_weights_file_as_the_source_and_a_tokenizer_from_elsewhere(folder, lla
         assert umbel.load(source, tokenizer=tokenizer).generate("Once", seed=0) == expected
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("config.json", "generation_config.json", "adapter_config.json", "chat_template.jinja"),
+        *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    ],
+)
+def test_a_link_to_nothing_is_not_taken_for_no_file(folder, name):
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).symlink_to("../blobs/lost")
+    if name == "adapter_config.json":
+        with pytest.warns(umbel.UmbelWarning, match="and an adapter"):
+            umbel.load(folder)
+    else:
+        assert f"{name} links to ../blobs/lost, which is missing" in refusal(folder)
+
+
 def test_only_token_ids_come_from_the_generation_config(folder, shared_model):
     settings = {"eos_token_id": [1, 2], "do_sample": True, "repetition_penalty": 9.0}
     (folder / "generation_config.json").write_text(json.dumps(settings))

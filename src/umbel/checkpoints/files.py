@@ -14,7 +14,12 @@ from umbel.errors import CheckpointError
 class Fields(BaseModel):
     """The fields of a JSON file that matter here."""
 
-    model_config = ConfigDict(extra="ignore", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        extra="ignore",
+        allow_inf_nan=False,
+        defer_build=True,
+        protected_namespaces=(),  # pydantic 2.9 warns about a field such as model_type
+    )
     _given: Any = None
 
     @property
@@ -26,12 +31,18 @@ class Fields(BaseModel):
 SomeFields = TypeVar("SomeFields", bound=Fields)
 
 
+def is_there(path: Path) -> bool:
+    """A link to nothing counts, so that reading it fails. It stands for a file that was lost."""
+    return path.is_symlink() or path.is_file()
+
+
 def read_bytes(path: Path, count: int = -1) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(count)
     except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing. Copy or download it again.") from None
+        state = f"links to {path.readlink()}, which is" if path.is_symlink() else "is"
+        raise CheckpointError(f"{path} {state} missing. Copy or download it again.") from None
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError:  # an index can name anything
@@ -67,7 +78,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_fields(path: Path, kind: type[SomeFields]) -> SomeFields:
     """A file that does not exist gives the defaults."""
-    return parse_fields(read_json(path) if path.is_file() else {}, kind, path)
+    return parse_fields(read_json(path) if is_there(path) else {}, kind, path)
 
 
 def parse_fields(values: object, kind: type[SomeFields], origin: Path) -> SomeFields:

@@ -1,6 +1,5 @@
 """Models on the Hugging Face hub. One that is already in the cache needs no network."""
 
-import errno
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +13,10 @@ _TIMEOUT_SECONDS = 10
 
 
 class HubRepository:
-    """A snapshot is a folder of the hub's cache, named after its commit."""
+    """A snapshot is a folder of the hub's cache, named after its commit.
+
+    A `lack` says what a request is for, and starts the message if it fails.
+    """
 
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
@@ -28,19 +30,20 @@ class HubRepository:
             commit = (model / "refs" / (self._revision or "main")).read_text()
             if "--" not in self._name and (model / "snapshots" / commit / file).is_file():
                 return model / "snapshots" / commit
-        with self._explained():
+        with self._explained(f"{self._name} is not a folder here"):
             path = hub.try_to_load_from_cache(self._name, file, revision=self._revision)
         return Path(path).parent if isinstance(path, str) else None
 
-    def latest_snapshot(self, *choices: str) -> Path:
+    def latest_snapshot(self, choices: Sequence[str], lack: str) -> Path:
         """Download one of these files, which settles the commit that the others come from."""
-        snapshot = self._download(self._first(choices, self._revision), self._revision).parent
-        self._listings[snapshot.name] = self._listings[self._revision]
+        listing = self._listing(self._revision, lack)
+        snapshot = self._download(self._first(choices, listing), self._revision).parent
+        self._listings[snapshot.name] = listing
         return snapshot
 
     def fetch(self, snapshot: Path, *choices: str) -> str:
-        """The first of these files that the model has."""
-        file = self._first(choices, snapshot.name)
+        """The first of these files that the model has. `snapshot` is the latest."""
+        file = self._first(choices, self._listings[snapshot.name])
         if not (snapshot / file).is_file():
             self._download(file, snapshot.name)
         return file
@@ -48,35 +51,35 @@ class HubRepository:
     def fetch_optional(self, snapshot: Path, files: Sequence[str]) -> None:
         """Fetch those that exist. The others are noted in the cache, as the hub's client does."""
         absent = snapshot.parents[1] / ".no_exist" / snapshot.name
-        unknown = [f for f in files if not ((snapshot / f).is_file() or (absent / f).is_file())]
-        try:
-            listing = self._listing(snapshot.name) if unknown else []
-        except CheckpointError:
-            return  # offline, what is in the cache has to do
-        for file in filter(listing.__contains__, unknown):
-            self.fetch(snapshot, file)
-        for file in set(unknown) - set(listing):
-            with suppress(OSError):  # a read-only cache
-                absent.mkdir(parents=True, exist_ok=True)
-                (absent / file).touch()
+        wanted = [f for f in files if not ((snapshot / f).is_file() or (absent / f).is_file())]
+        if wanted and (known := self._cached_listing(snapshot.name)):
+            wanted = _listed(wanted, known, absent)
+        if wanted:
+            # The hub is asked even so. With no network that fails at once, and a download does not.
+            lack = f"The cache has no {' or '.join(wanted)} for {self._name}"
+            for file in _listed(wanted, self._listing(snapshot.name, lack), absent):
+                self._download(file, snapshot.name)
 
-    def _listing(self, revision: str | None) -> list[str]:
+    def _cached_listing(self, commit: str) -> list[str]:
+        """The one that `hf download` leaves, or none."""
         from huggingface_hub import errors
 
-        if revision not in self._listings and revision != self._revision:
-            with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves a listing
-                tree = hub.get_cached_repo_tree(self._name, revision=revision)
-                self._listings[revision] = [entry.path for entry in tree]
+        if hasattr(hub, "get_cached_repo_tree"):  # older clients keep no listing
+            with suppress(errors.CachedRepoTreeNotFoundError):
+                return [file.path for file in hub.get_cached_repo_tree(self._name, revision=commit)]
+        return []
+
+    def _listing(self, revision: str | None, lack: str) -> list[str]:
         if revision not in self._listings:
-            with self._explained():
+            with self._explained(lack):
                 # Not list_repo_files, which retries for 20 seconds when there is no network.
                 info = hub.model_info(self._name, revision=revision, timeout=_TIMEOUT_SECONDS)
             self._listings[revision] = [sibling.rfilename for sibling in info.siblings or ()]
         return self._listings[revision]
 
-    def _first(self, choices: Sequence[str], revision: str | None) -> str:
+    def _first(self, choices: Sequence[str], listing: Sequence[str]) -> str:
         for file in choices:
-            if file in self._listing(revision):
+            if file in listing:
                 return file
         raise CheckpointError(
             f"The hub model {self._name} has no {' or '.join(choices)}. If it keeps its files "
@@ -84,42 +87,23 @@ class HubRepository:
         )
 
     def _download(self, file: str, revision: str | None) -> Path:
-        with self._explained(file):
+        with self._explained(f"The cache has no {file} for {self._name}"):
             return Path(hub.hf_hub_download(self._name, file, revision=revision))
 
     @contextmanager
-    def _explained(self, file: str | None = None) -> Iterator[None]:
+    def _explained(self, lack: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the hub's client lets its HTTP library's errors through
-            raise CheckpointError(self._explain(error, file)) from error
+            from umbel.checkpoints.hub_failures import explain  # only a failure pays for the import
 
-    def _explain(self, error: BaseException, file: str | None) -> str:
-        from huggingface_hub import errors
+            raise CheckpointError(explain(error, self._name, self._revision, lack)) from error
 
-        name = self._name
-        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-            error = error.__cause__
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        if isinstance(error, errors.HFValidationError):
-            return f"{name!r} is not a folder, a file or a hub name such as openai-community/gpt2."
-        if isinstance(error, errors.GatedRepoError):
-            return f"{name} is gated. Accept its terms on the hub, then run: hf auth login"
-        if status and file:
-            return f"The hub would not send {file} of {name} (HTTP {status}). Try again later."
-        if status == 404 and self._revision:
-            return f"The hub has no {name} with revision={self._revision!r}. Check both names."
-        if status in (401, 403, 404):
-            return (
-                f"{name} is not a folder here, and the hub has no such model for you (HTTP "
-                f"{status}). Check the name; for a private model, run: hf auth login"
-            )
-        if isinstance(error, errors.OfflineModeIsEnabled):
-            return f"{name} is not a folder or in the cache, and HF_HUB_OFFLINE forbids a download."
-        if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
-            return f"Cannot store {name} ({error}). Make room, or point HF_HOME elsewhere."
-        cause = f"HTTP {status}" if status else str(error).partition("\n")[0] or repr(error)
-        return (
-            f"{name} is not a folder or in the cache, and the hub cannot be reached ({cause}). "
-            "Check the network, or give the path of a local folder."
-        )
+
+def _listed(files: Sequence[str], listing: Sequence[str], absent: Path) -> list[str]:
+    """Each of the others gets a mark in the folder `absent`."""
+    for file in set(files) - set(listing):
+        with suppress(OSError):  # a read-only cache
+            absent.mkdir(parents=True, exist_ok=True)
+            (absent / file).touch()
+    return [file for file in files if file in listing]

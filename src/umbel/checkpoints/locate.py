@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
-from umbel.checkpoints.tokenizer_files import MERGES, OPTIONAL_FILES, TOKENIZERS, VOCABULARY
+from umbel.checkpoints.tokenizer_files import MERGES, TOKENIZERS, VOCABULARY, optional_files
 from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, HUB_WEIGHTS, SUFFIXES, shards_of
-from umbel.errors import CheckpointError, OptionError
+from umbel.errors import CheckpointError, OptionError, warn
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -46,10 +45,12 @@ def locate_model(source: str, revision: str | None, *, with_tokenizer: bool) -> 
         for shard in shards_of(folder / weights):
             fetch(shard.name)
 
+    def optional(folder: Path) -> list[str]:
+        return [GENERATION_CONFIG, *(optional_files(folder) if with_tokenizer else ())]
+
     path = local(source)
     if path and revision:
         raise OptionError(f"revision={revision!r} is for hub models, but {source} is a local path.")
-    optional = [GENERATION_CONFIG, *(OPTIONAL_FILES if with_tokenizer else ())]
     return path or _snapshot(source, revision, [CONFIG, ADAPTER_CONFIG], optional, gather)
 
 
@@ -57,11 +58,11 @@ def locate_adapter(source: str) -> Path:
     def gather(_: Path, fetch: _Fetch) -> None:
         fetch(*ADAPTER_WEIGHTS)
 
-    return local(source) or _snapshot(source, None, [ADAPTER_CONFIG], OPTIONAL_FILES, gather)
+    return local(source) or _snapshot(source, None, [ADAPTER_CONFIG], optional_files, gather)
 
 
 def locate_tokenizer(source: str) -> Path:
-    return local(source) or _snapshot(source, None, TOKENIZERS, OPTIONAL_FILES, _gather_tokenizer)
+    return local(source) or _snapshot(source, None, TOKENIZERS, optional_files, _gather_tokenizer)
 
 
 def _gather_tokenizer(_: Path, fetch: _Fetch) -> None:
@@ -73,22 +74,37 @@ def _snapshot(
     name: str,
     revision: str | None,
     marks: Sequence[str],
-    optional: Sequence[str],
+    optional: Callable[[Path], Sequence[str]],
     gather: Callable[[Path, _Fetch], None],
 ) -> Path:
     """A folder with one of `marks`, the files that `gather` fetches, and the optional ones."""
     from umbel.checkpoints.hub import HubRepository  # a local model does not pay for the import
 
     repository = HubRepository(name, revision)
-    if folder := next(filter(None, map(repository.cached_snapshot, marks)), None):
-        with suppress(_NotCachedError):
-            gather(folder, partial(_cached, folder))
-            repository.fetch_optional(folder, optional)  # another tool may have left them out
-            return folder
-    folder = repository.latest_snapshot(*marks)
-    repository.fetch_optional(folder, optional)
+    folder = next(filter(None, map(repository.cached_snapshot, marks)), None)
+    lack = _lack(name, folder, gather) if folder else f"{name} is not a folder here or in the cache"
+    if folder and not lack:
+        try:
+            repository.fetch_optional(folder, optional(folder))  # another tool may leave them out
+        except CheckpointError as error:
+            warn(
+                "The model loads without files that may set its end tokens, special tokens or "
+                f"chat template. {error}"
+            )
+        return folder
+    folder = repository.latest_snapshot(marks, lack)
     gather(folder, partial(repository.fetch, folder))
+    repository.fetch_optional(folder, optional(folder))
     return folder
+
+
+def _lack(name: str, folder: Path, gather: Callable[[Path, _Fetch], None]) -> str:
+    """Empty if the folder has all that `gather` asks for."""
+    try:
+        gather(folder, partial(_cached, folder))
+    except _NotCachedError as error:
+        return f"The cache has no {error} for {name}"
+    return ""
 
 
 class _NotCachedError(Exception):
@@ -99,4 +115,4 @@ def _cached(folder: Path, *choices: str) -> str:
     for name in choices:
         if (folder / name).is_file():
             return name
-    raise _NotCachedError
+    raise _NotCachedError(" or ".join(choices))

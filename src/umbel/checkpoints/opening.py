@@ -6,7 +6,7 @@ from pathlib import Path
 
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
 from umbel.checkpoints.families.base import TokenIds
-from umbel.checkpoints.files import read_fields, read_json
+from umbel.checkpoints.files import is_there, read_fields, read_json
 from umbel.checkpoints.locate import ADAPTER_CONFIG, local, locate_adapter, locate_model
 from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.tokenizer_files import read_tokenizer
@@ -28,7 +28,7 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
         weights: Path | None = inside if inside.is_file() else Path(options.checkpoint).expanduser()
     else:
         weights = weights_in(folder) if path == folder else path
-    has_adapter = (folder / ADAPTER_CONFIG).is_file()
+    has_adapter = is_there(folder / ADAPTER_CONFIG)
     if has_adapter and (weights is None or weights.name in (*ADAPTER_WEIGHTS, ADAPTER_CONFIG)):
         return _on_its_base(folder, options)
     if weights is None:
@@ -70,7 +70,7 @@ def _on_its_base(adapter: Path, options: LoadOptions) -> SavedModel:
 
 def recognise(folder: Path, weights: Path, contents: Contents) -> SavedModel:
     """`folder` is the one that the user named, or else the one that holds `weights`."""
-    has_config = (folder / CONFIG).is_file()
+    has_config = is_there(folder / CONFIG)
     is_hub_model = has_config and "model_type" in read_json(folder / CONFIG)
     if "model_args" in contents.fields or not is_hub_model:
         from umbel.checkpoints.training import open_training_run  # a hub model does not pay

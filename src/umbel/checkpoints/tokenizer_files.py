@@ -8,7 +8,7 @@ import tokenizers
 from pydantic import Field, field_validator
 
 from umbel.checkpoints.bpe_files import END_OF_TEXT, read_bpe
-from umbel.checkpoints.files import Fields, parse_json, read_bytes, read_fields, read_text
+from umbel.checkpoints.files import Fields, is_there, parse_json, read_bytes, read_fields, read_text
 from umbel.checkpoints.pickles import is_pickle, read_plain_pickle
 from umbel.errors import CheckpointError
 from umbel.text.characters import CharacterTokenizer
@@ -19,8 +19,7 @@ TOKENIZER, VOCABULARY, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
 _T5_PIECES = "spiece.model"
 TOKENIZERS = (TOKENIZER, "tokenizer.model", _T5_PIECES, VOCABULARY)  # best first
 _CONFIG, _SPECIALS = "tokenizer_config.json", "special_tokens_map.json"
-_TEMPLATE = "chat_template.jinja"
-OPTIONAL_FILES = (TOKENIZER, _CONFIG, _SPECIALS, _TEMPLATE)
+_TEMPLATE, _ADDED = "chat_template.jinja", "added_tokens.json"
 _NAMED = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -68,6 +67,13 @@ class TokenizerFiles(NamedTuple):
     chat_template: str | None
 
 
+def optional_files(folder: Path) -> list[str]:
+    """Those that would matter to the tokenizer in `folder`, if they exist."""
+    has_json, *others = (is_there(folder / name) for name in TOKENIZERS)
+    added = [_ADDED] if any(others) and not has_json else []
+    return [TOKENIZER, _CONFIG, _SPECIALS, _TEMPLATE, *added]
+
+
 def read_tokenizer(path: Path, special_tokens: Sequence[str] | None = None) -> TokenizerFiles:
     """A file's kind is told from its contents. Its settings are the files beside it."""
     if path.is_dir():
@@ -90,7 +96,7 @@ def read_tokenizer(path: Path, special_tokens: Sequence[str] | None = None) -> T
 def with_settings(tokenizer: Tokenizer, path: Path) -> TokenizerFiles:
     named = _named_tokens(path.parent)
     template = read_fields(path.parent / _CONFIG, _Settings).chat_template
-    if (path.parent / _TEMPLATE).is_file():
+    if is_there(path.parent / _TEMPLATE):
         template = read_text(path.parent / _TEMPLATE)
     ids = {text: token for token, text in tokenizer.special_tokens.items()}
     eos = ids.get(named.get("eos_token", END_OF_TEXT if END_OF_TEXT in ids else "</s>"))
@@ -112,7 +118,7 @@ def _visible(folder: Path, pattern: str) -> list[Path]:
 
 
 def _tokenizer_in(folder: Path) -> Path:
-    known = [folder / name for name in (*TOKENIZERS, "meta.pkl") if (folder / name).is_file()]
+    known = [folder / name for name in (*TOKENIZERS, "meta.pkl") if is_there(folder / name)]
     others = [p for p in _visible(folder, "*vocab*") if p.suffix in (".json", ".pkl", ".pickle")]
     if not known and len(others) != 1:
         raise CheckpointError(
@@ -185,7 +191,7 @@ def _sentencepiece(path: Path) -> Tokenizer:
 
 def _added_tokens(settings: _Settings, path: Path) -> dict[int, str]:
     added = dict(sorted(settings.added_tokens_decoder.items()))
-    in_old_form = not added and (path.parent / "added_tokens.json").is_file()
+    in_old_form = not added and is_there(path.parent / _ADDED)
     if in_old_form or not all(token.special and 0 <= i < 2**24 for i, token in added.items()):
         raise _needs_json(path)
     return {i: token.content for i, token in added.items()}

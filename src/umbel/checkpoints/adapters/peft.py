@@ -13,7 +13,7 @@ from pydantic import ConfigDict, field_validator, model_validator
 from umbel.checkpoints.adapters.merging import Adapter, LowRank, floats
 from umbel.checkpoints.families.base import Family
 from umbel.checkpoints.families.fields import Size
-from umbel.checkpoints.files import Fields, parse_fields, read_json
+from umbel.checkpoints.files import Fields, is_there, parse_fields, read_json
 from umbel.checkpoints.locate import ADAPTER_CONFIG
 from umbel.checkpoints.naming import bare_name
 from umbel.checkpoints.saved import SavedModel
@@ -146,7 +146,7 @@ def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
     if _WHOLE in adapter.parts.get(embedding, {}) and tensors[embedding].shape:
         family = family.model_copy(update={"vocab_size": tensors[embedding].shape[0]})  # new tokens
     model = replace(model, config=family, tensors=tensors, stored=(*model.stored, (config, stored)))
-    if (folder / TOKENIZER).is_file():
+    if is_there(folder / TOKENIZER):
         return replace(model, find_tokenizer=partial(read_tokenizer, folder))
     return model
 

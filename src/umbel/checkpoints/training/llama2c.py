@@ -8,6 +8,7 @@ from umbel.checkpoints.families import parse_config
 from umbel.checkpoints.families.base import Stored, TokenIds, head_size_of, kv_heads_of
 from umbel.checkpoints.families.fields import LayerCount, Positive, Size
 from umbel.checkpoints.families.rope import plain_rotary
+from umbel.checkpoints.files import is_there
 from umbel.checkpoints.naming import bare_name
 from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.tokenizer_files import TokenizerFiles, read_tokenizer
@@ -69,7 +70,7 @@ def open_llama2c(path: Path, contents: Contents) -> SavedModel:
 def _tokenizer(path: Path, vocab_size: int) -> TokenizerFiles:
     """The repository has Llama 2's tokenizer.model, whatever a run was trained with."""
     names = f"tok{vocab_size}.model", f"data/tok{vocab_size}.model", "tokenizer.model"
-    beside = [path.parent / name for name in names if (path.parent / name).is_file()]
+    beside = [path.parent / name for name in names if is_there(path.parent / name)]
     found = [*beside, *(file for name in names for file in files_near(path.parent, name))]
     if not found:
         raise CheckpointError(

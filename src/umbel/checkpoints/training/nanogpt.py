@@ -9,6 +9,7 @@ from umbel.checkpoints.families import parse_config
 from umbel.checkpoints.families.base import Stored
 from umbel.checkpoints.families.fields import LayerCount, Size
 from umbel.checkpoints.families.gpt2 import Gpt2
+from umbel.checkpoints.files import is_there
 from umbel.checkpoints.named_tokenizers import GPT2_SIZE, open_tokenizer
 from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.tokenizer_files import TokenizerFiles, read_tokenizer
@@ -45,7 +46,7 @@ def open_nanogpt(path: Path, contents: Contents) -> SavedModel:
 
 def _tokenizer(path: Path, in_data: str, vocab_size: int) -> TokenizerFiles:
     beside = path.with_name("meta.pkl")
-    if meta := beside if beside.is_file() else next(files_near(path.parent, in_data), None):
+    if meta := beside if is_there(beside) else next(files_near(path.parent, in_data), None):
         return read_tokenizer(meta)
     if vocab_size < GPT2_SIZE:
         raise CheckpointError(

@@ -12,7 +12,7 @@ from umbel.checkpoints.families import CONFIG, parse_config
 from umbel.checkpoints.families.base import Stored, head_size_of
 from umbel.checkpoints.families.fields import LayerCount, Positive, Size
 from umbel.checkpoints.families.rope import plain_rotary
-from umbel.checkpoints.files import Fields, parse_fields, read_json
+from umbel.checkpoints.files import Fields, is_there, parse_fields, read_json
 from umbel.checkpoints.saved import SavedModel
 from umbel.checkpoints.tokenizer_files import TokenizerFiles, read_tokenizer, with_settings
 from umbel.checkpoints.training.base import TrainingConfig, files_near
@@ -110,7 +110,7 @@ def _find_config(
         above = folder.resolve().parent  # a config.json there may be the project's defaults
         paths += [*(above / name for name in _CONFIGS), weights, above / CONFIG]
     incomplete, run = None, dict[str, Any]()
-    for path in filter(Path.is_file, dict.fromkeys([*paths, weights])):
+    for path in filter(is_there, dict.fromkeys([*paths, weights])):
         whole = contents.fields if path == weights else read_json(path)
         for values in *map(whole.get, _SECTIONS), whole:
             if not isinstance(values, dict) or "d_model" not in values:
