@@ -181,7 +181,9 @@ def test_another_family_runs_through_its_own_cache(live, name):
     module = hub_model(OTHERS[name])
     lm, reference = live(module), live(bare(module))
     reference._preparer._eos_token_ids = lm.eos_token_ids
-    assert (lm.info.backend, reference.info.backend) == (CACHED, UNCACHED)
+    # In an older transformers Mamba has a cache of its own kind, which cannot be reordered.
+    own_kind = name == "mamba" and hasattr(transformers, "MambaCache")
+    assert (lm.info.backend, reference.info.backend) == (UNCACHED if own_kind else CACHED, UNCACHED)
     assert_same(lm, module)
     assert_agree(lm, reference, RAGGED[:4], ["samples", "beams", "speculation"], max_tokens=8)
     scores = (m.score(IDS, [[5], [6, 7, 8], IDS[:9]]).completions for m in (lm, reference))

@@ -71,7 +71,7 @@ def test_ids_are_the_tokenizers_own_and_text_streams_whole(make):
 
 
 def test_a_transformers_tokenizer_brings_its_template_and_is_left_alone(llama_folder, shared_model):
-    given = transformers.AutoTokenizer.from_pretrained(llama_folder)
+    given = transformers.PreTrainedTokenizerFast.from_pretrained(llama_folder)
     given.backend_tokenizer.enable_truncation(3)
     lm, chat = adopted(given), [{"role": "user", "content": "Hi </s>"}]
     assert (lm.encode(chat), lm.eos_token_ids) == (shared_model.encode(chat), [tiny.EOS])

@@ -23,7 +23,7 @@ def folder(request, tmp_path_factory):
 def test_equals_transformers_with_one_bos(folder, content):
     messages = [{"role": "system", "content": "a time"}, *user(content)]
     theirs = PreTrainedTokenizerFast.from_pretrained(folder)
-    expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert ids(umbel.load(folder), messages) == expected
     assert expected.count(tiny.BOS) == 1
 
