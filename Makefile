@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/* tests/backends/*.cpp)
+SOURCES := $(shell find src -type f -not -name '*.pyc')
 
-.PHONY: demo test sanitize release lint format bench
+.PHONY: demo test base lowest sanitize release lint format bench
 
 demo: .venv/.built
 	$(BIN)/umbel generate -m HuggingFaceTB/SmolLM2-135M-Instruct "Once upon a time" \
@@ -12,6 +13,12 @@ demo: .venv/.built
 
 test: .venv/.built .venv/.test
 	$(BIN)/python -m pytest $(ARGS)
+
+base: build/wheel/.built
+	PYTHON=$(PYTHON) scripts/check_base.sh build/wheel/*.whl
+
+lowest: build/wheel/.built .venv/.test
+	scripts/check_lowest.sh build/wheel/*.whl $(ARGS)
 
 sanitize release: .venv/.built .venv/.test
 	$(BIN)/python -m pytest -m $@
@@ -42,6 +49,11 @@ bench: .venv/.built .venv/.test
 .venv/.built: .venv/.made pyproject.toml CMakeLists.txt $(CPP)
 	@echo "Installing Umbel and compiling its kernels takes about a minute."
 	$(INSTALL) --editable .
+	@touch $@
+
+build/wheel/.built: .venv/.made pyproject.toml CMakeLists.txt $(CPP) $(SOURCES)
+	rm -rf $(@D)
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir $(@D) .
 	@touch $@
 
 .venv/.test .venv/.lint: .venv/.%: .venv/.made pyproject.toml constraints.txt
