@@ -25,9 +25,14 @@ echo torch >"$lowest/excluded.txt"
 
 # PyTorch is too large to install twice. It and the tests' tools come from .venv, last on the path.
 packages='import sysconfig; print(sysconfig.get_path("purelib"))'
-.venv/bin/python -c "$packages" >"$("$lowest/bin/python" -c "$packages")/borrowed.pth"
+{
+  .venv/bin/python -c "$packages"
+  # An older transformers imports this if it finds it, and .venv's needs a newer huggingface_hub.
+  echo 'import sys; sys.modules["kernels"] = None'
+} >"$("$lowest/bin/python" -c "$packages")/borrowed.pth"
 
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 "$lowest/bin/python" -W error::UserWarning -m umbel generate -m $model \
   --chat "What is the capital of France?" | grep Paris
-"$lowest/bin/python" -m pytest --quiet "${@:-${tests[@]}}"
+# A plugin of a newer package in .venv may be missing from the older one.
+"$lowest/bin/python" -m pytest --quiet --disable-plugin-autoload "${@:-${tests[@]}}"
