@@ -1,11 +1,12 @@
-"""The server beside the library that it serves, and under a long mixed load."""
+"""The server beside the library that it serves, under a long mixed load, and with costly ones."""
 
+import random
 import statistics
 import time
 from collections import Counter
 from typing import Any
 
-from benchmarks import load
+from benchmarks import load, neighbours
 from benchmarks.driver import Bench
 from benchmarks.engines import Contender
 from benchmarks.install import log
@@ -16,11 +17,13 @@ from benchmarks.workloads import SMALL, Workload
 _STREAMS = Workload((32,) * 2 * load.CLIENTS, 64)
 _MIXED, _WAVES = 2000, 4
 _SMALL_CACHE = "64MB"  # so that the first wave fills it
+_PROBES, _PROBE_TOKENS, _ROOMY_CACHE = 21, 32, 512 * 10**6
+_HEAD_START = 20  # seconds: for the longest prompt to be read, and a grammar's masks to grow slow
 
 
 def measure(bench: Bench) -> dict[str, Any]:
     flags = f"--threads={bench.flags.threads}", "--dtype=bfloat16"
-    return _throughput(bench, flags) | _endurance(bench, flags)
+    return _throughput(bench, flags) | _endurance(bench, flags) | _first_tokens(flags)
 
 
 def _throughput(bench: Bench, flags: tuple[str, ...]) -> dict[str, Any]:
@@ -61,6 +64,42 @@ def _endurance(bench: Bench, flags: tuple[str, ...]) -> dict[str, Any]:
         }
 
 
+def _first_tokens(flags: tuple[str, ...]) -> dict[str, Any]:
+    kinds = {"one ordinary stream": neighbours.ordinary()} | neighbours.costly()
+    return {"neighbours": {kind: _beside(kind, bodies, flags) for kind, bodies in kinds.items()}}
+
+
+def _beside(kind: str, bodies: list[dict[str, Any]], flags: tuple[str, ...]) -> dict[str, float]:
+    rng, seconds, memory = random.Random(0), [], []
+    with load.serving(SMALL, *flags, f"--cache-memory={_ROOMY_CACHE}") as server:
+
+        def probe() -> float:
+            prompt = rng.choices(range(1000, 9000), k=_PROBE_TOKENS)
+            request = load.Request({"prompt": prompt, "max_tokens": 1, "stream": False})
+            start = time.perf_counter()
+            if server.load([request]) != {"200": 1}:
+                raise EngineError(f"a small request failed beside {kind}")
+            return time.perf_counter() - start
+
+        def megabytes() -> float:
+            """Resident, less the pages of the cache that are in use. Linux only."""
+            pages = server.metric("umbel_cache_pages.*")
+            used = pages - server.metric(r'umbel_cache_pages\{state="free"\}')
+            resident = server.metric("process_resident_memory_bytes")
+            return (resident - _ROOMY_CACHE * used / pages) / 10**6
+
+        probe()
+        idle = megabytes()
+        with neighbours.beside(server.port, bodies) as outcomes:
+            time.sleep(_HEAD_START)
+            for _ in range(_PROBES):
+                time.sleep(rng.uniform(0.2, 0.6))
+                seconds.append(probe())
+                memory.append(megabytes() - idle)
+    log(f"  beside {kind}: {statistics.median(seconds):.3f} s, {dict(outcomes)}")
+    return {"median": statistics.median(seconds), "worst": max(seconds), "memory": max(memory)}
+
+
 def render(data: dict[str, Any], _: dict[str, Any]) -> dict[str, str]:
     outcomes, step = data["outcomes"], _MIXED // _WAVES
     answered, left = outcomes.get("200", 0), outcomes.get("abandoned", 0)
@@ -74,4 +113,20 @@ def render(data: dict[str, Any], _: dict[str, Any]) -> dict[str, str]:
         [f"Resident memory after each {step}", f"{memory} MiB", "flat"],
         ["Pages still held at the end", f"{data['held']:.0f}", "0"],
     ]
-    return {"server": table(["Load", "Measured", "Target"], rows)}
+    ordinary, *costly = (each["median"] for each in data["neighbours"].values())
+    what = "A first token beside the worst costly neighbour, over beside an ordinary one"
+    rows.append([what, f"{max(costly) / ordinary:.1f}", "at most 5"])
+    beside = [
+        [
+            kind[0].upper() + kind[1:],
+            f"{1000 * each['median']:.0f} ms",
+            f"{each['median'] / ordinary:.1f}",
+            f"{1000 * each['worst']:.0f} ms",
+            f"{each['memory']:.0f} MB",
+        ]
+        for kind, each in data["neighbours"].items()
+    ]
+    return {
+        "server": table(["Load", "Measured", "Target"], rows),
+        "neighbours": table(["Beside", "First token", "Ratio", "Slowest", "More memory"], beside),
+    }

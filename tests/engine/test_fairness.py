@@ -89,13 +89,16 @@ def test_small_calls_cannot_starve_a_sequence_that_needs_nearly_all_the_pages():
     assert large.result(0) == grown([7] * 60, 15)
 
 
-def test_rows_with_a_long_context_count_for_more():
-    runner = EchoRunner(page_count=999, batch_rows=32)
-    runner.limits = runner.limits._replace(heavy_context=20)
+@pytest.mark.parametrize(
+    ("expects_others", "expected"), [(False, [60, 32, 32]), (True, [32, 16, 11, 1] + [8] * 8)]
+)
+def test_a_lone_calls_steps_are_short_only_if_others_are_expected(expects_others, expected):
+    runner = EchoRunner(page_count=999, batch_rows=64)
+    runner.limits = runner.limits._replace(heavy_context=20)  # so later rows count for more
     engine = engine_on(runner)
+    engine.expects_others = expects_others
     steps_until(engine, add(engine, grow([5] * 60, 2, samples=32)))
-    rows = [sum(len(s.tokens) - s.start for s in batch.spans) for batch in runner.batches]
-    assert rows == [32, 16, 11, 1] + [8] * 8
+    assert [sum(len(s.tokens) - s.start for s in b.spans) for b in runner.batches] == expected
 
 
 class Timed(EchoRunner):

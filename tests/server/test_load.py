@@ -71,26 +71,23 @@ def test_a_costly_neighbour(capped, kind, bodies):
 
 
 def test_an_ambiguous_grammar_fails_by_name_in_the_end(capped):
-    grammar = 'start: s "\\n"\ns: s s s | s s | C\nC: /[a-z ]/'
-    reply = capped.ask(
-        TEXT,
-        {
-            "prompt": "a",
-            "grammar": grammar,
-            "max_tokens": 999,
-            "min_tokens": 999,
-            "logit_bias": {"201": -100},
-        },
-    )
-    assert (reply.status, reply.json["error"]["param"]) == (400, "grammar")
+    (word,) = capped.ask("/tokenize", {"prompt": " the"}).json["tokens"]
+    fields = {"prompt": "a", "max_tokens": 999, "logit_bias": {word: 100}}
+    reply = capped.ask(TEXT, fields | {"grammar": "start: s\ns: s s s s | s s s | s s | /./"})
+    assert reply.status == 400
+    assert re.match("grammar cannot be used: .*limit", reply.json["error"]["message"])
 
 
-def test_a_grammar_that_takes_too_much_memory(lm, monkeypatch):
-    grammar = "root ::= " + "(" * 30 + '"a"' + "){9}" * 30
-    with in_thread(lm) as site:
-        reply = site.ask(TEXT, {"prompt": "a", "grammar": grammar})
-        print(reply.text)
-        assert (reply.status, reply.json["error"]["param"]) == (400, "grammar")
+def test_a_schema_that_takes_too_much_memory(lm):
+    def either(index):
+        return [{"type": "object", "required": [f"{name}{index}" * 999]} for name in "ab"]
+
+    schema = {"allOf": [{"anyOf": either(index)} for index in range(13)]}
+    with in_thread(lm, compile_timeout=999) as site:
+        reply = site.ask(TEXT, {"prompt": "a", "json_schema": schema})
+        assert (reply.status, reply.json["error"]["param"]) == (400, "json_schema")
+        assert "limit of 256 MiB" in reply.json["error"]["message"]
+        assert site.ask(TEXT, {"prompt": "a", "json_schema": {"type": "null"}}).status == 200
 
 
 def test_a_compile_ends_when_its_client_leaves_and_holds_up_no_other(llama_folder):

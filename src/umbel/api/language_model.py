@@ -195,6 +195,10 @@ class LanguageModel:
         """What the engine is doing now, and how full its cache is."""
         return statistics_of(self._thread)
 
+    def expect_others(self) -> None:
+        """Keep even a lone call's steps short, so that the next call starts sooner."""
+        self._thread.between_steps(lambda engine: setattr(engine, "expects_others", True)).result()
+
     def refresh(self) -> None:
         """Read a live module's weights again. Those of a loaded model never change."""
 

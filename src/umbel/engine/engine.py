@@ -7,10 +7,11 @@ from concurrent.futures import Future
 from itertools import chain, repeat
 from typing import Any
 
+from umbel.engine.batching import batch_of, sampling_of
 from umbel.engine.fairness import SLICE_SECONDS, by_claim_to_pages, grant_time, has_place
 from umbel.engine.pages import PagePool
 from umbel.engine.request import Leases, Request, RequestGroup, Shared
-from umbel.engine.scheduler import Plan, batch_of, sampling_of, schedule
+from umbel.engine.scheduler import Plan, schedule
 from umbel.protocols import LogitsResult, Method, Runner
 
 
@@ -21,6 +22,7 @@ class Engine:
         self.pool = PagePool(runner.limits.page_size, runner.limits.page_count)
         self.leases = Leases(wake)
         self.running: list[Request] = []  # oldest first
+        self.expects_others = False  # then even a lone call's steps are kept short
         self.shared = Shared(self.pool, self.leases, runner.limits.free_rows, time.perf_counter)
         self._groups: dict[object, RequestGroup] = {}  # by call
         self._future_ended = threading.Event()  # so that no step need ask every future
@@ -98,7 +100,9 @@ class Engine:
     def _compute(self) -> None:
         groups = self._groups.values()
         order = by_claim_to_pages(self.running, groups, self.pool.total)
-        plan = schedule(order, groups, self.leases, self.pool, self.runner.limits)
+        plan = schedule(
+            order, groups, self.leases, self.pool, self.runner.limits, self.expects_others
+        )
         try:
             if not plan.work:
                 # Requests that are at work may hold the pages that the others wait for.

@@ -1,14 +1,22 @@
-"""How calls share the engine: its places, its pages and its thread. The scheduler shares rows.
+"""How calls share the engine: its places, a step's rows, the pages and the thread's time.
 
 A call is the unit, so a batch of a thousand prompts has no more claim than a single prompt.
 """
 
 from collections.abc import Collection, Sequence
+from operator import attrgetter
+from typing import TypeAlias
 
 from umbel.engine.request import Request, RequestGroup
 
+_Rows: TypeAlias = dict[RequestGroup, int]
+
 # A call that has cost little so far may hold the thread for so long, or for as long as a step.
 SLICE_SECONDS = 0.02
+# A stream gets one token from each step, and a new call waits for two. So steps are kept short: a
+# call has a step's rows over these at most, where others may come, are there, and are starting.
+_EXPECTING_OTHERS, _BESIDE_OTHERS, _BESIDE_A_START = 2, 4, 16
+HEAVIEST = 4  # a row with a long context counts there as so many at most
 
 
 def fair_shares(total: float, demands: Sequence[float]) -> list[float]:
@@ -27,6 +35,31 @@ def has_place(group: RequestGroup, groups: int, running: int, places: int) -> bo
     """
     taken = len(group.running)
     return 2 * taken < places and (running < places or taken * groups < places)
+
+
+def share_rows(
+    groups: Collection[RequestGroup], rows: int, expects_others: bool
+) -> tuple[_Rows, _Rows]:
+    """For each call, the rows that it is offered first, and the most that it may have."""
+    if len(groups) == 1:
+        most = max(rows // _EXPECTING_OTHERS, 1) if expects_others else rows * HEAVIEST
+        return dict.fromkeys(groups, min(most, rows)), dict.fromkeys(groups, most)
+    most = max(rows // _BESIDE_OTHERS, 1)
+    quotas, room, spare = dict.fromkeys(groups, 0), dict.fromkeys(groups, most), rows // 2
+    # Half of a step is for calls that wait for their first result, the shortest prompt first.
+    lags = {group: group.running[0].lag() for group in groups if group.is_new and group.running}
+    for group in sorted(lags, key=lags.__getitem__):
+        quotas[group] = min(lags[group], most, spare)
+        spare -= quotas[group]
+    if any(0 < lag == quotas[group] for group, lag in lags.items()):
+        room |= {group: max(rows // _BESIDE_A_START, 1) for group in groups if not group.is_new}
+    rows -= sum(quotas.values())
+    share = rows // len(groups) or 1
+    # With more calls than rows, they take turns.
+    for turn, group in enumerate(sorted(groups, key=attrgetter("passed_over"), reverse=True)):
+        group.passed_over = 0 if turn < rows else group.passed_over + 1
+        quotas[group] += share if turn < rows else 0
+    return quotas, room
 
 
 def by_claim_to_pages(

@@ -1,37 +1,21 @@
 """Decides which tokens the next step computes, and finds pages for them.
 
 There are no prefill and decode phases: rows go to branches whose cache lags the logits asked of
-them. Each call gets an equal share, so that none stalls another, and what is left goes to the
-oldest. When pages run out, the requests with the least claim give way.
+them. A call's share is split evenly among its requests, and what is left goes to the oldest.
+When pages run out, the requests with the least claim give way.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import TypeAlias
-
-import numpy as np
 
 from umbel.engine.branch import PagedBranch, PagedSource
+from umbel.engine.fairness import HEAVIEST, share_rows
 from umbel.engine.pages import PagePool
 from umbel.engine.request import Request, RequestGroup
-from umbel.protocols import (
-    Batch,
-    History,
-    Limits,
-    LogitsResult,
-    PageTables,
-    SamplingBatch,
-    Sequences,
-)
-
-_Rows: TypeAlias = dict[RequestGroup, int]
+from umbel.protocols import Limits
 
 _ENCODER_STEPS = 4  # how many steps' worth of rows one step may give to an encoder
-# A stream gets one token from each step, and a new call waits for two. So steps are kept short: one
-# call has all the rows only when alone, and else a quarter, or a sixteenth while another starts.
-_BESIDE_OTHERS, _BESIDE_A_START = 4, 16
-_HEAVIEST = 8  # a row with a long context counts as so many at most
 
 
 class Plan:
@@ -124,15 +108,18 @@ def schedule(
     leased: Iterable[PagedBranch],
     pool: PagePool,
     limits: Limits,
+    expects_others: bool,
 ) -> Plan:
     """`order` has the requests by their claim to pages."""
     plan, hungry = Plan(order, leased, pool, limits.batch_rows), []
-    quotas, room = _quotas(groups, limits.batch_rows)
+    quotas, room = share_rows(groups, limits.batch_rows, expects_others)
 
     def offer(rank: int, rows: int) -> tuple[int, bool]:
         """How many of them the request took, and whether it had the pages that it needed."""
         request, before = order[rank], plan.spare_rows
-        weight = min(1 + request.context() // limits.heavy_context, _HEAVIEST)
+        if rows == 0 or room[request.group] <= 0:
+            return 0, True
+        weight = min(1 + request.context() // limits.heavy_context, HEAVIEST)
         has_pages = plan.spend(rank, min(rows, -(-room[request.group] // weight)))
         taken = before - plan.spare_rows
         room[request.group] -= taken * weight
@@ -142,75 +129,12 @@ def schedule(
     for rank, request in enumerate(order):
         group = request.group
         share = min(quotas[group] // len(group.running) or 1, left[group])
-        taken, has_pages = offer(rank, share) if share and room[group] > 0 else (share, True)
+        taken, has_pages = offer(rank, share)
         left[group] -= taken
         if taken == share:
             hungry.append(rank)
         if not has_pages:
             break
     for rank in hungry:
-        if plan.spare_rows and room[order[rank].group] > 0:
-            offer(rank, plan.spare_rows)
+        offer(rank, plan.spare_rows)
     return plan
-
-
-def _quotas(groups: Collection[RequestGroup], rows: int) -> tuple[_Rows, _Rows]:
-    """For each call, the rows that it is offered first, and the most that it may have."""
-    most = rows if len(groups) == 1 else max(rows // _BESIDE_OTHERS, 1)
-    quotas, room, spare = dict.fromkeys(groups, 0), dict.fromkeys(groups, most), rows // 2
-    # Half of a step is for calls that wait for their first result, the shortest prompt first.
-    lags = {group: group.running[0].lag() for group in groups if group.is_new and group.running}
-    for group in sorted(lags, key=lags.__getitem__):
-        quotas[group] = min(lags[group], most, spare)
-        spare -= quotas[group]
-    if any(0 < lag == quotas[group] for group, lag in lags.items()):
-        room |= {group: max(rows // _BESIDE_A_START, 1) for group in groups if not group.is_new}
-    rows -= sum(quotas.values())
-    share = rows // len(groups) or 1
-    # With more calls than rows, they take turns.
-    for turn, group in enumerate(sorted(groups, key=attrgetter("passed_over"), reverse=True)):
-        group.passed_over = 0 if turn < rows else group.passed_over + 1
-        quotas[group] += share if turn < rows else 0
-    return quotas, room
-
-
-def sampling_of(plan: Plan) -> tuple[list[int], SamplingBatch, list[list[LogitsResult]]]:
-    """The rows that need logits, what is asked of them, and where each result goes."""
-    logit_rows: dict[int, int] = {}  # from a row of the batch to its row of logits
-    reached, rows, destinations, first_row = [], [], [], 0
-    for branch in plan.work:
-        shift, stop = first_row - branch.computed, branch.stop
-        for asked in branch.requests[len(branch.results) :]:
-            if asked.position >= stop:
-                break
-            reached.append(asked)
-            rows.append(logit_rows.setdefault(asked.position + shift, len(logit_rows)))
-            destinations.append(branch.results)
-        first_row = shift + stop
-    _, *columns = zip(*reached, strict=True) if reached else [()] * len(SamplingBatch._fields)
-    return list(logit_rows), SamplingBatch(rows, *columns), destinations
-
-
-def batch_of(plan: Plan, logit_rows: list[int]) -> Batch:
-    branches, stops = list(plan.work), [branch.stop for branch in plan.work]
-    new_tokens = [b.tokens(b.computed, stop) for b, stop in zip(branches, stops, strict=True)]
-    sources, inputs = [b.source for b in branches if b.source], list(plan.encode)
-
-    def histories() -> list[History]:
-        return [
-            History(tuple(branch.tokens(0, stop)), branch.source.tokens if branch.source else ())
-            for branch, stop in zip(branches, stops, strict=True)
-        ]
-
-    return Batch(
-        Sequences.of(new_tokens, PageTables.of(stops, [branch.pages for branch in branches])),
-        np.array(logit_rows, np.int32),
-        np.array(plan.copies, np.int32).reshape(-1, 2),
-        histories,
-        _tables(sources) if sources else None,
-        Sequences.of([each.tokens for each in inputs], _tables(inputs)) if inputs else None,
-    )
-
-
-def _tables(sources: list[PagedSource]) -> PageTables:
-    return PageTables.of([len(each.tokens) for each in sources], [each.pages for each in sources])

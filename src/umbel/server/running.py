@@ -100,6 +100,7 @@ class Server(uvicorn.Server):
 
 
 def prepare(model: "umbel.LanguageModel") -> None:
+    model.expect_others()
     # The library's warnings quote characters of prompts.
     warnings.filterwarnings("ignore", category=umbel.UmbelWarning)
     # The first grammar builds tables of the vocabulary, and holds the GIL while it does.

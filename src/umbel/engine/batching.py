@@ -1,0 +1,49 @@
+"""A plan as the flat arrays that a runner takes."""
+
+import numpy as np
+
+from umbel.engine.branch import PagedSource
+from umbel.engine.scheduler import Plan
+from umbel.protocols import Batch, History, LogitsResult, PageTables, SamplingBatch, Sequences
+
+
+def sampling_of(plan: Plan) -> tuple[list[int], SamplingBatch, list[list[LogitsResult]]]:
+    """The rows that need logits, what is asked of them, and where each result goes."""
+    logit_rows: dict[int, int] = {}  # from a row of the batch to its row of logits
+    reached, rows, destinations, first_row = [], [], [], 0
+    for branch in plan.work:
+        shift, stop = first_row - branch.computed, branch.stop
+        for asked in branch.requests[len(branch.results) :]:
+            if asked.position >= stop:
+                break
+            reached.append(asked)
+            rows.append(logit_rows.setdefault(asked.position + shift, len(logit_rows)))
+            destinations.append(branch.results)
+        first_row = shift + stop
+    _, *columns = zip(*reached, strict=True) if reached else [()] * len(SamplingBatch._fields)
+    return list(logit_rows), SamplingBatch(rows, *columns), destinations
+
+
+def batch_of(plan: Plan, logit_rows: list[int]) -> Batch:
+    branches, stops = list(plan.work), [branch.stop for branch in plan.work]
+    new_tokens = [b.tokens(b.computed, stop) for b, stop in zip(branches, stops, strict=True)]
+    sources, inputs = [b.source for b in branches if b.source], list(plan.encode)
+
+    def histories() -> list[History]:
+        return [
+            History(tuple(branch.tokens(0, stop)), branch.source.tokens if branch.source else ())
+            for branch, stop in zip(branches, stops, strict=True)
+        ]
+
+    return Batch(
+        Sequences.of(new_tokens, PageTables.of(stops, [branch.pages for branch in branches])),
+        np.array(logit_rows, np.int32),
+        np.array(plan.copies, np.int32).reshape(-1, 2),
+        histories,
+        _tables(sources) if sources else None,
+        Sequences.of([each.tokens for each in inputs], _tables(inputs)) if inputs else None,
+    )
+
+
+def _tables(sources: list[PagedSource]) -> PageTables:
+    return PageTables.of([len(each.tokens) for each in sources], [each.pages for each in sources])
