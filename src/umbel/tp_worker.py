@@ -72,7 +72,7 @@ def main(rank: int, folder: str) -> None:
     worker = TPWorker(settings, device, ranks)
 
     def load() -> Network:
-        return worker.load(open_checkpoint(source, settings))
+        return worker.load(open_checkpoint(source, settings, again=True))
 
     follow(ranks, load, settings.cache_memory, options["threads"])
     os._exit(0)  # rank 0 is waiting, and PyTorch takes a second to unload

@@ -71,7 +71,7 @@ def test_a_costly_neighbour(capped, kind, bodies):
 
 
 def test_an_ambiguous_grammar_fails_by_name_in_the_end(capped):
-    (word,) = capped.ask("/tokenize", {"prompt": " the"}).json["tokens"]
+    word = tiny.VOCAB - 1  # a token of several letters
     fields = {"prompt": "a", "max_tokens": 999, "logit_bias": {word: 100}}
     reply = capped.ask(TEXT, fields | {"grammar": "start: s\ns: s s s s | s s s | s s | /./"})
     assert reply.status == 400
