@@ -57,7 +57,10 @@ def match_weights(
             "Use files that were saved together."
         )
 
-    found, architecture = dict(tensors), config.architecture()
+    try:
+        found, architecture = config.rearranged(dict(tensors)), config.architecture()
+    except ValueError as error:
+        raise mismatch(str(error)) from None
     if architecture.tied and not _merge_tied(config, found):
         architecture = replace(architecture, tied=False)
 

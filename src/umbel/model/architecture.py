@@ -76,6 +76,7 @@ class Stack(Block):
     norm: NormSpec | None  # after the last layer
     learned_positions: int = 0  # how many, if it has them
     embedding_scale: float = 1.0
+    embedding_norm: NormSpec | None = None  # after the positions are added
 
     def __post_init__(self) -> None:
         scope, shape = self.scope, (self.learned_positions, self.hidden_size)
@@ -86,6 +87,7 @@ class Stack(Block):
             layer.at(scope.inside(f"{index}.")._replace(layer=index))
             for index, layer in enumerate(self.layers)
         ]
+        self.first_norm = scope.norm("embedding_norm", self.embedding_norm, self.hidden_size)
         self.final_norm = scope.norm("final_norm", self.norm, self.hidden_size)
 
     def forward(self, ops: Ops[Value], embedding: Parameter, *, select: bool = False) -> Value:
@@ -93,6 +95,7 @@ class Stack(Block):
         x = _scaled(ops, ops.embed_tokens(embedding), self.embedding_scale)
         if self.positions:
             x = ops.add(x, ops.embed_positions(self.positions))
+        x = _normed(ops, x, self.first_norm)
         for layer in self.layers:
             x = layer.forward(ops, x, select=select and layer is self.layers[-1])
         return _normed(ops, x, self.final_norm)
@@ -107,17 +110,20 @@ class Architecture(Block):
     tied: bool  # the output head is the token embedding
     encoder: Stack | None = None
     output_scale: float = 1.0  # of the head's input
+    head_bias: bool = False
 
     def __post_init__(self) -> None:
         self.decoder = self.decoder.at(self.scope)
         self.encoder = self.encoder and self.encoder.at(self.scope.inside("encoder."))
         # Four bits in the head alone add more than half to a model's error. After a LayerNorm a
         # few of its inputs dwarf the rest, and even 8 bits lose those.
-        norm, shape = self.decoder.norm, (self.vocab_size, self.decoder.hidden_size)
+        layers, shape = self.decoder.layers, (self.vocab_size, self.decoder.hidden_size)
+        norm = self.decoder.norm or (layers[-1].norm if layers else None)
         least: Precision = "bfloat16" if norm and norm.kind == "layer" else "int8"
         self.embedding = Parameter("embedding", shape, least=least if self.tied else "int8")
         head = self.embedding if self.tied else Parameter("head", shape, least=least)
-        self.head = Linear([head]) if self.scope.rank == 0 else None
+        biases = [Parameter("head.bias", shape[:1])] * self.head_bias
+        self.head = Linear([head], biases) if self.scope.rank == 0 else None
 
     @property
     def parameters(self) -> dict[str, Parameter]:

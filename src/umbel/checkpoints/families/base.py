@@ -9,6 +9,7 @@ from pydantic import field_validator
 
 from umbel.checkpoints.files import Fields
 from umbel.model.architecture import Architecture
+from umbel.model.weights import Tensor
 
 
 class Stored(NamedTuple):
@@ -64,6 +65,13 @@ class Family(TokenIds):
     @abstractmethod
     def architecture(self) -> Architecture:
         """Raises ValueError if the fields do not fit together."""
+
+    def rearranged(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The file's tensors as `places` expects them, where a `Stored` cannot say how.
+
+        An adapter has been merged by now. Raises ValueError if a tensor has the wrong shape.
+        """
+        return tensors
 
     def place_of(self, name: str) -> Stored:
         """For a name of `Architecture.parameters`."""
