@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from umbel.checkpoints.families import FAMILIES, hub_config, parse_config
+from umbel.checkpoints.families import hub_config, parse_config
 from umbel.checkpoints.families.base import Conventions, Family, TokenIds
+from umbel.checkpoints.families.registry import FAMILIES
 from umbel.checkpoints.naming import bare_name
 from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.tokenizer_files import TokenizerFiles

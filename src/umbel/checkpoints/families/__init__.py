@@ -5,25 +5,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from umbel.checkpoints.families.base import Family
+from umbel.checkpoints.families.registry import FAMILIES
 from umbel.checkpoints.files import parse_fields, read_json
 from umbel.errors import CheckpointError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-
-# By model_type: a module of this package, and its class. Only the one in use is imported.
-FAMILIES = {
-    "gemma3_text": "gemma3.Gemma3",
-    "gpt_neo": "gpt_neo.GptNeo",
-    "gpt_neox": "gpt_neox.GptNeoX",
-    "gpt2": "gpt2.Gpt2",
-    "llama": "llama.Llama",
-    "mistral": "mistral.Mistral",
-    "phi3": "phi3.Phi3",
-    "qwen2": "qwen.Qwen2",
-    "qwen3": "qwen.Qwen3",
-    "t5": "t5.T5",
-}
 
 SomeFamily = TypeVar("SomeFamily", bound=Family)
 
