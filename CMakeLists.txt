@@ -15,11 +15,13 @@ find_package(Threads REQUIRED)
 nanobind_add_module(_kernels NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/bindings.cpp
   csrc/cpu.cpp
+  csrc/experts.cpp
   csrc/kv_cache.cpp
   csrc/matrix.cpp
   csrc/program.cpp
   csrc/quantise.cpp
   csrc/sampler.cpp
+  csrc/state_cache.cpp
   csrc/step.cpp
   csrc/thread_pool.cpp
   csrc/kernels/isa_portable.cpp)

@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/* tests/backends/*.cpp)
 SOURCES := $(shell find src -type f -not -name '*.pyc')
 
-.PHONY: demo test base lowest sanitize release lint format bench
+.PHONY: demo test test-large base lowest sanitize release lint format bench
 
 demo: .venv/.built
 	$(BIN)/umbel generate -m HuggingFaceTB/SmolLM2-135M-Instruct "Once upon a time" \
@@ -13,6 +13,9 @@ demo: .venv/.built
 
 test: .venv/.built .venv/.test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-large: .venv/.built .venv/.test
+	$(BIN)/python -m pytest -m large $(ARGS)
 
 base: build/wheel/.built
 	PYTHON=$(PYTHON) scripts/check_base.sh build/wheel/*.whl

@@ -82,19 +82,25 @@ PageTables page_tables_of(nb::handle tables) {
           ints_of(tables.attr("starts"))};
 }
 
+StateSlots state_slots_of(nb::handle slots) {
+  return {ints_of(slots.attr("reads")), ints_of(slots.attr("writes"))};
+}
+
 Edits edits_of(nb::handle edits) {
   if (edits.is_none()) return {};
   return {ints_of(edits[0]), ints_of(edits[1]), ints_of(edits[2]), mask_of(edits[3])};
 }
 
 void run(Program& program, nb::handle sequences, nb::handle sources, nb::handle copies,
-         nb::handle logit_rows, std::optional<int> output, Array2d<float, nb::c_contig> result) {
+         nb::handle logit_rows, std::optional<int> output, Array2d<float, nb::c_contig> result,
+         nb::handle states) {
   const Batch batch{ints_of(sequences.attr("tokens")),
                     ints_of(sequences.attr("starts")),
                     page_tables_of(sequences.attr("tables")),
                     sources.is_none() ? std::nullopt : std::optional(page_tables_of(sources)),
                     ints_of(logit_rows),
-                    ints_of(copies)};
+                    ints_of(copies),
+                    states.is_none() ? std::nullopt : std::optional(state_slots_of(states))};
   const Rows rows = rows_of(result);
   exclusively(*program.cpu, [&] { program.run(batch, output, rows); });
 }
@@ -150,6 +156,7 @@ NB_MODULE(_kernels, m) {
   // A daemon thread may still hold a model when the interpreter exits.
   nb::set_leak_warnings(false);
   m.attr("PAGE_SIZE") = kPageSize;
+  m.attr("DELTA_STRIP") = kDeltaStrip;
   m.attr("MAX_SIZE") = kMaxSize;
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -174,7 +181,9 @@ NB_MODULE(_kernels, m) {
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
-      .value("relu", Activation::kRelu);
+      .value("relu", Activation::kRelu)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("clamped_silu", Activation::kClampedSilu);
   nb::enum_<Sees>(m, "NativeSees")
       .value("past", Sees::kPast)
       .value("all", Sees::kAll)
@@ -190,9 +199,15 @@ NB_MODULE(_kernels, m) {
       .def(nb::init<const Cpu&, const std::vector<std::pair<int, int>>&, Dtype>())
       .def_ro("page_bytes", &KvLayout::counted_bytes);
   nb::class_<KvCache>(m, "KvCache").def(nb::init<const KvLayout&, int>());
+  nb::class_<Experts>(m, "NativeExperts")
+      .def(nb::init<Activation, int, bool>())
+      .def("add", &Experts::add);
+  nb::class_<Convolution>(m, "NativeConvolution").def(nb::init<int, Vector, Vector, bool>());
+  nb::class_<DeltaRule>(m, "NativeDeltaRule").def(nb::init<int, int, int, Vector, Vector>());
+  nb::class_<StateCache>(m, "StateCache").def(nb::init<size_t, int>());
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Cpu>, std::shared_ptr<KvCache>>())
-      .def_static("stride_for", Program::stride_for)
+      .def_static("stride_for", Rows::stride_for)
       .def("buffer", recording(&Program::buffer))
       .def("embed", recording(&Program::embed))
       .def("norm", recording(&Program::norm))
@@ -200,10 +215,15 @@ NB_MODULE(_kernels, m) {
       .def("turns", recording(&Program::turns))
       .def("rotary", recording(&Program::rotary))
       .def("attention", recording(&Program::attention))
+      .def("experts", recording(&Program::experts))
+      .def("convolve", recording(&Program::convolve))
+      .def("delta_rule", recording(&Program::delta_rule))
+      .def("multiply", recording(&Program::multiply))
+      .def("cap", recording(&Program::cap))
       .def("add", recording(&Program::add))
       .def("scale", recording(&Program::scale))
       .def("store", recording(&Program::store))
       .def("select_rows", recording(&Program::select_rows))
       .def("run", run, "sequences"_a, "sources"_a.none(), "copies"_a, "logit_rows"_a, "output"_a,
-           "result"_a.noconvert());
+           "result"_a.noconvert(), "states"_a = nb::none());
 }

@@ -73,6 +73,9 @@ struct Rows {
   size_t stride;
   int count;
   float* operator[](size_t row) const { return data + row * stride; }
+
+  // Whole blocks, and a cache line more to keep a tile's rows in different cache sets.
+  static size_t stride_for(int width) { return round_up(checked_size(width), kMaxBlock) + 16; }
 };
 
 }  // namespace umbel

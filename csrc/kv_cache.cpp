@@ -122,7 +122,8 @@ void KvCache::attend(Cpu& cpu, const Step& step, const AttentionSettings& settin
                            static_cast<int>(layer.value_width), queries.data + offset,
                            out.data + offset, queries.stride, out.stride, keys,
                            keys + layer.key_words, layout.page_words, settings.scale, bias,
-                           settings.bias_reach, scratch + thread * floats});
+                           settings.bias_reach, scratch + thread * floats, settings.cap,
+                           settings.sinks.empty() ? nullptr : &settings.sinks[head * group]});
   });
 }
 

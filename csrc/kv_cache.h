@@ -42,6 +42,8 @@ struct AttentionSettings {
   int window;               // a token sees at most so many positions, counted from the last
   std::vector<float> bias;  // empty, or [heads][2 * bias_reach]: see AttentionTask
   int bias_reach;
+  float cap = 0;
+  std::vector<float> sinks = {};  // empty, or [heads]
 };
 
 class KvCache {

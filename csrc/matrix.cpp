@@ -113,38 +113,54 @@ std::vector<float> Matrix::arrange(const std::vector<float>& bias) const {
   return arranged;
 }
 
-void Matrix::apply(Rows x, const Call& call, Rows out) const {
+void Matrix::apply(const std::vector<Part>& parts, Rows x, const int* sources, const Call& call,
+                   Rows out) {
+  const Matrix& like = *parts[0].matrix;
+  const ProductKernels& kernels = like.kernels_;
+  Cpu& cpu = *like.cpu;
   const char* input = reinterpret_cast<const char*>(x.data);
   size_t input_stride = x.stride * sizeof(float), run_stride = 0;
-  if (!kernels_.takes_floats || inputs % kernels_.terms != 0) {
-    input_stride = kernels_.row_bytes(steps_);
-    run_stride = x.count * input_stride;
-    char* prepared = cpu->scratch.reserve<char>(kernels_.runs(steps_) * run_stride);
-    cpu->for_rows(x.count, inputs, [&](int row) {
-      kernels_.prepare(x[row], inputs, prepared + row * input_stride, run_stride);
+  if (sources || !kernels.takes_floats || like.inputs % kernels.terms != 0) {
+    input_stride = kernels.row_bytes(like.steps_);
+    run_stride = out.count * input_stride;
+    char* prepared = cpu.scratch.reserve<char>(kernels.runs(like.steps_) * run_stride);
+    cpu.for_rows(out.count, like.inputs, [&](int row) {
+      kernels.prepare(x[sources ? sources[row] : row], like.inputs, prepared + row * input_stride,
+                      run_stride);
     });
     input = prepared;
   }
 
   // Rows are cut into groups of whole tiles, so that even a few blocks are work for every thread.
-  const int tiles = divide_up(x.count, kernels_.tile_rows), block_width = kPlanes * lanes_;
-  const int wanted = blocks_ < 8 * cpu->pool().size() ? std::min(tiles, 2) : 1;
-  const int groups = std::max<int>(wanted, divide_up(tiles, kMaxRows / kernels_.tile_rows));
-  const auto first_row = [&](size_t group) { return x.count * (tiles * group / groups) / tiles; };
-  const size_t share_bytes = block_words() * sizeof(Word) / groups;
-  cpu->share_out(blocks_ * groups, [&](int task, int thread, bool goes_on) {
-    const size_t block = task / groups, group = task % groups;
-    const size_t first = first_row(group), end = first_row(group + 1);
+  const int blocks = like.blocks_, block_width = kPlanes * like.lanes_;
+  const bool is_small = blocks * parts.size() < size_t{8} * cpu.pool().size();
+  std::vector<int> starts{0};  // of each part's tasks
+  for (const Part& part : parts) {
+    const int tiles = divide_up(part.count, kernels.tile_rows);
+    const int needed = divide_up(tiles, kMaxRows / kernels.tile_rows);
+    starts.push_back(starts.back() + blocks * std::max(is_small ? std::min(tiles, 2) : 1, needed));
+  }
+  cpu.share_out(starts.back(), [&](int task, int thread, bool goes_on) {
+    const size_t index = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
+    const auto& [matrix, bias, first_row, count] = parts[index];
+    const int groups = (starts[index + 1] - starts[index]) / blocks;
+    const size_t block = (task - starts[index]) / groups, group = (task - starts[index]) % groups;
+    const size_t tiles = divide_up(count, kernels.tile_rows);
+    const size_t first = first_row + count * (tiles * group / groups) / tiles;
+    const size_t end = first_row + count * (tiles * (group + 1) / groups) / tiles;
     const size_t at = first * out.stride + block * block_width;
+    const bool is_last = block + 1 == static_cast<size_t>(blocks) && index + 1 < parts.size();
+    const char* following =
+        is_last ? parts[index + 1].matrix->block_at(0) : matrix->block_at(block + 1);
     const char* upcoming =
-        goes_on ? block_at(block + 1) + group * share_bytes
-                : call.next->block_at(cpu->shares.first_of(thread, call.next->blocks_));
-    kernels_.linear({input + first * input_stride, input_stride, run_stride,
-                     words_ + block * block_words(), plane_words_,
-                     call.bias ? call.bias + block * block_width * (1 + gated) : nullptr,
-                     call.residual ? call.residual + at : nullptr, out.data + at, out.stride,
-                     static_cast<int>(end - first), static_cast<int>(steps_), call.finish,
-                     call.activation, upcoming, groups});
+        goes_on ? following + group * (like.block_words() * sizeof(Word) / groups)
+                : call.next->block_at(cpu.shares.first_of(thread, call.next->blocks_));
+    kernels.linear({input + first * input_stride, input_stride, run_stride,
+                    matrix->words_ + block * like.block_words(), like.plane_words_,
+                    bias ? bias + block * block_width * (1 + like.gated) : nullptr,
+                    call.residual ? call.residual + at : nullptr, out.data + at, out.stride,
+                    static_cast<int>(end - first), static_cast<int>(like.steps_), call.finish,
+                    call.activation, upcoming, groups});
   });
 }
 

@@ -24,15 +24,22 @@ class Matrix {
   // A value for each output, in the order of the packed columns.
   std::vector<float> arrange(const std::vector<float>& bias) const;
 
+  // A run of a product's rows, and the matrix for them.
+  struct Part {
+    const Matrix* matrix;
+    const float* bias;  // arranged, or null
+    int first, count;
+  };
   struct Call {
-    const float* bias;      // arranged, or null
     const float* residual;  // laid out as `out`
     Finish finish;
     Activation activation;
     const Matrix* next;  // to prefetch
   };
-  // The rows of `out` are padded to kMaxBlock.
-  void apply(Rows x, const Call& call, Rows out) const;
+  // The matrices must be alike. Row i of `out` is from row sources[i] of `x`, or without `sources`
+  // from row i. The rows of `out` are padded to kMaxBlock.
+  static void apply(const std::vector<Part>& parts, Rows x, const int* sources, const Call& call,
+                    Rows out);
 
   size_t bytes() const { return kPlanes * plane_words_ * sizeof(Word); }
   int width() const { return outputs / (1 + gated); }  // of the result

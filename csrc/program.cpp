@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 namespace umbel {
 
@@ -82,11 +83,11 @@ void Program::linear(int out, View x, std::shared_ptr<Matrix> weights, std::opti
   const size_t next = matrices_.size() + 1;
   matrices_.push_back(weights.get());
   const auto apply = [=](const Step&, Rows y) {
-    weights->apply(rows_of(x),
-                   {offsets.empty() ? nullptr : offsets.data(),
-                    residual ? buffers_[*residual].rows.data : nullptr, finish,
-                    activation.value_or(Activation{}), matrices_[next % matrices_.size()]},
-                   y);
+    Matrix::apply({{weights.get(), offsets.empty() ? nullptr : offsets.data(), 0, y.count}},
+                  rows_of(x), nullptr,
+                  {residual ? buffers_[*residual].rows.data : nullptr, finish,
+                   activation.value_or(Activation{}), matrices_[next % matrices_.size()]},
+                  y);
   };
   operations_.push_back({out, apply});
 }
@@ -124,7 +125,8 @@ void Program::store(View k, View v, int layer) {
 }
 
 void Program::attention(int out, View q, int layer, float scale, Sees sees,
-                        std::optional<int> window, std::vector<Vector> bias) {
+                        std::optional<int> window, std::vector<Vector> bias, float cap,
+                        Vector sinks) {
   const KvLayer& layout = cache_->layout.layer(layer);
   const int width = checked(out).width;
   require(width % layout.row_width == 0, "query heads must be a multiple of KV heads");
@@ -133,7 +135,9 @@ void Program::attention(int out, View q, int layer, float scale, Sees sees,
   const int reach = bias.empty() ? 0 : checked_size(bias[0].size()) / 2;
   AttentionSettings settings{
       layer, width / layout.row_width, scale, sees, checked_size(window.value_or(kMaxSize)),
-      {},    reach + kPageSize};
+      {},    reach + kPageSize,        cap,   sinks};
+  require(sinks.empty() || sinks.size() * layout.head_size == size_t(width),
+          "each head needs a sink");
   for (const Vector& head : bias) {
     require(head.size() == size_t{2} * reach + 1 && bias.size() * layout.head_size == size_t(width),
             "the position bias has the wrong shape");
@@ -144,6 +148,66 @@ void Program::attention(int out, View q, int layer, float scale, Sees sees,
   operations_.push_back({out, [=](const Step& step, Rows y) {
                            cache_->attend(*cpu, step, settings, rows_of(q), y);
                          }});
+}
+
+void Program::experts(int out, View x, View logits, Experts layer) {
+  const int width = checked(out).width, count = std::get<2>(logits);
+  expect(x, width, checked(out).selected);
+  expect(logits, count, checked(out).selected);
+  layer.check(*cpu, width, count);
+  const size_t next = matrices_.size();
+  require(next > 0, "experts need a router");
+  operations_.push_back({out, [=](const Step&, Rows y) {
+                           layer.apply(rows_of(x), rows_of(logits),
+                                       matrices_[next % matrices_.size()], expert_rows_, y);
+                         }});
+}
+
+void Program::use(const StateCache& states, size_t offset, size_t floats) {
+  require(offset <= states.floats && floats <= states.floats - offset, "a state leaves its slot");
+  slot_limit_ = slot_limit_ ? std::min(slot_limit_, states.slots) : states.slots;
+}
+
+void Program::convolve(int out, View x, Convolution layer, std::shared_ptr<StateCache> states,
+                       size_t offset) {
+  for (View view : {x, View{out, 0, checked(out).width}}) expect(view, layer.width, false);
+  use(*states, offset, layer.floats());
+  operations_.push_back({out, [=](const Step& step, Rows y) {
+                           states->convolve(*cpu, step, layer, offset, rows_of(x), y);
+                         }});
+}
+
+void Program::delta_rule(int out, View qkv, View a, View b, DeltaRule layer,
+                         std::shared_ptr<StateCache> states, size_t offset) {
+  const int values = layer.heads * layer.value_size;
+  expect({out, 0, checked(out).width}, values, false);
+  expect(qkv, 2 * layer.key_heads * layer.key_size + values, false);
+  for (View view : {a, b}) expect(view, layer.heads, false);
+  use(*states, offset, layer.floats());
+  operations_.push_back({out, [=](const Step& step, Rows y) {
+                           states->delta_rule(*cpu, step, layer, offset, rows_of(qkv), rows_of(a),
+                                              rows_of(b), y);
+                         }});
+}
+
+void Program::multiply(int out, View a, View b, std::optional<Activation> activation) {
+  const int width = checked(out).width, columns = std::get<2>(a) == 1 ? 1 : width;
+  expect(a, columns, checked(out).selected);
+  expect(b, width, checked(out).selected);
+  record_rowwise(out, [=](const Step&, int row, float* y) {
+    const float* factors = rows_of(a)[row];
+    if (activation) cpu->kernels.activate(std::exchange(factors, y), *activation, y, columns);
+    if (columns == 1) return cpu->kernels.scale(rows_of(b)[row], *factors, y, width);
+    cpu->kernels.multiply(factors, rows_of(b)[row], y, width);
+  });
+}
+
+void Program::cap(int out, View x, float limit) {
+  const int width = checked(out).width;
+  expect(x, width, checked(out).selected);
+  record_rowwise(out, [=](const Step&, int row, float* y) {
+    cpu->kernels.cap(rows_of(x)[row], limit, y, width);
+  });
 }
 
 void Program::add(int out, View a, View b) {
@@ -173,14 +237,14 @@ void Program::select_rows(int out, View x) {
 }
 
 void Program::run(const Batch& batch, std::optional<int> output, Rows result) {
-  const Step step(batch, cache_->pages);
+  const Step step(batch, cache_->pages, slot_limit_);
   for (int token : step.tokens) require(token >= 0 && token < token_limit_, "unknown token id");
   for (int position : step.positions) require(position < position_limit_, "unknown position");
-  require(!output || result.stride == stride_for(checked(*output).width),
+  require(!output || result.stride == Rows::stride_for(checked(*output).width),
           "the result has the wrong width");
   for (Buffer& buffer : buffers_) {
     const int count = buffer.selected ? step.selected.size() : step.tokens.size();
-    const size_t stride = stride_for(buffer.width);
+    const size_t stride = Rows::stride_for(buffer.width);
     require(count * stride >> 31 == 0, "the batch is too large");
     const bool is_output = output && &buffer == &buffers_[*output];
     require(!is_output || result.count >= count, "the result has too few rows");

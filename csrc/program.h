@@ -9,8 +9,10 @@
 #include <tuple>
 #include <vector>
 
+#include "experts.h"
 #include "kv_cache.h"
 #include "matrix.h"
+#include "state_cache.h"
 
 namespace umbel {
 
@@ -25,8 +27,6 @@ class Program {
 
   // A new buffer, with a row for each token of a batch or for each selected one.
   int buffer(int width, bool selected);
-  // Whole blocks, and a cache line more to keep a tile's rows in different cache sets.
-  static size_t stride_for(int width) { return round_up(checked_size(width), kMaxBlock) + 16; }
 
   // Each of these records an operation that fills the buffer `out`.
   void embed(int out, std::shared_ptr<Matrix> table, bool by_position);
@@ -37,7 +37,16 @@ class Program {
   void rotary(int out, View x, View turns, int head_size);
   // `bias` has, for each head, an odd number of entries that are centred on the distance 0.
   void attention(int out, View q, int layer, float scale, Sees sees, std::optional<int> window,
-                 std::vector<Vector> bias);
+                 std::vector<Vector> bias, float cap, Vector sinks);
+  void experts(int out, View x, View logits, Experts layer);
+  // The layer's state lies at `offset` in each slot.
+  void convolve(int out, View x, Convolution layer, std::shared_ptr<StateCache> states,
+                size_t offset);
+  void delta_rule(int out, View qkv, View a, View b, DeltaRule layer,
+                  std::shared_ptr<StateCache> states, size_t offset);
+  // activation(a) * b. `a` may have one column, for all of b's.
+  void multiply(int out, View a, View b, std::optional<Activation> activation);
+  void cap(int out, View x, float limit);
   void add(int out, View a, View b);
   void scale(int out, View x, float factor);
   void select_rows(int out, View x);
@@ -64,6 +73,7 @@ class Program {
 
   const Buffer& checked(int buffer) const;
   void expect(View view, int width, bool selected) const;
+  void use(const StateCache& states, size_t offset, size_t floats);
   Rows rows_of(View view) const;
   // Records body(row, output row) for every row.
   template <class Body>
@@ -73,7 +83,8 @@ class Program {
   std::vector<Buffer> buffers_;
   std::vector<Operation> operations_;
   std::vector<const Matrix*> matrices_;  // in the order of their use
-  int token_limit_ = kMaxSize, position_limit_ = kMaxSize;
+  int token_limit_ = kMaxSize, position_limit_ = kMaxSize, slot_limit_ = 0;
+  Scratch expert_rows_;
 };
 
 }  // namespace umbel

@@ -29,6 +29,14 @@ void check_tables(const PageTables& tables, size_t sequences, int page_count) {
   require(highest < static_cast<unsigned>(page_count), "a page is outside the pool");
 }
 
+void check_slots(const StateSlots& states, size_t sequences, size_t rows, int slot_count) {
+  require(states.reads.size() == sequences && states.writes.size() == rows,
+          "the states do not match the batch");
+  for (const std::vector<int>* slots : {&states.reads, &states.writes}) {
+    for (int slot : *slots) require(slot >= -1 && slot < slot_count, "a slot is outside the pool");
+  }
+}
+
 // The order of two sequences' page tables: negative, 0 or positive.
 int compare(const PageTables& tables, int a, int b) {
   const int *pages = tables.pages.data(), *starts = tables.starts.data();
@@ -39,9 +47,9 @@ int compare(const PageTables& tables, int a, int b) {
 
 }  // namespace
 
-Step::Step(const Batch& batch, int page_count) : tokens(batch.tokens), selected(batch.logit_rows) {
+Step::Step(const Batch& batch, int page_count, int slot_count)
+    : tokens(batch.tokens), selected(batch.logit_rows), starts(batch.starts), states(batch.states) {
   const auto& [lengths, pages, page_starts] = batch.tables;
-  const auto& starts = batch.starts;
   const auto& sources = batch.sources;
   const size_t count = lengths.size();
   require(tokens.size() <= kMaxSize && selected.size() <= kMaxSize, "the batch is too large");
@@ -49,6 +57,8 @@ Step::Step(const Batch& batch, int page_count) : tokens(batch.tokens), selected(
   check_tables(batch.tables, count, page_count);
   if (sources) check_tables(*sources, count, page_count);
   for (size_t row : selected) require(row < tokens.size(), "a selected row is outside the batch");
+  require(states.has_value() == (slot_count > 0), "just the recurrent models take states");
+  if (states) check_slots(*states, count, tokens.size(), slot_count);
 
   // Ordering by page table puts the branches of every subtree side by side.
   std::vector<int> order(count);
@@ -58,12 +68,14 @@ Step::Step(const Batch& batch, int page_count) : tokens(batch.tokens), selected(
     return (by_source ? by_source : compare(batch.tables, a, b)) < 0;
   });
   positions.resize(tokens.size());
+  owners.resize(tokens.size());
   auto& [past, all, source] = attenders_;
   for (int i : order) {
     require(lengths[i] >= starts[i + 1] - starts[i], "a position is out of range");
     const int* table = pages.data() + page_starts[i];
     for (int row = starts[i]; row < starts[i + 1]; row++) {
       const int position = positions[row] = lengths[i] - (starts[i + 1] - row);
+      owners[row] = i;
       past.push_back({row, position, 0, position + 1, table});
       all.push_back({row, position, 0, lengths[i], table});
       if (!sources) continue;

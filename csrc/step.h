@@ -12,12 +12,17 @@ struct PageTables {
   std::vector<int> lengths, pages, starts;
 };
 
+struct StateSlots {
+  std::vector<int> reads, writes;
+};
+
 struct Batch {
   std::vector<int> tokens, starts;
   PageTables tables;
   std::optional<PageTables> sources;
   std::vector<int> logit_rows;
   std::vector<int> copies;  // from page and to page, in turn
+  std::optional<StateSlots> states = {};
 };
 
 // What a token attends to: its sequence up to itself, all of that, or its source.
@@ -25,7 +30,7 @@ enum class Sees { kPast, kAll, kSource };
 
 struct Step {
   // `batch` must outlive the step.
-  Step(const Batch& batch, int page_count);
+  Step(const Batch& batch, int page_count, int slot_count = 0);
 
   // One for each row, with those that share pages next to each other.
   const std::vector<Attender>& attenders(Sees sees) const {
@@ -35,6 +40,9 @@ struct Step {
   const std::vector<int>& tokens;    // [rows]
   std::vector<int> positions;        // [rows]
   const std::vector<int>& selected;  // the rows that need logits
+  const std::vector<int>& starts;    // [sequences + 1]: of each one's rows
+  std::vector<int> owners;           // [rows]: the sequence
+  const std::optional<StateSlots>& states;
 
  private:
   std::vector<Attender> attenders_[3];

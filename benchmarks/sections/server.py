@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from benchmarks import load, neighbours
+from benchmarks import load, neighbours, provenance
 from benchmarks.driver import Bench
 from benchmarks.engines import Contender
 from benchmarks.install import log
@@ -23,7 +23,8 @@ _HEAD_START = 20  # seconds: for the longest prompt to be read, and a grammar's 
 
 def measure(bench: Bench) -> dict[str, Any]:
     flags = f"--threads={bench.flags.threads}", "--dtype=bfloat16"
-    return _throughput(bench, flags) | _endurance(bench, flags) | _first_tokens(flags)
+    machine = {"machine": provenance.machine(bench.flags.threads)}
+    return machine | _throughput(bench, flags) | _endurance(bench, flags) | _first_tokens(flags)
 
 
 def _throughput(bench: Bench, flags: tuple[str, ...]) -> dict[str, Any]:
@@ -128,5 +129,6 @@ def render(data: dict[str, Any], _: dict[str, Any]) -> dict[str, str]:
     ]
     return {
         "server": table(["Load", "Measured", "Target"], rows),
+        "server-machine": provenance.describe(data["machine"]),
         "neighbours": table(["Beside", "First token", "Ratio", "Slowest", "More memory"], beside),
     }

@@ -22,6 +22,18 @@ UMBEL_INLINE Floats normal_cdf(Floats x) {
   return select(x < 0.f, tail, 1.f - tail);
 }
 
+// limit * tanh(x / limit). Near 0 a series takes over, since 1 - exp loses its digits there.
+UMBEL_INLINE Floats capped(Floats x, float limit) {
+  const Floats u = x / limit, square = u * u, small = exponential(-2.f * magnitude(u));
+  const Floats far = (1.f - small) / (1.f + small) * limit;
+  const Floats near = x * (1.f + square * (-1.f / 3 + square * (2.f / 15 - square * (17.f / 315))));
+  return select(square < 0.04f, near, select(x < 0.f, -far, far));
+}
+
+constexpr float kClamp = 7;  // of Activation::kClampedSilu
+
+UMBEL_INLINE Floats at_most(Floats x, float limit) { return select(x > limit, splat(limit), x); }
+
 // Calls apply(function), so that the choice is made outside its loops.
 template <class Apply>
 UMBEL_INLINE void with_activation(Activation activation, Apply apply) {
@@ -35,6 +47,11 @@ UMBEL_INLINE void with_activation(Activation activation, Apply apply) {
           [](Floats v) { return v * sigmoid(1.595769122f * (v + 0.044715f * v * v * v)); });
     case Activation::kRelu:
       return apply([](Floats v) { return larger(Floats{}, v); });
+    case Activation::kSigmoid:
+      return apply([](Floats v) { return sigmoid(v); });
+    case Activation::kClampedSilu:
+      return apply(
+          [](Floats v) { return at_most(v, kClamp) * sigmoid(1.702f * at_most(v, kClamp)); });
   }
 }
 

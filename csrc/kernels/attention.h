@@ -8,6 +8,7 @@
 // shares, to [rows][width].
 #pragma once
 
+#include "kernels/activations.h"
 #include "kernels/visit.h"
 
 namespace umbel {
@@ -99,6 +100,7 @@ class Attention {
     UMBEL_UNROLL
     for (int v = 0; v < kPageVectors; v++) {
       scores[v] = load(raw + v * kLanes) * task_.scale;
+      if (task_.cap) scores[v] = capped(scores[v], task_.cap);
       if (bias) scores[v] += load(bias + v * kLanes);
       scores[v] = slots.mask(v, scores[v], -kInfinity);
       top = larger(scores[v], top);
@@ -135,7 +137,12 @@ class Attention {
     for (size_t row = 0; row < rows_; row++) {
       float* output = task_.output + offset(row, task_.output_stride);
       const float* mixed = mixed_ + row * width_;
-      const float scale = 1 / sum_lanes(load(totals_ + row * kLanes));
+      float total = sum_lanes(load(totals_ + row * kLanes));
+      if (task_.sinks) {
+        const float above = task_.sinks[row % task_.group] - peaks_[row * kLanes];
+        total += exponential(at_most(splat(above), 88))[0];
+      }
+      const float scale = 1 / total;
       for_vectors(task_.head_size,
                   [&](int i, int n) { store(output + i, load(mixed + i) * scale, n); });
     }

@@ -11,7 +11,8 @@
 namespace umbel {
 
 enum class Dtype { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
+// kClampedSilu is gpt-oss's, which as a gate also clamps the other factor and adds 1 to it.
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kClampedSilu };
 
 // Weights, keys and values are stored in words. A word holds what one output column needs for one
 // step of a sum: a float32, or the bfloat16s of two consecutive terms, the earlier in the low half.
@@ -82,6 +83,8 @@ struct AttentionTask {
   const float* bias;
   int bias_reach;
   float* scratch;
+  float cap = 0;                 // if set, a score is cap * tanh(score / cap)
+  const float* sinks = nullptr;  // for each head of the group, a score that has no value
 };
 
 // Floats of AttentionTask::scratch: see `Attention` for its parts.
@@ -94,6 +97,31 @@ struct SlotTask {
   const float *key, *value;
   Word *keys, *values;
   int slot, head_size, value_width;
+};
+
+constexpr int kMaxTaps = 16;
+
+// One token of a convolution.
+struct ConvolutionTask {
+  const float* inputs[kMaxTaps];  // each [width], the oldest first
+  const float* weights;           // [taps][width]
+  const float* bias;              // [width], or null
+  float* output;
+  int width, taps;
+  bool silu;
+};
+
+constexpr int kDeltaStrip = 64;  // columns of a state
+
+// One token of the delta rule, for a strip of one head: S = decay S + k (rate (v - decay S'k))'.
+struct DeltaTask {
+  const float *query, *key;  // [key_size]
+  const float* value;        // [kDeltaStrip]
+  const float* before;       // [key_size][kDeltaStrip]
+  float* after;              // which may be the same
+  float* output;             // [kDeltaStrip]: S'q
+  int key_size;
+  float decay, rate;
 };
 
 struct PageKernels {
@@ -138,6 +166,12 @@ struct Kernels {
   int (*find)(const float* x, float bar, int start, int width);
   // out = exp((x - shift) * scale), unless `out` is null. Returns the sum.
   double (*exponentiate)(const float* x, float shift, float scale, float* out, int width);
+  void (*accumulate)(const float* x, float factor, float* sum, int width);
+  void (*multiply)(const float* a, const float* b, float* out, int width);
+  void (*activate)(const float* x, Activation activation, float* out, int width);
+  void (*cap)(const float* x, float limit, float* out, int width);  // limit * tanh(x / limit)
+  void (*convolve)(const ConvolutionTask&);
+  void (*delta_rule)(const DeltaTask&);
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kNeon, kNeonDot;

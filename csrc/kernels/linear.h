@@ -13,7 +13,7 @@ static_assert(kPlanes % kTileVectors == 0 && kMaxBlock % kBlock == 0);
 
 using Products = float[kMaxRows][2 * kBlock];
 
-void finish(const LinearTask& task, const Products& products) {
+void finish(const LinearTask& task, Products& products) {
   const auto fill = [&](auto value) {
     for (int row = 0; row < task.rows; row++) {
       const size_t at = row * task.output_stride;
@@ -25,6 +25,13 @@ void finish(const LinearTask& task, const Products& products) {
   };
   if (task.finish == Finish::kAdd) {
     return fill([&](const float* y, size_t at) { return load(y) + load(task.residual + at); });
+  }
+  if (task.finish == Finish::kGate && task.activation == Activation::kClampedSilu) {
+    for (int row = 0; row < task.rows; row++) {
+      for (float* y = products[row] + kBlock; y < products[row] + 2 * kBlock; y += kLanes) {
+        store(y, larger(splat(-kClamp), at_most(load(y), kClamp)) + 1.f);
+      }
+    }
   }
   with_activation(task.activation, [&](auto activation) {
     if (task.finish == Finish::kGate) {

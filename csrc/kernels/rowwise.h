@@ -1,7 +1,7 @@
 // Kernels that work on one row at a time.
 #pragma once
 
-#include "kernels/vector.h"
+#include "kernels/activations.h"
 
 namespace umbel {
 namespace {
@@ -38,6 +38,26 @@ void add(const float* a, const float* b, float* out, int width) {
 
 void scale(const float* x, float factor, float* out, int width) {
   for_vectors(width, [&](int i, int n) { store(out + i, load(x + i, n) * factor, n); });
+}
+
+void accumulate(const float* x, float factor, float* sum, int width) {
+  for_vectors(width, [&](int i, int n) {
+    store(sum + i, multiply_add(load(x + i, n), splat(factor), load(sum + i, n)), n);
+  });
+}
+
+void multiply_rows(const float* a, const float* b, float* out, int width) {
+  for_vectors(width, [&](int i, int n) { store(out + i, load(a + i, n) * load(b + i, n), n); });
+}
+
+void activate(const float* x, Activation activation, float* out, int width) {
+  with_activation(activation, [&](auto function) {
+    for_vectors(width, [&](int i, int n) { store(out + i, function(load(x + i, n)), n); });
+  });
+}
+
+void cap(const float* x, float limit, float* out, int width) {
+  for_vectors(width, [&](int i, int n) { store(out + i, capped(load(x + i, n), limit), n); });
 }
 
 float maximum(const float* x, int width) {

@@ -4,6 +4,7 @@
 #include "kernels/attention.h"
 #include "kernels/float_pages.h"
 #include "kernels/linear.h"
+#include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 #ifdef UMBEL_HAS_PAIR_DOT
 #include "kernels/fixed_pages.h"
@@ -67,7 +68,13 @@ constexpr Kernels make_kernels(const char* name) {
           scale,
           maximum,
           find,
-          exponentiate};
+          exponentiate,
+          accumulate,
+          multiply_rows,
+          activate,
+          cap,
+          convolve,
+          delta_rule};
 }
 
 }  // namespace

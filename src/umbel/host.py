@@ -46,6 +46,21 @@ def modest_cache(free: int, one_context: int) -> int:
     return max(min(2 << 30, free // 4), min(one_context, free // 2))
 
 
+def slots_in(cache_memory: int, state_bytes: int) -> int:
+    """Recurrent states get half of a cache at most."""
+    if cache_memory < 4 * state_bytes:
+        raise OptionError(
+            f"cache_memory={cache_memory} cannot hold two recurrent states in half of it. "
+            f"Give this model at least {4 * state_bytes} bytes."
+        )
+    return min(cache_memory // 2 // state_bytes, 2048) if state_bytes else 0
+
+
+def with_states(one_context: int, state_bytes: int) -> int:
+    """The bytes of a cache that holds a context's pages, and the states of a few sequences."""
+    return one_context + max(min(one_context, 2048 * state_bytes), 32 * state_bytes)
+
+
 def pages_in(cache_memory: int, page_bytes: int, page_size: int) -> int:
     if cache_memory < page_bytes:
         raise OptionError(

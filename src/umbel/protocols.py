@@ -15,7 +15,7 @@ Row: TypeAlias = NDArray[np.float32]  # [vocabulary]
 Top: TypeAlias = Sequence[tuple[int, float]]  # (token, logprob), likeliest first
 Candidate: TypeAlias = tuple[int, float, float]  # token, what it is ranked by, raw log-probability
 
-NO_TOKEN = -1
+NO_TOKEN = NO_SLOT = -1
 
 
 # Choosing tokens.
@@ -161,6 +161,13 @@ class History(NamedTuple):
     source: tuple[int, ...] = ()  # the encoder's input
 
 
+class StateSlots(NamedTuple):
+    """For recurrent layers. A sequence's last row may write the slot that the sequence reads."""
+
+    reads: Indices  # [sequences]: the state before its rows, or NO_SLOT at its start
+    writes: Indices  # [rows]: where the state after it goes, or NO_SLOT
+
+
 class Batch(NamedTuple):
     """One step's work: first the copies, then the encoder, then the sequences."""
 
@@ -170,6 +177,7 @@ class Batch(NamedTuple):
     histories: Callable[[], Sequence[History]]  # one for each sequence; valid during `run`
     sources: PageTables | None = None  # for each sequence, those of its encoder's input
     encode: Sequences | None = None  # inputs whose pages are to be filled
+    states: StateSlots | None = None
 
 
 class Logits(Protocol):
@@ -186,6 +194,7 @@ class Limits(NamedTuple):
     batch_rows: int  # rows in one batch, which also bounds the logits held at once
     free_rows: int = 1  # a batch of so many takes little longer than a batch of one
     heavy_context: int = 2**62  # attending to so many tokens costs a row as much as the weights do
+    state_count: int = 0  # slots for recurrent states: 0, or at least 2
 
 
 class Runner(Protocol):

@@ -17,7 +17,8 @@ from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from umbel.errors import OptionError, UmbelWarning
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
-from umbel.model.block import Scope
+from umbel.model.block import Scope, Sublayer
+from umbel.model.experts import Experts
 from umbel.model.mlp import Dense
 from umbel.model.weights import Tensor, Weights
 from umbel.options import LoadOptions
@@ -38,8 +39,15 @@ class TPWorker(NamedTuple):
 
 
 def check_divisible(model: Architecture, ranks: int) -> None:
+    if whole := next((block for block in model.find(Sublayer) if not block.splits), None):
+        what = "a norm across all heads" if isinstance(whole, Attention) else "recurrent layers"
+        raise OptionError(
+            f"tensor_parallel={ranks}: {model.family} has {what}, which Umbel cannot split. "
+            "Leave it out."
+        )
     heads = min(attention.heads for attention in model.find(Attention))
-    if ranks > (most := min([heads, *(mlp.intermediate_size for mlp in model.find(Dense))])):
+    mlps: list[Dense | Experts] = [*model.find(Dense), *model.find(Experts)]
+    if ranks > (most := min([heads, *(mlp.intermediate_size for mlp in mlps)])):
         raise OptionError(
             f"tensor_parallel={ranks}: each rank needs a head, and the model has {heads}. "
             f"Use {most} or fewer."
@@ -51,8 +59,7 @@ def shard(
 ) -> tuple[Architecture, Weights]:
     model, own = model.at(Scope(rank=rank, ranks=ranks)), dict[str, Tensor]()
     for name, shape, part, _ in model.parameters.values():
-        cut = weights[name].columns if part and part.axis else weights[name].rows
-        own[name] = cut(part.start, shape[part.axis]) if part else weights[name]
+        own[name] = weights[name].cut(*part, shape[part.axis]) if part else weights[name]
     return model, own
 
 

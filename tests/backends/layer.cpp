@@ -37,14 +37,14 @@ class Layer {
     program_.turns(id(turns), Vector(kHead / 2, 0.3f), 1);
     program_.rotary(id(q), {qkv, 0, 3 * kHead}, turns, kHead);
     program_.store({qkv, 3 * kHead, kHead}, {qkv, 4 * kHead, kHead}, 0);
-    program_.attention(id(attended), q, 0, 0.3f, Sees::kPast, 50, {});
+    program_.attention(id(attended), q, 0, 0.3f, Sees::kPast, 50, {}, 0, {});
     const View y = linear(attended, kWidth, id(normed));
     logits = linear(linear(y, kInner, {}, Activation::kSilu), kInner);
   }
 
   // [kTokens][kInner], computed `chunk` tokens at a time.
   std::vector<float> run(View output, int chunk) {
-    const size_t stride = Program::stride_for(kInner);
+    const size_t stride = Rows::stride_for(kInner);
     std::vector<float> padded(kTokens * stride), result;
     for (int start = 0; start < kTokens; start += chunk) {
       std::vector<int> tokens(std::min(chunk, kTokens - start));

@@ -26,7 +26,7 @@ def program():
     result.embed(y, k.Matrix(CPU, 40, 4, F32), True)
     result.embed(x, k.Matrix(CPU, 10, 4, F32), False)
     result.store((x, 0, 4), (x, 0, 4), 0)
-    result.attention(y, (x, 0, 4), 0, 1.0, k.NativeSees.past, None, [])
+    result.attention(y, (x, 0, 4), 0, 1.0, k.NativeSees.past, None, [], 0, [])
     return result
 
 
@@ -129,10 +129,12 @@ def test_an_output_is_never_silently_copied(result):
         lambda: k.Matrix(CPU, 3, 4, F32, True),
         lambda: k.KvLayout(CPU, [(1, 1)], k.Dtype.int8),
         lambda: program().rotary(0, (1, 0, 4), (1, 0, 2), 0),
-        lambda: program().attention(0, (1, 0, 4), 1, 1.0, k.NativeSees.past, None, []),
-        lambda: program().attention(0, (1, 0, 4), 0, 1.0, k.NativeSees.past, None, [[0.0, 0.0]]),
+        lambda: program().attention(0, (1, 0, 4), 1, 1.0, k.NativeSees.past, None, [], 0, []),
+        lambda: program().attention(
+            0, (1, 0, 4), 0, 1.0, k.NativeSees.past, None, [[0.0, 0.0]], 0, []
+        ),
         lambda: program().store((1, 0, 4), (1, 0, 4), 1),
-        lambda: program().attention(0, (1, 0, 4), 0, 1.0, k.NativeSees.past, 0, []),
+        lambda: program().attention(0, (1, 0, 4), 0, 1.0, k.NativeSees.past, 0, [], 0, []),
         lambda: program().select_rows(0, (1, 0, 4)),
     ],
 )

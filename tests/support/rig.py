@@ -4,7 +4,8 @@ import numpy as np
 
 from tests.support.batches import ints, sequences_of
 from umbel.backends.native import _kernels
-from umbel.backends.native.recorder import PackedWeights, Recorder, cache_dtype
+from umbel.backends.native.packing import PackedWeights
+from umbel.backends.native.recorder import Recorder, cache_dtype
 from umbel.model.ops import KVSpec, Linear, Parameter
 from umbel.model.weights import Tensor, convert
 

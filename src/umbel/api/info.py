@@ -6,6 +6,7 @@ from typing import NamedTuple
 from umbel.checkpoints.checkpoint import Checkpoint
 from umbel.engine.thread import EngineThread
 from umbel.errors import UmbelError
+from umbel.model.attention import Attention
 from umbel.options import LoadOptions
 from umbel.protocols import Runner
 
@@ -61,6 +62,7 @@ def describe(
 ) -> ModelInfo:
     model, limits = checkpoint.architecture, loaded.runner.limits
     layers = model.decoder.layers  # none are known of a module that runs its own forward pass
+    attention = next(iter(model.decoder.find(Attention)), None)
     return ModelInfo(
         source=source,
         folder=str(checkpoint.saved.folder),
@@ -72,9 +74,9 @@ def describe(
         layers=len(layers),
         width=model.decoder.hidden_size,
         feed_forward_width=layers[0].mlp.intermediate_size if layers else 0,
-        heads=layers[0].mixer.heads if layers else 0,
-        kv_heads=layers[0].mixer.kv_heads if layers else 0,
-        head_size=layers[0].mixer.head_size if layers else 0,
+        heads=attention.heads if attention else 0,
+        kv_heads=attention.kv_heads if attention else 0,
+        head_size=attention.head_size if attention else 0,
         context_length=model.context_length,
         vocab_size=model.vocab_size,
         tokenizer=checkpoint.tokenizer.description,

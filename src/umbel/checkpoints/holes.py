@@ -12,8 +12,7 @@ from umbel.checkpoints.naming import bare_name
 from umbel.checkpoints.saved import SavedModel
 from umbel.errors import warn
 from umbel.model.architecture import Architecture
-from umbel.model.attention import Attention
-from umbel.model.mlp import Dense
+from umbel.model.block import Sublayer
 from umbel.model.ops import Norm
 from umbel.model.weights import Tensor
 from umbel.text.tokenizer import Tokenizer
@@ -43,10 +42,10 @@ def _warn(origin: object, holes: list[str]) -> None:
 def _in_model(saved: SavedModel, model: Architecture, tokenizer: Tokenizer) -> list[str]:
     """Whole tensors first."""
     place_of, specials = saved.config.place_of, tokenizer.special_tokens
-    blocks: list[Attention | Dense] = [*model.find(Attention), *model.find(Dense)]
+    blocks = model.find(Sublayer)
     # Training may start these as zeros, so that a new layer changes nothing.
-    outputs = {place_of(block.out.weights[0].name).name for block in blocks}
-    places = (place_of(norm.gain.name) for norm in model.find(Norm))
+    outputs = {place_of(block.out.weights[0].name).name for block in blocks if block.out}
+    places = (place_of(norm.gain.name) for norm in model.find(Norm) if norm.gain)
     gains = {place.name for place in places if not place.plus_one}
     vocabularies = {place_of(name).name for name in ("embedding", "head")}
     used = next((token + 1 for token in range(tokenizer.size)[::-1] if token not in specials), 1)

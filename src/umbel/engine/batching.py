@@ -1,10 +1,22 @@
 """A plan as the flat arrays that a runner takes."""
 
+from itertools import chain
+from typing import cast
+
 import numpy as np
 
-from umbel.engine.branch import PagedSource
+from umbel.engine.branch import PagedBranch, PagedSource
+from umbel.engine.recurrent import RecurrentBranch
 from umbel.engine.scheduler import Plan
-from umbel.protocols import Batch, History, LogitsResult, PageTables, SamplingBatch, Sequences
+from umbel.protocols import (
+    Batch,
+    History,
+    LogitsResult,
+    PageTables,
+    SamplingBatch,
+    Sequences,
+    StateSlots,
+)
 
 
 def sampling_of(plan: Plan) -> tuple[list[int], SamplingBatch, list[list[LogitsResult]]]:
@@ -42,8 +54,14 @@ def batch_of(plan: Plan, logit_rows: list[int]) -> Batch:
         histories,
         _tables(sources) if sources else None,
         Sequences.of([each.tokens for each in inputs], _tables(inputs)) if inputs else None,
+        _states(branches) if isinstance(branches[0], RecurrentBranch) else None,
     )
 
 
 def _tables(sources: list[PagedSource]) -> PageTables:
     return PageTables.of([len(each.tokens) for each in sources], [each.pages for each in sources])
+
+
+def _states(branches: list[PagedBranch]) -> StateSlots:
+    reads, writes = zip(*(cast(RecurrentBranch, b).plan_states() for b in branches), strict=True)
+    return StateSlots(np.array(reads, np.int32), np.fromiter(chain(*writes), np.int32))

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from typing import Self
 
 from umbel.engine.pages import PagePool, digest_of
 from umbel.errors import CapacityError
@@ -96,12 +97,11 @@ class PagedBranch:
         self._indexed = use_cache
         self._digests: list[bytes] = []  # of the prefix that each full page ends
 
-    def fork(self) -> "PagedBranch":
-        child = PagedBranch(self._pool, self._prompt, self.source, use_cache=self.use_cache)
+    def fork(self) -> Self:
+        child = self._twin()
         child.extend(self._added)
-        child.computed = self.computed
+        child.computed, child._indexed = self.computed, self._indexed
         child.pages = self.pages[: self._pool.pages_for(self.computed)]
-        child._indexed = self._indexed
         child._digests = self._digests.copy()
         self._pool.share_all(child.pages)
         self.private_end = 0
@@ -190,12 +190,13 @@ class PagedBranch:
         """How many it takes in an empty pool."""
         return self._pool.pages_for(self.length) + (self.source.page_count if self.source else 0)
 
-    def pages_needed(self) -> int:
-        """How many of the pool's available pages `reserve` takes."""
+    def fits(self) -> bool:
+        """Whether the pool has what `reserve` takes."""
         index = self.computed // self._pool.page_size
         shared = index < len(self.pages) and self._pool.holders(self.pages[index]) > 1
         source = self.source.pages_needed if self.source else 0
-        return max(self._pool.pages_for(self.end) - len(self.pages), 0) + shared + source
+        more = max(self._pool.pages_for(self.end) - len(self.pages), 0)
+        return more + shared + source <= self._pool.available
 
     def reserve(self) -> list[tuple[int, int]]:
         """Get writable pages for all that is asked. Returns the copies to make before writing."""
@@ -230,6 +231,10 @@ class PagedBranch:
         if not self.use_cache:
             self._rewind(0)
         return True
+
+    def _twin(self) -> Self:
+        """A new branch with the same prompt."""
+        return type(self)(self._pool, self._prompt, self.source, use_cache=self.use_cache)
 
     def _adopt(self, index: int, page: int) -> None:
         self._pool.hold(page)

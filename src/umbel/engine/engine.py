@@ -20,10 +20,13 @@ class Engine:
         """Any thread calls `wake` when an idle engine has pages to take back in a `step`."""
         self.runner = runner
         self.pool = PagePool(runner.limits.page_size, runner.limits.page_count)
+        self.states = PagePool(1, runner.limits.state_count)
         self.leases = Leases(wake)
         self.running: list[Request] = []  # oldest first
         self.expects_others = False  # then even a lone call's steps are kept short
-        self.shared = Shared(self.pool, self.leases, runner.limits.free_rows, time.perf_counter)
+        self.shared = Shared(
+            self.pool, self.states, self.leases, runner.limits.free_rows, time.perf_counter
+        )
         self._groups: dict[object, RequestGroup] = {}  # by call
         self._future_ended = threading.Event()  # so that no step need ask every future
 
@@ -59,6 +62,7 @@ class Engine:
         for branch in chain(self.leases, *(request.branches for request in self.running)):
             branch.drop_pages()
         self.pool.clear_index()
+        self.states.clear_index()
         self.runner = renew()
 
     def shut_down(self, error: BaseException) -> None:

@@ -1,4 +1,4 @@
-"""The pool of KV pages and its prefix index. Only page numbers live here."""
+"""A pool of KV pages, or of slots for states, and its prefix index. Only numbers live here."""
 
 from array import array
 from collections import OrderedDict
@@ -98,6 +98,13 @@ class PagePool:
         indexed = self._page_of.setdefault(digest, page)
         self._digest_of[indexed] = digest
         return indexed
+
+    def unpublish(self, digest: bytes) -> None:
+        if (page := self._page_of.pop(digest, None)) is not None:
+            del self._digest_of[page]
+            if page in self._cached:
+                del self._cached[page]
+                self._freed.append(page)
 
     def _retire(self, page: int) -> None:
         if page in self._digest_of:

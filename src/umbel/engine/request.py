@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from umbel.engine.branch import PagedBranch, PagedSource
 from umbel.engine.pages import PagePool
+from umbel.engine.recurrent import RecurrentBranch
 from umbel.protocols import Lease, Method, Steps, TreeBranch
 
 
@@ -48,6 +49,7 @@ class Shared:
     """What all of an engine's requests have in common."""
 
     pool: PagePool
+    states: PagePool  # with no slots, unless the model is recurrent
     leases: Leases
     free_rows: int  # as in `Limits`
     clock: Callable[[], float]
@@ -85,6 +87,9 @@ class Request:
     def plant(
         self, tokens: Sequence[int], *, source: Sequence[int] = (), use_cache: bool = True
     ) -> TreeBranch:
+        if self._shared.states.total:
+            pools = self._shared.pool, self._shared.states
+            return self._own(RecurrentBranch(*pools, tokens, use_cache=use_cache))
         paged = PagedSource(self._shared.pool, source, indexed=use_cache) if source else None
         return self._own(PagedBranch(self._shared.pool, tokens, paged, use_cache=use_cache))
 

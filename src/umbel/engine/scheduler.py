@@ -90,7 +90,7 @@ class Plan:
 
     def _reserve(self, branch: PagedBranch, victims: Iterator[PagedBranch]) -> bool:
         """Pages for all that is asked, so that a prompt that cannot finish does not start."""
-        while branch.pages_needed() > self._pool.available:
+        while not branch.fits():
             if (victim := next(victims, None)) is None:
                 return False
             victim.drop_last_page()

@@ -4,43 +4,60 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from umbel.model.attention import Attention
-from umbel.model.block import Block
+from umbel.model.block import Block, Sublayer
+from umbel.model.experts import DenseAndExperts, Experts
+from umbel.model.layer_inputs import LayerInputs
 from umbel.model.mlp import Dense
-from umbel.model.ops import KVSpec, Linear, Norm, NormSpec, Ops, Parameter, Precision, Value
+from umbel.model.ops import (
+    KVSpec,
+    Linear,
+    Norm,
+    NormSpec,
+    Ops,
+    Parameter,
+    Precision,
+    StateSpec,
+    Value,
+)
+from umbel.model.recurrent import DeltaNet, ShortConv
 
 # Where a layer's norms stand, for each of its blocks f:
 #   pre       x + f(norm(x))
 #   post      norm(x + f(x))
+#   output    x + norm(f(x))
 #   sandwich  x + norm(f(norm(x)))
 #   parallel  as pre, but the mixer and the MLP both read the layer's input
-Wiring: TypeAlias = Literal["pre", "post", "sandwich", "parallel"]
+Wiring: TypeAlias = Literal["pre", "post", "output", "sandwich", "parallel"]
 
 
 @dataclass
-class _Sublayer:
+class _Wired:
     """A block, between the norms that its layer's wiring gives it."""
 
-    block: Attention | Dense
+    block: Sublayer
     before: Norm | None
     on_output: Norm | None
     after: Norm | None
+    scale: float
 
     def read(self, ops: Ops[Value], x: Value) -> Value:
         return self.block.forward(ops, _normed(ops, x, self.before))
 
     def write(self, ops: Ops[Value], inner: Value, residual: Value) -> Value:
-        if self.on_output:
-            return ops.add(residual, ops.norm(ops.linear(inner, self.block.out), self.on_output))
-        return _normed(ops, ops.linear(inner, self.block.out, residual), self.after)
+        if self.on_output or self.scale != 1:
+            y = _normed(ops, self.block.project(ops, inner), self.on_output)
+            return ops.add(residual, _scaled(ops, y, self.scale))
+        return _normed(ops, self.block.project(ops, inner, residual), self.after)
 
 
 @dataclass
 class Layer(Block):
-    mixer: Attention
-    mlp: Dense
+    mixer: Attention | ShortConv | DeltaNet
+    mlp: Dense | Experts | DenseAndExperts
     norm: NormSpec | None
     wiring: Wiring = "pre"
     cross: Attention | None = None
+    block_scale: float = 1.0  # of what each block adds
 
     def __post_init__(self) -> None:
         self.mixer, self.mlp = self.mixer.at(self.scope), self.mlp.at(self.scope)
@@ -58,13 +75,14 @@ class Layer(Block):
         y = last.write(ops, inner, x)
         return self._mlp.write(ops, self._mlp.read(ops, x if self.wiring == "parallel" else y), y)
 
-    def _wired(self, block: Attention | Dense, role: str) -> _Sublayer:
+    def _wired(self, block: Sublayer, role: str) -> _Wired:
         norm = block.scope.norm(f"{role}_norm", self.norm, block.hidden_size)
         if self.wiring == "post":
-            return _Sublayer(block, None, None, norm)
-        second = self.norm if self.wiring == "sandwich" else None
+            return _Wired(block, None, None, norm, 1.0)
+        second = self.norm if self.wiring in ("sandwich", "output") else None
         on_output = block.scope.norm(f"{role}_out_norm", second, block.hidden_size)
-        return _Sublayer(block, norm, on_output, None)
+        before = None if self.wiring == "output" or block.norms_its_input else norm
+        return _Wired(block, before, on_output, None, self.block_scale)
 
 
 @dataclass
@@ -77,6 +95,8 @@ class Stack(Block):
     learned_positions: int = 0  # how many, if it has them
     embedding_scale: float = 1.0
     embedding_norm: NormSpec | None = None  # after the positions are added
+    layer_inputs: LayerInputs | None = None
+    scales_layers: bool = False  # each layer's result has a learned factor
 
     def __post_init__(self) -> None:
         scope, shape = self.scope, (self.learned_positions, self.hidden_size)
@@ -87,6 +107,9 @@ class Stack(Block):
             layer.at(scope.inside(f"{index}.")._replace(layer=index))
             for index, layer in enumerate(self.layers)
         ]
+        self.layer_inputs = self.layer_inputs and self.layer_inputs.at(scope)
+        scaled = self.layers if self.scales_layers else []
+        self.factors = [Parameter(f"{layer.scope.prefix}factor", (1,)) for layer in scaled]
         self.first_norm = scope.norm("embedding_norm", self.embedding_norm, self.hidden_size)
         self.final_norm = scope.norm("final_norm", self.norm, self.hidden_size)
 
@@ -96,8 +119,14 @@ class Stack(Block):
         if self.positions:
             x = ops.add(x, ops.embed_positions(self.positions))
         x = _normed(ops, x, self.first_norm)
-        for layer in self.layers:
-            x = layer.forward(ops, x, select=select and layer is self.layers[-1])
+        inputs = self.layer_inputs.forward(ops, x) if self.layer_inputs else ()
+        for index, layer in enumerate(self.layers):
+            selects = select and layer is self.layers[-1]
+            x = layer.forward(ops, x, select=selects)
+            if self.layer_inputs:
+                given = ops.select_rows(inputs[index]) if selects else inputs[index]
+                x = self.layer_inputs.add_to(ops, x, index, given)
+            x = ops.scale(x, self.factors[index]) if self.factors else x
         return _normed(ops, x, self.final_norm)
 
 
@@ -111,6 +140,7 @@ class Architecture(Block):
     encoder: Stack | None = None
     output_scale: float = 1.0  # of the head's input
     head_bias: bool = False
+    logit_cap: float | None = None  # as in `Ops.cap`
 
     def __post_init__(self) -> None:
         self.decoder = self.decoder.at(self.scope)
@@ -134,10 +164,18 @@ class Architecture(Block):
         """What each page holds."""
         return list(dict.fromkeys(self.find(KVSpec)))
 
+    @property
+    def states(self) -> list[StateSpec]:
+        """What each slot holds. Only recurrent layers have any."""
+        return self.find(StateSpec)
+
     def forward(self, ops: Ops[Value]) -> Value:
         """Logits for the batch's selected rows: [selected, vocabulary]. Only rank 0 has them."""
         x = _scaled(ops, self.decoder.forward(ops, self.embedding, select=True), self.output_scale)
-        return ops.linear(x, self.head) if self.head else x
+        if not self.head:
+            return x
+        logits = ops.linear(x, self.head)
+        return ops.cap(logits, self.logit_cap) if self.logit_cap else logits
 
     def encode(self, ops: Ops[Value]) -> None:
         """Read whole inputs, and cache in their pages what the decoder will attend to."""

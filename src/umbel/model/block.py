@@ -1,9 +1,9 @@
 """What every block is: sizes and settings, from which it declares its tensors and its cache."""
 
 from dataclasses import dataclass, field, is_dataclass, replace
-from typing import NamedTuple, Self, TypeVar
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
-from umbel.model.ops import Linear, Norm, NormSpec, Parameter, Shard
+from umbel.model.ops import Linear, Norm, NormSpec, Ops, Parameter, Shard, Value
 
 Kind = TypeVar("Kind")
 
@@ -20,8 +20,11 @@ class Scope(NamedTuple):
         return self._replace(prefix=self.prefix + name)
 
     def norm(self, role: str, spec: NormSpec | None, size: int) -> Norm | None:
+        return self.named_norm(role, spec, size) if spec else None
+
+    def named_norm(self, role: str, spec: NormSpec, size: int) -> Norm:
         gain, bias = (Parameter(self.prefix + role + leaf, (size,)) for leaf in ("", ".bias"))
-        return Norm(spec, gain, bias if spec.bias else None) if spec else None
+        return Norm(spec, size, gain, bias if spec.bias else None)
 
     def column_parallel(self, inputs: int, outputs: dict[str, range], *, bias: bool) -> Linear:
         """A matrix for each role, with the outputs that this rank computes."""
@@ -53,6 +56,25 @@ class Block:
         parts: dict[int, object] = {}
         _collect(self, parts)
         return [part for part in parts.values() if isinstance(part, kind)]
+
+
+@dataclass
+class Sublayer(Block):
+    """A layer's mixer or MLP: what it adds to the residual stream is `project` of `forward`."""
+
+    norms_its_input: ClassVar[bool] = False
+
+    hidden_size: int
+    out: Linear | None = field(init=False, repr=False, compare=False, default=None)
+    splits: bool = field(init=False, repr=False, default=True)  # over ranks
+
+    def forward(self, ops: Ops[Value], x: Value) -> Value:
+        raise NotImplementedError
+
+    def project(self, ops: Ops[Value], inner: Value, residual: Value | None = None) -> Value:
+        if self.out:
+            return ops.linear(inner, self.out, residual)
+        return inner if residual is None else ops.add(residual, inner)
 
 
 def share(total: int, index: int, parts: int) -> range:

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from umbel.model.block import Block, share
+from umbel.model.block import Sublayer, share
 from umbel.model.ops import Activation, Ops, Value
 
 
 @dataclass
-class Dense(Block):
-    hidden_size: int
+class Dense(Sublayer):
     intermediate_size: int
     activation: Activation
     gated: bool = False

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar, get_args
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# clamped_silu is gpt-oss's gate: with both clamped to 7, gate * sigmoid(1.702 gate) * (up + 1).
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "clamped_silu"]
 Precision: TypeAlias = Literal["int4", "int8", "bfloat16", "float32"]  # narrowest first
 Value = TypeVar("Value")
 
@@ -41,6 +42,13 @@ class KVSpec(NamedTuple):
     head_size: int
 
 
+class StateSpec(NamedTuple):
+    """A recurrent layer's float32 state, in each slot."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
 @dataclass
 class Linear:
     """Matrices that read one input, so that a back end may fuse them into one product."""
@@ -64,10 +72,11 @@ class NormSpec:
 
 @dataclass(frozen=True)
 class Norm:
-    """A gain that is narrower than its input applies to each head."""
+    """One that is narrower than its input applies to each head."""
 
     spec: NormSpec
-    gain: Parameter
+    size: int
+    gain: Parameter | None
     bias: Parameter | None = None
 
 
@@ -90,6 +99,46 @@ class AttentionSpec:
     window: int | None = None  # positions that a token sees, itself included
     bias: Parameter | None = None  # [buckets, heads], added to each score by the key's distance
     buckets: tuple[int, ...] = ()  # for the distances -d to d; those beyond share the outermost
+    cap: float | None = None  # a score becomes cap * tanh(score / cap)
+    sinks: Parameter | None = None  # [heads]: one more score, which has no value
+
+
+@dataclass
+class ExpertsSpec:
+    """Gated MLPs. Each tensor has a first axis for the expert."""
+
+    top_k: int
+    renormalise: bool  # the weights are a softmax over the chosen experts, and not over all
+    activation: Activation
+    ups: list[Parameter]  # the gates, and the other factors
+    up_biases: list[Parameter]  # none, or one for each of those
+    down: Parameter
+    down_bias: Parameter | None
+    scales: Parameter | None  # of the weights
+    all_reduce: bool
+
+
+@dataclass(frozen=True)
+class ConvSpec:
+    """Each channel on its own, over a token and those just before it."""
+
+    state: StateSpec  # [taps - 1, channels]: the last inputs
+    weight: Parameter  # [channels, 1, taps], the oldest token's first
+    bias: Parameter | None
+    silu: bool
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """S = d S + k (sigmoid(b) (v - d S'k))', which is read as S'q / sqrt(key size).
+
+    q and k are scaled to length 1. The decay d is exp(-exp(log_rate) softplus(a + offset)).
+    """
+
+    state: StateSpec  # [heads, key size, value size]
+    key_heads: int
+    log_rate: Parameter
+    offset: Parameter
 
 
 class Ops(Protocol[Value]):
@@ -117,9 +166,24 @@ class Ops(Protocol[Value]):
 
     def attention(self, q: Value, spec: AttentionSpec) -> Value: ...
 
+    def experts(self, x: Value, logits: Value, spec: ExpertsSpec) -> Value:
+        """The weighted sum of the experts with the highest `logits`."""
+
+    def convolve(self, x: Value, spec: ConvSpec) -> Value: ...
+
+    def delta_rule(self, qkv: Value, a: Value, b: Value, spec: DeltaSpec) -> Value: ...
+
     def add(self, a: Value, b: Value) -> Value: ...
 
-    def scale(self, x: Value, factor: float) -> Value: ...
+    def multiply(self, a: Value, b: Value, kind: Activation | None = None) -> Value:
+        """kind(a) * b. `a` may have one column."""
+
+    def scale(self, x: Value, factor: float | Parameter) -> Value: ...
+
+    def cap(self, x: Value, limit: float) -> Value:
+        """limit * tanh(x / limit)"""
+
+    def split(self, x: Value, sizes: Sequence[int]) -> Sequence[Value]: ...
 
     def select_rows(self, x: Value) -> Value:
         """Keep the rows that need logits."""

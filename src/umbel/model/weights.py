@@ -74,6 +74,16 @@ class Tensor:
         shape = (len(rows), *self.shape[1:])
         return Tensor(shape, self.dtype, lambda a, b: self.whole()[rows[a:b]], False)
 
+    def mapped(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> "Tensor":
+        """`change` moves or picks elements along the axes after the first."""
+        shape = change(np.empty((0, *self.shape[1:]), np.uint8)).shape[1:]
+        return Tensor((self.shape[0], *shape), self.dtype, lambda a, b: change(self.read(a, b)))
+
+    def cut(self, axis: int, first: int, count: int) -> "Tensor":
+        if axis == 0 or len(self.shape) == 2:
+            return (self.columns if axis else self.rows)(first, count)
+        return self.mapped(lambda x: x[(slice(None),) * axis + (slice(first, first + count),)])
+
     def edited(self, edit: Callable[[NDArray[np.float32], slice], NDArray[Any]]) -> "Tensor":
         """`edit` gets some rows in float32, and which they are."""
         return replace(
@@ -84,8 +94,9 @@ class Tensor:
 
     def slices(self) -> Iterator[tuple[int, NDArray[Any]]]:
         """(first row, rows), a few megabytes at a time."""
-        step = max(_SLICE_ELEMENTS // prod(self.shape[1:]) // _SLICE_ALIGNMENT, 1)
-        step = step * _SLICE_ALIGNMENT if self.sliceable else self.shape[0]
+        alignment = _SLICE_ALIGNMENT if len(self.shape) < 3 else 1
+        step = max(_SLICE_ELEMENTS // prod(self.shape[1:]) // alignment, 1)
+        step = step * alignment if self.sliceable else self.shape[0]
         for start in range(0, self.shape[0], step):
             yield start, self.read(start, min(start + step, self.shape[0]))
 

@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.protocols import Candidate, Edits, Indices, PageTables, Sequences, Top
+from umbel.protocols import Candidate, Edits, Indices, PageTables, Sequences, StateSlots, Top
 
 PAGE_SIZE: int
+DELTA_STRIP: int  # a delta rule's state has its values in whole strips of so many
 MAX_SIZE: int  # of any dimension, and of the pool in pages
 
 _View: TypeAlias = tuple[int, int, int]  # buffer, first column, width
@@ -43,6 +44,8 @@ class NativeActivation(enum.Enum):
     gelu = 1
     gelu_tanh = 2
     relu = 3
+    sigmoid = 4
+    clamped_silu = 5
 
 class NativeSees(enum.Enum):
     past = 0
@@ -69,6 +72,31 @@ class KvLayout:
 
 class KvCache:
     def __init__(self, layout: KvLayout, pages: int, /) -> None: ...
+
+class StateCache:
+    def __init__(self, floats: int, slots: int, /) -> None: ...
+
+class NativeExperts:
+    def __init__(self, activation: NativeActivation, top_k: int, renormalise: bool, /) -> None: ...
+    # A bias may be empty.
+    def add(
+        self, up: Matrix, up_bias: _Vector, down: Matrix, down_bias: _Vector, scale: float, /
+    ) -> None: ...
+
+class NativeConvolution:
+    # The weights are [taps][width].
+    def __init__(self, width: int, weights: _Vector, bias: _Vector, silu: bool, /) -> None: ...
+
+class NativeDeltaRule:
+    def __init__(
+        self,
+        key_heads: int,
+        key_size: int,
+        value_size: int,
+        log_rates: _Vector,
+        offsets: _Vector,
+        /,
+    ) -> None: ...
 
 class Program:
     def __init__(self, cpu: Cpu, cache: KvCache, /) -> None: ...
@@ -100,8 +128,27 @@ class Program:
         sees: NativeSees,
         window: int | None,
         bias: Sequence[_Vector],  # empty, or [heads][distances from -d to d]
+        cap: float,  # 0 is none
+        sinks: _Vector,
         /,
     ) -> None: ...
+    def experts(self, out: int, x: _View, logits: _View, layer: NativeExperts, /) -> None: ...
+    def convolve(
+        self, out: int, x: _View, layer: NativeConvolution, states: StateCache, offset: int, /
+    ) -> None: ...
+    def delta_rule(
+        self,
+        out: int,
+        qkv: _View,
+        a: _View,
+        b: _View,
+        layer: NativeDeltaRule,
+        states: StateCache,
+        offset: int,
+        /,
+    ) -> None: ...
+    def multiply(self, out: int, a: _View, b: _View, kind: NativeActivation | None, /) -> None: ...
+    def cap(self, out: int, x: _View, limit: float, /) -> None: ...
     def add(self, out: int, a: _View, b: _View, /) -> None: ...
     def scale(self, out: int, x: _View, factor: float, /) -> None: ...
     def store(self, k: _View, v: _View, layer: int, /) -> None: ...
@@ -114,4 +161,5 @@ class Program:
         logit_rows: Indices,
         output: int | None,
         result: NDArray[np.float32],  # [at least the output's rows, stride_for(its width)]
+        states: StateSlots | None = None,
     ) -> None: ...

@@ -5,59 +5,38 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from math import prod
 
 from umbel.backends.native import _kernels
-from umbel.model.ops import Activation, AttentionSpec, KVSpec, Linear, Norm, Parameter, Rotary
-from umbel.model.weights import HELD_AS, Weights, convert
-
-
-class PackedWeights:
-    def __init__(self, cpu: _kernels.Cpu, weights: Weights, dtype: str) -> None:
-        self._cpu = cpu
-        self._weights = weights
-        self._dtype = dtype
-        self._matrices: dict[tuple[Parameter, ...], _kernels.Matrix] = {}
-
-    @property
-    def bytes(self) -> int:
-        vectors = sum(t.shape[0] for t in self._weights.values() if len(t.shape) == 1)
-        return 4 * vectors + sum(matrix.bytes for matrix in self._matrices.values())
-
-    def floats(self, parameter: Parameter) -> NDArray[np.float32]:
-        """For gains and biases. They are few, so they keep the checkpoint's precision."""
-        return convert(self._weights[parameter.name].whole(), "float32")
-
-    def vector(self, parts: Sequence[Parameter]) -> list[float]:
-        return [value for part in parts for value in self.floats(part).tolist()]
-
-    def matrix(self, *parts: Parameter, gated: bool = False) -> _kernels.Matrix:
-        """The parts, stacked. A tied matrix is packed once."""
-        if parts not in self._matrices:
-            dtype = parts[0].precision_in(self._dtype)  # fused matrices declare the same
-            outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
-            matrix = _kernels.Matrix(self._cpu, outputs, inputs, _kernels.Dtype[dtype], gated)
-            offset = 0
-            for part in parts:
-                for start, rows in self._weights[part.name].slices():
-                    matrix.fill(offset + start, _handed_over(rows, dtype))
-                offset += part.shape[0]
-            self._matrices[parts] = matrix
-        return self._matrices[parts]
-
-
-def _handed_over(rows: NDArray[Any], dtype: str) -> NDArray[Any]:
-    rows = convert(rows, dtype if dtype in HELD_AS else "float32")
-    rows = np.require(rows, requirements=["C", "A"])
-    return rows.view(np.uint16) if rows.itemsize == 2 else rows
+from umbel.backends.native.packing import PackedWeights
+from umbel.model.ops import (
+    Activation,
+    AttentionSpec,
+    ConvSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    KVSpec,
+    Linear,
+    Norm,
+    Parameter,
+    Rotary,
+    StateSpec,
+)
 
 
 def cache_dtype(dtype: str) -> _kernels.Dtype:
     """float16 weights are computed in float32."""
     return _kernels.Dtype.float32 if dtype in ("float32", "float16") else _kernels.Dtype.bfloat16
+
+
+class StateLayout:
+    """Where each recurrent layer's state lies in a slot."""
+
+    def __init__(self, specs: Sequence[StateSpec]) -> None:
+        strip = _kernels.DELTA_STRIP  # whole strips also keep each on cache lines of its own
+        sizes = (prod(s.shape[:-1]) * -(-s.shape[-1] // strip) * strip for s in specs)
+        *starts, self.floats = accumulate(sizes, initial=0)
+        self.offsets = dict(zip(specs, starts, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,12 +60,16 @@ class Columns:
 
 class Recorder:
     def __init__(
-        self, program: _kernels.Program, weights: PackedWeights, caches: Sequence[KVSpec]
+        self,
+        program: _kernels.Program,
+        weights: PackedWeights,
+        caches: Sequence[KVSpec],
+        states: tuple[_kernels.StateCache, StateLayout] | None = None,
     ) -> None:
         """`caches` are the layers of the program's KV cache, in order."""
         self._program = program
         self._weights = weights
-        self._caches = caches
+        self._caches, self._states = caches, states
         self._spare: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
         self._turns: dict[Rotary, Columns] = {}
 
@@ -97,7 +80,8 @@ class Recorder:
         return self._embed(table, by_position=True)
 
     def norm(self, x: Columns, norm: Norm) -> Columns:
-        out, gain = self._like(x), self._weights.vector([norm.gain])
+        out = self._like(x)
+        gain = self._weights.vector([norm.gain]) if norm.gain else [1.0] * norm.size
         bias = self._weights.vector([norm.bias]) if norm.bias else None
         centre = norm.spec.kind == "layer"
         self._program.norm(out.buffer.number, x.view, gain, bias, norm.spec.epsilon, centre)
@@ -107,8 +91,7 @@ class Recorder:
         return self._product(x, linear, residual, None)
 
     def linears(self, x: Columns, linear: Linear) -> list[Columns]:
-        out, ends = self.linear(x, linear).buffer, accumulate(linear.sizes)
-        return [Columns(out, end - n, n) for end, n in zip(ends, linear.sizes, strict=True)]
+        return self.split(self.linear(x, linear), linear.sizes)
 
     def activate(
         self, x: Columns, linear: Linear, kind: Activation, *, wide: bool = False
@@ -132,16 +115,53 @@ class Recorder:
         # [heads][distances]
         bias = self._weights.floats(spec.bias)[list(spec.buckets)].T.tolist() if spec.bias else []
         settings = spec.scale, _kernels.NativeSees[spec.sees], spec.window, bias
-        self._program.attention(out.buffer.number, q.view, layer, *settings)
+        sinks = self._weights.vector([spec.sinks] if spec.sinks else [])
+        self._program.attention(out.buffer.number, q.view, layer, *settings, spec.cap or 0, sinks)
         return out
+
+    def experts(self, x: Columns, logits: Columns, spec: ExpertsSpec) -> Columns:
+        out = self._like(x)
+        self._program.experts(out.buffer.number, x.view, logits.view, self._weights.experts(spec))
+        return out
+
+    def convolve(self, x: Columns, spec: ConvSpec) -> Columns:
+        out, by_tap = self._like(x), self._weights.floats(spec.weight).T.ravel().tolist()
+        bias = self._weights.vector([spec.bias] if spec.bias else [])
+        layer = _kernels.NativeConvolution(x.width, by_tap, bias, spec.silu)
+        self._program.convolve(out.buffer.number, x.view, layer, *self._place_of(spec.state))
+        return out
+
+    def delta_rule(self, qkv: Columns, a: Columns, b: Columns, spec: DeltaSpec) -> Columns:
+        heads, key_size, value_size = spec.state.shape
+        out = self._new(heads * value_size, selected=False)
+        rates, offsets = (self._weights.vector([each]) for each in (spec.log_rate, spec.offset))
+        layer = _kernels.NativeDeltaRule(spec.key_heads, key_size, value_size, rates, offsets)
+        views = qkv.view, a.view, b.view
+        self._program.delta_rule(out.buffer.number, *views, layer, *self._place_of(spec.state))
+        return out
+
+    def multiply(self, a: Columns, b: Columns, kind: Activation | None = None) -> Columns:
+        out, activation = self._like(b), _kernels.NativeActivation[kind] if kind else None
+        self._program.multiply(out.buffer.number, a.view, b.view, activation)
+        return out
+
+    def cap(self, x: Columns, limit: float) -> Columns:
+        out = self._like(x)
+        self._program.cap(out.buffer.number, x.view, limit)
+        return out
+
+    def split(self, x: Columns, sizes: Sequence[int]) -> list[Columns]:
+        firsts = accumulate(sizes, initial=x.first)
+        return [Columns(x.buffer, first, n) for n, first in zip(sizes, firsts, strict=False)]
 
     def add(self, a: Columns, b: Columns) -> Columns:
         out = self._like(a)
         self._program.add(out.buffer.number, a.view, b.view)
         return out
 
-    def scale(self, x: Columns, factor: float) -> Columns:
+    def scale(self, x: Columns, factor: float | Parameter) -> Columns:
         out = self._like(x)
+        (factor,) = self._weights.vector([factor]) if isinstance(factor, Parameter) else [factor]
         self._program.scale(out.buffer.number, x.view, factor)
         return out
 
@@ -161,6 +181,10 @@ class Recorder:
         activation = _kernels.NativeActivation[kind] if kind else None
         self._program.linear(out.buffer.number, x.view, matrix, bias, addend, activation)
         return out
+
+    def _place_of(self, state: StateSpec) -> tuple[_kernels.StateCache, int]:
+        assert self._states
+        return self._states[0], self._states[1].offsets[state]
 
     def _embed(self, table: Parameter, *, by_position: bool) -> Columns:
         out = self._new(table.shape[1], selected=False)

@@ -9,7 +9,8 @@ import numpy as np
 
 from umbel import host
 from umbel.backends.native import _kernels
-from umbel.backends.native.recorder import PackedWeights, Recorder, cache_dtype
+from umbel.backends.native.packing import PackedWeights
+from umbel.backends.native.recorder import Recorder, StateLayout, cache_dtype
 from umbel.errors import OptionError
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
@@ -69,21 +70,26 @@ class NativeRunner:
         shapes = [(cache.heads, cache.head_size) for cache in caches]
         layout = _kernels.KvLayout(self._cpu, shapes, cache_dtype(dtype))
         context = -(-model.context_length // _kernels.PAGE_SIZE) * layout.page_bytes
-        memory = limit or host.modest_cache(host.memory_bytes(), context)
-        pages = min(host.pages_in(memory, layout.page_bytes, _kernels.PAGE_SIZE), _kernels.MAX_SIZE)
-        self.limits = Limits(
-            _kernels.PAGE_SIZE, pages, BATCH_ROWS, FREE_ROWS, _heavy_context(model)
+        slot = StateLayout(model.states)
+        slot_bytes = 4 * slot.floats
+        memory = limit or host.modest_cache(
+            host.memory_bytes(), host.with_states(context, slot_bytes)
         )
-        self.cache_bytes = pages * layout.page_bytes
+        slots = host.slots_in(memory, slot_bytes)
+        pages = host.pages_in(memory - slots * slot_bytes, layout.page_bytes, _kernels.PAGE_SIZE)
+        pages, rows = min(pages, _kernels.MAX_SIZE), (BATCH_ROWS, FREE_ROWS)
+        self.limits = Limits(_kernels.PAGE_SIZE, pages, *rows, _heavy_context(model), slots)
+        self.cache_bytes = pages * layout.page_bytes + slots * slot_bytes
         try:
             cache = _kernels.KvCache(layout, pages)
+            states = (_kernels.StateCache(slot.floats, slots), slot) if slots else None
         except MemoryError:
             raise OptionError(
                 f"The system refused a KV cache of {self.cache_bytes} bytes. Lower cache_memory."
             ) from None
         packed = PackedWeights(self._cpu, weights, dtype)
         self._program, self._encoder = (_kernels.Program(self._cpu, cache) for _ in range(2))
-        self._output = model.forward(Recorder(self._program, packed, caches)).buffer.number
+        self._output = model.forward(Recorder(self._program, packed, caches, states)).buffer.number
         if model.encoder:
             model.encode(Recorder(self._encoder, packed, caches))
         self.weight_bytes = packed.bytes
@@ -95,7 +101,8 @@ class NativeRunner:
         if batch.encode:
             self._encoder.run(batch.encode, None, copies, wanted[:0], None, result)
             copies = copies[:0]
-        self._program.run(batch.sequences, batch.sources, copies, wanted, self._output, result)
+        sequences = batch.sequences, batch.sources
+        self._program.run(*sequences, copies, wanted, self._output, result, batch.states)
         return self._logits
 
 

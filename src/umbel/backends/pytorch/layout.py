@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from umbel.protocols import Batch, Indices, PageTables, Sequences
+from umbel.protocols import Batch, Indices, PageTables, Sequences, StateSlots
 
 PAGE_SIZE = 16  # CUDA's fused attention takes a mask as it is if its rows are multiples of 16
 TILE_ROWS = 256
@@ -139,6 +139,7 @@ class Step(NamedTuple):
     moves: Numbers  # [2, count]: pages to copy from and to, all at once
     encoder: Layout | None
     decoder: Layout
+    states: tuple[Indices, StateSlots] | None = None  # with where each sequence's rows start
 
 
 class TileGroup(NamedTuple):
@@ -175,6 +176,7 @@ def plan(batch: Batch, *, bucket: bool = False) -> Step:
         _moves(batch.copies, [inputs, sequences] if inputs else [sequences]),
         inputs and _layout(inputs, None, wanted[:0], causal=False, bucket=False),
         _layout(sequences, batch.sources, wanted, causal=True, bucket=bool(bucket and decodes)),
+        batch.states and (sequences.starts, batch.states),
     )
 
 

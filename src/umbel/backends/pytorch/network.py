@@ -1,22 +1,25 @@
 """A model, or one rank's shard of it, on a device: its weights, its pool, and a step on them."""
 
 from collections.abc import Callable
+from math import prod
 
 import numpy as np
 import torch
 
 from umbel import host
 from umbel.backends.pytorch import devices, layout
+from umbel.backends.pytorch.attention import kernels_for
 from umbel.backends.pytorch.compiled import CompiledSteps
 from umbel.backends.pytorch.devices import memory_for, upload, use_threads
 from umbel.backends.pytorch.layout import PAGE_SIZE, SPARE_PAGES, ZEROS, Shape, Step, plan, unpack
 from umbel.backends.pytorch.logits import TorchLogits
-from umbel.backends.pytorch.ops import TorchOps, kernels_for
+from umbel.backends.pytorch.ops import TorchOps
+from umbel.backends.pytorch.recurrent import Scan
 from umbel.backends.pytorch.weights import DeviceWeights
-from umbel.errors import CapacityError
+from umbel.errors import CapacityError, OptionError
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
-from umbel.model.ops import Linear
+from umbel.model.ops import ExpertsSpec, KVSpec, Linear, StateSpec
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, Limits
 
@@ -40,6 +43,13 @@ class Network:
         self._dtype, self._specs = devices.DTYPES[dtype], model.caches
         self._slot_bytes = [2 * s.heads * s.head_size * self._dtype.itemsize for s in self._specs]
         self.page_bytes = PAGE_SIZE * sum(self._slot_bytes)
+        self.state_bytes, self.slots = sum(4 * prod(spec.shape) for spec in model.states), 0
+        if compile and (self.state_bytes or model.find(ExpertsSpec)):
+            raise OptionError(
+                f"compile=True needs steps of fixed shapes, and {model.family} has experts or "
+                "recurrent layers. Leave it out."
+            )
+        self._states: dict[StateSpec, torch.Tensor] = {}  # each [slots + 1, ...]
         self.compiled = CompiledSteps() if compile else None
         self._all_reduce = all_reduce
         self._caches: list[torch.Tensor] = []  # by spec: [pages, slots, 2, KV heads, head size]
@@ -61,7 +71,10 @@ class Network:
             )
 
     def pages_in(self, cache_memory: int | None, *, modest: bool = False) -> int:
-        """By default the pool takes most of a CUDA device that it need not share."""
+        """By default the pool takes most of a CUDA device that it need not share.
+
+        This also sets `slots`, whose part of the memory the pages do not get.
+        """
         if cache_memory is None:
             cache_memory = self._default_memory(modest or self.device.type != "cuda")
             if cache_memory < self.page_bytes:
@@ -69,6 +82,8 @@ class Network:
                     f"The weights leave no room on {self.device} for the KV cache. Use a narrower "
                     "dtype or tensor_parallel, or try a small cache_memory."
                 )
+        self.slots = host.slots_in(cache_memory, self.state_bytes)
+        cache_memory -= self.slots * self.state_bytes
         return min(host.pages_in(cache_memory, self.page_bytes, PAGE_SIZE), 1 << 40)
 
     def allocate(self, pages: int) -> None:
@@ -77,6 +92,11 @@ class Network:
         what = f"a KV cache of {pages * self.page_bytes} bytes"
         with memory_for(what, self.device, "Lower cache_memory"):
             self._caches = [torch.empty(s, dtype=self._dtype, device=self.device) for s in shapes]
+            for spec in self.model.states:
+                self._states[spec] = torch.empty(
+                    self.slots + 1, *spec.shape, dtype=torch.float32, device=self.device
+                )
+                self._states[spec][-1] = 0
         for cache in self._caches:
             cache[ZEROS] = 0
 
@@ -97,6 +117,9 @@ class Network:
                 numbers = upload(step.encoder.numbers, np.int64, self.device)
                 self.model.encode(self._ops(step.encoder.shape, numbers, state))
             numbers, shape = upload(step.decoder.numbers, np.int64, self.device), step.decoder.shape
+            if step.states:
+                scan = Scan.of(*step.states, self.device)
+                return self.model.forward(self._ops(shape, numbers, state, scan)).float()
             if self.compiled and self.compiled.takes(shape):
                 return self.compiled.run(self._decode, shape, numbers, state)
             return self._decode(shape, numbers, state)
@@ -105,6 +128,7 @@ class Network:
         on_host = self.device.type in ("cpu", "meta")
         free = host.memory_bytes() if on_host else devices.free_bytes(self.device)
         context = -(-self.model.context_length // PAGE_SIZE) * self.page_bytes
+        context = host.with_states(context, self.state_bytes)
         if modest:
             return host.modest_cache(free, context)
         # A step's logits, its activations, and one call of attention, each with its temporaries.
@@ -120,20 +144,27 @@ class Network:
     ) -> torch.Tensor:
         return self.model.forward(self._ops(shape, numbers, state)).float()
 
-    def _ops(self, shape: Shape, numbers: torch.Tensor, state: list[torch.Tensor]) -> TorchOps:
+    def _ops(
+        self,
+        shape: Shape,
+        numbers: torch.Tensor,
+        state: list[torch.Tensor],
+        scan: Scan | None = None,
+    ) -> TorchOps:
         """All tensors come as arguments, so that a compiled step holds on to none."""
-        caches = dict(zip(self._specs, state, strict=False))
+        caches: dict[KVSpec | StateSpec, torch.Tensor] = dict(zip(self._specs, state, strict=False))
         weights = self._weights.holding(state[len(caches) :])
-        return TorchOps(weights, caches, unpack(numbers, shape), self._all_reduce)
+        caches.update(self._states.items())
+        return TorchOps(weights, caches, unpack(numbers, shape), self._all_reduce, scan)
 
 
 class TorchRunner:
     def __init__(self, network: Network, pages: int, threads: int) -> None:
         network.allocate(pages)
         self.network, self.threads = network, threads
-        self.limits = Limits(PAGE_SIZE, pages, network.batch_rows)
+        self.limits = Limits(PAGE_SIZE, pages, network.batch_rows, state_count=network.slots)
         self.weight_bytes = network.weight_bytes
-        self.cache_bytes = pages * network.page_bytes
+        self.cache_bytes = pages * network.page_bytes + network.slots * network.state_bytes
 
     def run(self, batch: Batch) -> TorchLogits:
         use_threads(self.threads)  # the setting is each thread's own

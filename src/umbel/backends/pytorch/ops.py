@@ -1,24 +1,39 @@
 """`Ops` on torch tensors. The residual stream and the norms are float32 whatever the weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import zip_longest
 
 import torch
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from umbel.backends.pytorch import onednn
-from umbel.backends.pytorch.layout import PAGE_SIZE, Inputs, TileGroup
+from umbel.backends.pytorch import onednn, recurrent
+from umbel.backends.pytorch.attention import attend, mask_of
+from umbel.backends.pytorch.layout import Inputs
 from umbel.backends.pytorch.weights import DeviceWeights
-from umbel.model.ops import Activation, AttentionSpec, KVSpec, Linear, Norm, Parameter, Rotary
+from umbel.model.ops import (
+    Activation,
+    AttentionSpec,
+    ConvSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    KVSpec,
+    Linear,
+    Norm,
+    Parameter,
+    Rotary,
+    StateSpec,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
+    "clamped_silu": lambda x: x.clamp(max=_CLAMP) * torch.sigmoid(1.702 * x.clamp(max=_CLAMP)),
 }
+_CLAMP = 7
 _WIDEN_FROM = 4  # rows
 _WIDEN_ELEMENTS = 1 << 21
 
@@ -29,12 +44,13 @@ class TorchOps:
     def __init__(
         self,
         weights: DeviceWeights,
-        caches: Mapping[KVSpec, torch.Tensor],
+        caches: Mapping[KVSpec | StateSpec, torch.Tensor],
         inputs: Inputs,
         all_reduce: Callable[[torch.Tensor], torch.Tensor],
+        scan: recurrent.Scan | None = None,
     ) -> None:
         self._weights, self._tensors, self._caches = weights, weights.tensors, caches
-        self._inputs, self._all_reduce = inputs, all_reduce
+        self._inputs, self._all_reduce, self._scan = inputs, all_reduce, scan
         # Layers share these.
         self._turns: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._masks: dict[object, list[torch.Tensor]] = {}
@@ -46,9 +62,8 @@ class TorchOps:
         return self._tensors[table.name].index_select(0, self._inputs.positions).float()
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
-        gain = self._tensors[norm.gain.name]
-        bias = self._tensors[norm.bias.name] if norm.bias else None
-        if (size := gain.shape[0]) < x.shape[1]:
+        gain, bias = self._optional(norm.gain), self._optional(norm.bias)
+        if (size := norm.size) < x.shape[1]:
             return self.norm(x.reshape(-1, size), norm).view(x.shape)
         if norm.spec.kind == "layer":
             return functional.layer_norm(x.float(), [size], gain, bias, norm.spec.epsilon)
@@ -104,14 +119,14 @@ class TorchOps:
         groups = self._inputs.source if spec.sees == "source" else self._inputs.own
         kind = spec.sees, spec.window, spec.bias, group
         if kind not in self._masks:
-            bias = self._tensors[spec.bias.name] if spec.bias else None
+            bias = self._optional(spec.bias)
             self._masks[kind] = [
                 mask_of(tiles, self._inputs.positions, spec.window, bias, group, cache.dtype)
                 for tiles in groups.members
             ]
         q = q.to(cache.dtype)
         parts = [
-            attend(q, cache, tiles, mask, spec.scale)
+            attend(q, cache, tiles, mask, spec.scale, spec.cap, self._optional(spec.sinks))
             for tiles, mask in zip(groups.members, self._masks[kind], strict=True)
         ]
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).index_select(0, groups.places)
@@ -119,11 +134,70 @@ class TorchOps:
     def add(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a + b
 
-    def scale(self, x: torch.Tensor, factor: float) -> torch.Tensor:
-        return x * factor
+    def experts(self, x: torch.Tensor, logits: torch.Tensor, spec: ExpertsSpec) -> torch.Tensor:
+        top, chosen = logits.float().topk(spec.top_k)  # [rows, top_k]
+        shares = top.softmax(1) if spec.renormalise else logits.float().softmax(1).gather(1, chosen)
+        if spec.scales:
+            shares = shares * self._tensors[spec.scales.name][chosen]
+        order = chosen.flatten().argsort(stable=True)
+        counts = torch.bincount(chosen.flatten()).tolist()  # which waits for the device
+        runs = x[order // spec.top_k].split_with_sizes(counts)
+        parts = [self._expert(rows, spec, index) for index, rows in enumerate(runs) if len(rows)]
+        results = torch.cat(parts)[order.argsort()] if parts else x
+        y = (results.view(*shares.shape, x.shape[1]) * shares[..., None]).sum(1)
+        return self._all_reduce(y) if spec.all_reduce else y
+
+    def convolve(self, x: torch.Tensor, spec: ConvSpec) -> torch.Tensor:
+        assert self._scan
+        y = recurrent.convolve(
+            x, self._tensors[spec.weight.name], self._caches[spec.state], self._scan
+        )
+        y = y + self._tensors[spec.bias.name] if spec.bias else y
+        return functional.silu(y) if spec.silu else y
+
+    def delta_rule(
+        self, qkv: torch.Tensor, a: torch.Tensor, b: torch.Tensor, spec: DeltaSpec
+    ) -> torch.Tensor:
+        assert self._scan
+        steps = functional.softplus(a + self._tensors[spec.offset.name])
+        decays = torch.exp(-self._tensors[spec.log_rate.name].exp() * steps)
+        pool = self._caches[spec.state]
+        return recurrent.delta_rule(
+            qkv, decays, b.float().sigmoid(), spec.key_heads, pool, self._scan
+        )
+
+    def multiply(
+        self, a: torch.Tensor, b: torch.Tensor, kind: Activation | None = None
+    ) -> torch.Tensor:
+        return (_ACTIVATIONS[kind](a.float()) if kind else a.float()) * b
+
+    def scale(self, x: torch.Tensor, factor: float | Parameter) -> torch.Tensor:
+        return x * (self._tensors[factor.name] if isinstance(factor, Parameter) else factor)
+
+    def cap(self, x: torch.Tensor, limit: float) -> torch.Tensor:
+        return torch.tanh(x.float() / limit) * limit
+
+    def split(self, x: torch.Tensor, sizes: Sequence[int]) -> Sequence[torch.Tensor]:
+        return x.split_with_sizes(list(sizes), dim=1)
 
     def select_rows(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self._inputs.selected)
+
+    def _optional(self, parameter: Parameter | None) -> torch.Tensor | None:
+        return self._tensors[parameter.name] if parameter else None
+
+    def _expert(self, x: torch.Tensor, spec: ExpertsSpec, index: int) -> torch.Tensor:
+        def product(x: torch.Tensor, weight: Parameter, bias: Parameter | None) -> torch.Tensor:
+            matrix = self._tensors[weight.name][index]
+            offsets = self._tensors[bias.name][index] if bias else None
+            if self._weights.widens and len(x) >= _WIDEN_FROM:
+                return _widened(x, matrix, offsets)
+            return functional.linear(x.to(matrix.dtype), matrix, offsets).float()
+
+        gate, up = (product(x, *pair) for pair in zip_longest(spec.ups, spec.up_biases))
+        if spec.activation == "clamped_silu":
+            up = up.clamp(-_CLAMP, _CLAMP) + 1
+        return product(_ACTIVATIONS[spec.activation](gate) * up, spec.down, spec.down_bias)
 
     def _product(self, x: torch.Tensor, matrix_key: str, bias_key: str | None) -> torch.Tensor:
         matrix, bias = self._tensors[matrix_key], self._tensors[bias_key] if bias_key else None
@@ -141,57 +215,3 @@ def _widened(x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -
     parts = [functional.linear(x, block) for block in blocks]
     y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
     return y if bias is None else y + bias
-
-
-def kernels_for(device: torch.device) -> AbstractContextManager[object]:
-    """Without cuDNN's, which builds a plan for each new shape, and here shapes keep changing."""
-    choice = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
-    return sdpa_kernel(choice) if device.type == "cuda" else nullcontext()
-
-
-def mask_of(
-    tiles: TileGroup,
-    positions: torch.Tensor,
-    window: int | None,
-    bias: torch.Tensor | None,  # [KV heads, group, distances]
-    group: int,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    """What to add to the scores: [tiles, 1 or KV heads, group * rows, keys]."""
-    device = positions.device
-    reader = torch.arange(tiles.rows.shape[1], device=device)[:, None]
-    holds = (tiles.first_readers[:, None] <= reader) & (reader < tiles.reader_ends[:, None])
-    # Keys are [tiles, 1, pages, slots], and queries [tiles, rows, 1, 1].
-    key_at = tiles.depths[:, None, :, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=device)
-    query_at = positions[tiles.rows][..., None, None]
-    seen = holds[..., None] & (key_at <= tiles.reach[..., None, None])
-    if window:
-        seen = seen & (key_at > query_at - window)
-    hidden = ~seen.flatten(2)[:, None, None]
-    if bias is None:
-        scores = torch.zeros(1, 1, group, 1, 1, dtype=dtype, device=device)
-    else:
-        farthest = bias.shape[-1] // 2
-        distances = (key_at - query_at).flatten(2).clamp(-farthest, farthest) + farthest
-        scores = bias[:, :, distances].permute(2, 0, 1, 3, 4)
-    return torch.where(hidden, -torch.inf, scores).flatten(2, 3).contiguous()
-
-
-def attend(
-    q: torch.Tensor,  # [rows, heads * head size]
-    cache: torch.Tensor,  # [pages, slots, 2, KV heads, head size]
-    tiles: TileGroup,
-    mask: torch.Tensor,
-    scale: float,
-) -> torch.Tensor:
-    """[tiles * rows, heads * head size]"""
-    (count, rows), (kv_heads, size) = tiles.rows.shape, cache.shape[3:]
-    gathered = cache.index_select(0, tiles.pages.flatten()).view(count, -1, 2, kv_heads, size)
-    k, v = gathered.permute(2, 0, 3, 1, 4).unbind()
-    # The heads that share keys go in as more rows. With enable_gqa and a mask, CUDA would take its
-    # unfused path, which copies the keys for each head.
-    queries = q.index_select(0, tiles.rows.flatten()).view(count, rows, kv_heads, -1, size)
-    queries = queries.permute(0, 2, 3, 1, 4).flatten(2, 3)
-    mixed = functional.scaled_dot_product_attention(queries, k, v, mask, scale=scale)
-    by_head = torch.unflatten(mixed, 2, (-1, rows))
-    return by_head.permute(0, 3, 1, 2, 4).reshape(count * rows, -1)

@@ -10,7 +10,7 @@ import torch
 from umbel.backends.pytorch import onednn
 from umbel.backends.pytorch.devices import multiplies_slowly, upload
 from umbel.model.architecture import Architecture
-from umbel.model.ops import AttentionSpec, Linear, Norm, Parameter, Rotary
+from umbel.model.ops import AttentionSpec, ConvSpec, Linear, Parameter, Rotary
 from umbel.model.weights import Tensor, Weights
 
 
@@ -38,9 +38,11 @@ class DeviceWeights:
             self._add_linear(weights, linear, packs=linear.weights != [model.embedding])
             for parameter in linear.weights + linear.biases:
                 del rest[parameter.name]
-        in_norms = {p for norm in model.find(Norm) for p in (norm.gain, norm.bias)}
+        # These are few, and meet float32 values.
+        taps = {spec.weight for spec in model.find(ConvSpec)}
         for parameter in rest.values():
-            self._add(weights, [parameter], torch.float32 if parameter in in_norms else dtype)
+            is_small = len(parameter.shape) == 1 or parameter in taps
+            self._add(weights, [parameter], torch.float32 if is_small else dtype)
         for name, spec in {s.bias.name: s for s in model.find(AttentionSpec) if s.bias}.items():
             by_head = self.tensors[name][upload(spec.buckets, np.int64, device)].T
             self.tensors[name] = torch.unflatten(by_head, 0, (spec.cache.heads, -1)).contiguous()
