@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from concurrent import futures
 
 import numpy as np
 import pytest
@@ -272,3 +273,10 @@ def test_one_failure_stops_its_batch_and_frees_the_pages(llama_folder):
         lm.generate([[1], [1] * 300], ignore_eos=True)
     assert spy.settled_pages().held == 0
     assert len(spy.batches) < 50
+
+
+def test_a_cancelled_future_is_done_for_those_who_wait_for_several(lm):
+    endless = lm.submit("a", max_tokens=10**9, ignore_eos=True, overflow="slide")
+    assert endless.cancel()
+    assert futures.wait([endless], timeout=0).done == {endless}
+    assert endless.cancelled()

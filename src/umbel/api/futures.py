@@ -31,9 +31,11 @@ def gather(futures: Sequence[Future[Any]], *, as_list: bool = True) -> Future[An
                     results = [part.result() for part in parts]
                     whole.set_result(results if as_list else results[0])
 
-    def cancel_the_rest(_: Future[Any]) -> None:
+    def cancel_the_rest(whole: Future[Any]) -> None:
         for part in live.pop()[1]:
             part.cancel()
+        if whole.cancelled():  # `wait` and `as_completed` hear of it only through this call
+            whole.set_running_or_notify_cancel()
 
     if not futures:
         outcome.set_result([])
