@@ -1,10 +1,12 @@
 """A real server beside costly requests: it answers others, keeps its memory, and recovers."""
 
+import json
 import os
 import re
 import resource
 import signal
 import sys
+import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -15,7 +17,8 @@ from tests.server.serving import ENDLESS, TEXT, Reply, in_process, in_thread, un
 from tests.support import tiny
 from tests.support.shell import run
 from tests.support.spy import Spy
-from umbel.server import limits
+from umbel.decoding.grammars import ConstraintCompiler
+from umbel.server import limits, trials
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -90,26 +93,71 @@ def test_a_schema_that_takes_too_much_memory(lm):
         assert site.ask(TEXT, {"prompt": "a", "json_schema": {"type": "null"}}).status == 200
 
 
-def test_a_compile_ends_when_its_client_leaves_and_holds_up_no_other(llama_folder):
-    with in_process(llama_folder, "--compile-timeout=9999") as site:
+def test_a_compile_ends_when_its_client_leaves_and_holds_up_no_other(llama_folder, tmp_path):
+    # Orphans go to the server, as they do when it is a container's first process.
+    (tmp_path / "sitecustomize.py").write_text("import ctypes; ctypes.CDLL(None).prctl(36, 1)")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    with in_process(llama_folder, "--compile-timeout=9999", PYTHONPATH=path) as site:
 
-        def trials():
+        def on_trial():
             return [child for parent in children(site.process.pid) for child in children(parent)]
 
         slow = site.send(TEXT, {"prompt": "a", "grammar": neighbours.chain(5000)})
-        until(lambda: len(children(site.process.pid)) == 2 and trials())
-        (trial,) = trials()
+        until(lambda: len(children(site.process.pid)) == 2 and on_trial())
+        (trial,) = on_trial()
         assert (
             site.ask(TEXT, QUICK | {"ignore_eos": False, "regex": "b"}).json["choices"][0]["text"]
             == "b"
         )
-        assert trials() == [trial]
+        assert on_trial() == [trial]
         slow.close()
         until(lambda: site.metric("umbel_requests_total", status="499"))
-        assert not trials()
-        stat = Path(f"/proc/{trial}/stat")
-        until(lambda: not stat.exists() or " Z " in stat.read_text())
+        assert not on_trial()
+        assert not Path(f"/proc/{trial}").exists()
     assert site.log == ""
+
+
+def test_a_grammar_with_no_descriptors_for_its_trial_is_told_to_come_back(llama_folder):
+    with in_process(llama_folder) as site:
+        pid, limit = site.process.pid, resource.RLIMIT_NOFILE
+        assert site.ask(TEXT, QUICK).status == 200
+        before = resource.prlimit(pid, limit)
+        resource.prlimit(pid, limit, (len(os.listdir(f"/proc/{pid}/fd")) + 3, before[1]))  # noqa: PTH208
+        reply = site.ask(TEXT, {"prompt": "a", "regex": "b"})
+        assert (reply.status, reply.headers["retry-after"]) == (503, "1")
+        assert "Too many open files" in reply.json["error"]["message"]
+        resource.prlimit(pid, limit, before)
+        assert site.ask(TEXT, {"prompt": "a", "regex": "b"}).status == 200
+    assert site.log == ""
+
+
+@pytest.mark.parametrize("padding", [0, 2**16], ids=["small", "large"])
+def test_grammars_that_pass_slowly_hold_up_only_each_other(lm, monkeypatch, padding):
+    real, leave, passed = ConstraintCompiler.compile, threading.Event(), []
+
+    async def trial(self, line):
+        is_slow = "slow" in line
+        if is_slow and self._command[-1] == "0.25":
+            return {"status": -signal.SIGPROF}
+        passed.append(line)
+        return {"text": ""}
+
+    def compile(self, options, **others):
+        assert "slow" not in (options.regex or "") or leave.wait(200)
+        return real(self, options, **others)
+
+    def body(regex):
+        return json.dumps({"prompt": "a", "regex": regex}) + " " * padding
+
+    monkeypatch.setattr(trials._Round, "run", trial)
+    monkeypatch.setattr(ConstraintCompiler, "compile", compile)
+    with in_thread(lm) as site, ExitStack() as stack:
+        stack.callback(leave.set)
+        slow = [stack.enter_context(closing(site.send(TEXT, body(f"slow{n}")))) for n in range(3)]
+        until(lambda: len(passed) == 3)
+        assert site.ask(TEXT, body("b")).status == 200
+        leave.set()
+        assert [each.getresponse().status for each in slow] == [200] * 3
 
 
 def test_large_bodies_have_a_limit_between_them(lm):

@@ -5,18 +5,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias
 
-Lane: TypeAlias = Literal["ordinary", "grammars", "large"]
+Lane: TypeAlias = Literal["ordinary", "grammars", "large", "slow grammars"]
 
 LARGE_BODY = 2**16  # bytes
 # One thread for the large bodies bounds the memory that they take while they are parsed.
-_THREADS: dict[Lane, int] = {"ordinary": 8, "grammars": 2, "large": 1}
+_THREADS: dict[Lane, int] = {"ordinary": 8, "grammars": 2, "large": 1, "slow grammars": 1}
 _lane = ContextVar[Lane]("lane", default="ordinary")
 
 
 def choose(lane: Lane) -> None:
-    """For the rest of this request. A large one stays where it is."""
-    if _lane.get() != "large":
-        _lane.set(lane)
+    """For the rest of this request, unless it is in a later lane already."""
+    _lane.set(max(lane, _lane.get(), key=list(_THREADS).index))
 
 
 def reset() -> None:

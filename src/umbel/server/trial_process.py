@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import select
 import signal
 import sys
 from functools import partial
@@ -19,12 +20,25 @@ def main(seconds: float) -> None:
     os.nice(5)  # the engine's threads come first
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for line in sys.stdin:
-        # A child for each, so that none finds memory taken by the one before.
-        if os.fork() == 0:
-            print(json.dumps(_verdict(seconds, *json.loads(line))), flush=True)
-            os._exit(0)
-        if status := os.waitstatus_to_exitcode(os.wait()[1]):
-            print(json.dumps({"status": status}), flush=True)
+        print(_in_a_child(seconds, line), flush=True)
+
+
+def _in_a_child(seconds: float, line: str) -> str:
+    """One for each grammar, so that none finds memory taken by the one before."""
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        with os.fdopen(writing, "w") as pipe:
+            json.dump(_verdict(seconds, *json.loads(line)), pipe)
+        os._exit(0)
+    os.close(writing)
+    with os.fdopen(reading) as pipe:
+        # The server closes the input to end a trial. Were this process killed instead, the child
+        # would stay a zombie wherever the server is a container's first process.
+        if pipe not in select.select([sys.stdin, pipe], [], [])[0]:
+            os.kill(child, signal.SIGKILL)
+        verdict = pipe.read()
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+    return json.dumps({"status": status}) if status else verdict
 
 
 def _verdict(seconds: float, name: str, value: object) -> dict[str, str]:

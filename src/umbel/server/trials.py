@@ -1,19 +1,18 @@
 """A new grammar is first compiled in another process, since only a process can be stopped.
 
-One that passes is known to be quick, and the model then compiles it for its own vocabulary.
+One that passes is known to end, and the model then compiles it for its own vocabulary.
 """
 
 import asyncio
 import json
-import os
 import signal
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
-from contextlib import suppress
 
 from umbel.decoding.grammar_text import refusal
 from umbel.openai_api.fields import FieldError, Json
 from umbel.server import lanes, trial_process
+from umbel.server.errors import HttpError
 
 _QUICK_SECONDS = 0.25  # enough for nearly all grammars, which so never wait for a slow one
 _REMEMBERED = 64
@@ -31,10 +30,10 @@ class GrammarTrials:
         """The options to give the model. A value of the wrong type is left for it to refuse."""
         for name, kind in _KINDS.items():
             if isinstance(options.get(name), kind):
-                lanes.choose("grammars")
                 verdict = await self._verdict(name, json.dumps([name, options[name]]))
                 if "error" in verdict:
                     raise FieldError(name, verdict["error"], verdict.get("code"))
+                lanes.choose("slow grammars" if verdict.get("slow") else "grammars")
                 if name == "grammar" and verdict:  # as Lark, so that GBNF is not converted twice
                     return options | {name: verdict["text"]}
         return options
@@ -57,7 +56,7 @@ class GrammarTrials:
     async def _try(self, each: "_Round", name: str, line: str) -> None:
         outcome = await each.run(line)
         if not (status := outcome.get("status")):
-            self._verdicts[line] = outcome
+            self._verdicts[line] = outcome | {"slow": each is not self._rounds[0]}
             return
         if status == -signal.SIGPROF:
             if each is not self._rounds[-1]:
@@ -82,15 +81,7 @@ class _Round:
     async def run(self, line: str) -> Json:
         """The verdict, or the `status` that the trial ended with. Cancelling it ends the work."""
         if not self._process or self._process.returncode is not None:
-            # In a session of its own, which Ctrl-C does not reach and `stop` can end whole.
-            self._process = await asyncio.create_subprocess_exec(
-                *self._command,
-                stdin=PIPE,
-                stdout=PIPE,
-                stderr=DEVNULL,
-                limit=2**26,
-                start_new_session=True,
-            )
+            self._process = await self._start()
         process = self._process
         assert process.stdin is not None
         assert process.stdout is not None
@@ -105,6 +96,20 @@ class _Round:
     async def stop(self) -> None:
         process, self._process = self._process, None
         if process:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            assert process.stdin is not None
+            process.stdin.close()
             await process.wait()
+
+    async def _start(self) -> Process:
+        try:
+            return await asyncio.create_subprocess_exec(
+                *self._command,
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=DEVNULL,
+                limit=2**26,
+                start_new_session=True,  # which Ctrl-C does not reach
+            )
+        except OSError as error:  # descriptors, processes or memory have run out
+            message = f"No process can start to compile this: {error.strerror}. Try again shortly."
+            raise HttpError(503, message, headers={"retry-after": "1"}) from None
