@@ -61,6 +61,13 @@ def test_a_mask_that_takes_too_long_fails_its_own_request(lm, monkeypatch):
     assert len(other.result().completions[0].tokens) == 200
 
 
+def test_one_slow_mask_is_forgiven(lm, monkeypatch):
+    """The first grammar that spells a special token has the tokenizer copied within a mask."""
+    expected = lm.generate("a", regex="b{9}").text
+    monkeypatch.setattr(time, "thread_time", itertools.chain([0], itertools.repeat(9)).__next__)
+    assert lm.generate("a", regex="b{9}").text == expected
+
+
 def peak_bytes(work):
     tracemalloc.start()
     try:

@@ -2,7 +2,9 @@
 
 import json
 import time
+from collections.abc import Iterator
 from functools import cached_property, partial
+from itertools import count
 from typing import TYPE_CHECKING
 
 from umbel.decoding.constraints import Choices, Constraint
@@ -22,9 +24,10 @@ _MASK_SECONDS = 0.25
 class Matcher:
     """How far one text has come through a grammar."""
 
-    def __init__(self, name: str, matcher: "LLMatcher") -> None:
+    def __init__(self, name: str, matcher: "LLMatcher", slow_masks: Iterator[int]) -> None:
         self.name = name  # of the option
         self._matcher = matcher
+        self._slow_masks = slow_masks  # a count that forks share
         self._check()
 
     @property
@@ -36,7 +39,7 @@ class Matcher:
         return self._matcher.is_stopped() and self.valid
 
     def fork(self) -> "Matcher":
-        return Matcher(self.name, self._matcher.deep_copy())
+        return Matcher(self.name, self._matcher.deep_copy(), self._slow_masks)
 
     def push(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -46,7 +49,8 @@ class Matcher:
         started = time.thread_time()
         mask = bytearray(self._matcher.compute_bitmask())
         self._check()
-        if time.thread_time() - started > _MASK_SECONDS:
+        # One may be no fault of the grammar: it can build a tokenizer's tables, or collect garbage.
+        if time.thread_time() - started > _MASK_SECONDS and next(self._slow_masks):
             raise refusal(
                 self.name,
                 f"finding the tokens that may come next took over the limit of {_MASK_SECONDS} "
@@ -84,7 +88,7 @@ class ConstraintCompiler:
             grammar = _after_a_space(grammar)
         limits = LLParserLimits(verbose_errors=False)
         build = partial(LLMatcher, self._vocabulary, grammar, log_level=0, limits=limits)
-        return Matcher(name, with_stack_for(name, grammar, build))
+        return Matcher(name, with_stack_for(name, grammar, build), count())
 
     @cached_property
     def _vocabulary(self) -> "LLTokenizer":
