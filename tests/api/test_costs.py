@@ -9,6 +9,7 @@ import pytest
 import umbel
 from tests.support import tiny
 from tests.support.spy import Spy
+from umbel.decoding.task import Task
 
 PAGE = 32
 METHODS = [
@@ -51,6 +52,29 @@ def test_a_stream_has_its_steps_between_the_calls_of_a_slow_processor(lm, method
         lm.generate("b b b b", max_tokens=3, never_end=True, processors=slow, **method)
     assert len(steps) > 4
     assert min(later - earlier for earlier, later in itertools.pairwise(steps)) >= 8
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda lm, ids: lm.generate(ids, max_tokens=0, prompt_logprobs=True, top_logprobs=2),
+        lambda lm, ids: lm.score(ids[:1], [ids[1:]], top_logprobs=2),
+    ],
+    ids=["prompt", "continuation"],
+)
+def test_a_stream_has_its_steps_while_a_scored_text_gets_its_alternatives(lm, monkeypatch, call):
+    spy, steps, real = Spy(lm), [], Task.alternatives
+    lm._thread.engine.shared.clock = lambda: 0.1 * (len(steps) + len(spy.batches))
+
+    def slow(task, top):
+        steps.extend([len(spy.batches)] * bool(top))
+        return real(task, top)
+
+    monkeypatch.setattr(Task, "alternatives", slow)
+    with lm.stream("a", max_tokens=10**9, ignore_eos=True, overflow="slide", context_stride=99):
+        call(lm, tiny.random_ids(41))
+    assert len(steps) == 40
+    assert len(set(steps)) >= 20
 
 
 def test_a_mask_that_takes_too_long_fails_its_own_request(lm, monkeypatch):

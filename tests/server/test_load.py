@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import neighbours
-from tests.server.serving import ENDLESS, TEXT, Reply, in_process, in_thread, until
+from tests.server.serving import CHAT, ENDLESS, HI, TEXT, Reply, in_process, in_thread, until
 from tests.support import tiny
 from tests.support.shell import run
 from tests.support.spy import Spy
@@ -186,6 +186,17 @@ def test_an_answer_cannot_grow_for_ever(lm, monkeypatch, name, fields):
         error = (reply.events[-1] if fields else reply.json)["error"]
         assert (error["param"], error["code"]) == (name, "over_limit")
         site.wait_until_idle()
+
+
+@pytest.mark.parametrize("prompt", ["Once upon a time " * 9, [7] * 30, HI], ids=["text", "ids", "chat"])
+def test_the_scores_of_a_prompt_are_limited_by_its_tokens(lm, monkeypatch, prompt):
+    monkeypatch.setattr(limits, "_ANSWER_LOGPROBS", 10 * len(lm.encode(prompt)))
+    path, name = (CHAT, "messages") if prompt is HI else (TEXT, "prompt")
+    fields = {name: prompt, "prompt_logprobs": True, "max_tokens": 1}
+    with in_thread(lm) as site:
+        assert site.ask(path, fields | {"top_logprobs": 9}).status == 200
+        error = site.ask(path, fields | {"top_logprobs": 10}).json["error"]
+        assert (error["param"], error["code"]) == ("logprobs", "over_limit")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Reading a prompt, and scoring given tokens: what every method starts with."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import NamedTuple
@@ -34,7 +35,7 @@ def read_prompt(task: Task, tree: Tree, requests: Sequence[LogitsRequest]) -> St
     is_scored = task.options.prompt_logprobs
     scored = range(1, len(tokens) if is_scored else 1)
     # A prompt longer than the context has tokens that earlier windows must score.
-    own = [i for i in scored if task.window.start(i) == start]
+    own = scored[bisect_left(scored, start, key=task.window.start) :]
     earlier = spans_of(task, tokens, scored[: len(scored) - len(own)])
     results = yield from score_spans(task, tree, root, earlier)
     if asked := [*(task.scoring(i - 1 - start, tokens[i]) for i in own), *requests]:
@@ -42,9 +43,22 @@ def read_prompt(task: Task, tree: Tree, requests: Sequence[LogitsRequest]) -> St
         yield
         results += root.results
     logprobs = [None, *map(logprob_of, results[: len(scored)])]
-    tops = [None, *(task.alternatives(result.top) for result in results[: len(scored)])]
-    scores = (logprobs, tops if task.options.top_logprobs else None) if is_scored else (None, None)
+    tops = yield from alternatives_of(task, tree, results[: len(scored)])
+    scores = (logprobs, None if tops is None else [None, *tops]) if is_scored else (None, None)
     return ReadPrompt(task, root, results[len(scored) :], root.cached_tokens * bool(asked), *scores)
+
+
+def alternatives_of(
+    task: Task, tree: Tree, results: Sequence[LogitsResult]
+) -> Steps[list[list[Alternative]] | None]:
+    """None unless they were asked for. Spelling them out for a long text takes seconds."""
+    if not task.options.top_logprobs:
+        return None
+    tops = []
+    for result in results:
+        tops.append(task.alternatives(result.top))
+        yield from tree.pause()
+    return tops
 
 
 class Span(NamedTuple):

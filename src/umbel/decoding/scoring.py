@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from umbel.decoding.prompt_reading import read_prompt, score_spans, spans_of
+from umbel.decoding.prompt_reading import alternatives_of, read_prompt, score_spans, spans_of
 from umbel.decoding.sampler import check_finite, logprob_of
 from umbel.decoding.task import Prompt, Task
 from umbel.protocols import LogitsRequest, LogitsResult, Row, SamplingParams, Steps, Tree
@@ -38,24 +38,24 @@ def score(task: Task, continuations: Sequence[Given], tree: Tree) -> Steps[Gener
     completions = []
     for given in continuations:
         results = [next(first), *islice(later, len(given.targets) - 1)] if given.targets else []
-        completions.append(_completion(task, given, results))
+        completions.append((yield from _completion(task, tree, given, results)))
     return prompt.generation(completions)
 
 
-def _completion(task: Task, given: Given, results: list[LogitsResult]) -> Completion:
+def _completion(task: Task, tree: Tree, given: Given, results: list[LogitsResult]) -> Steps[Completion]:
     logprobs, count = [logprob_of(result) for result in results], len(given.tokens)
-    top = [task.alternatives(result.top) for result in results]
+    top = yield from alternatives_of(task, tree, results)
     return Completion(
         text=given.text,
         tokens=given.tokens,
         logprobs=logprobs[:count],
-        top_logprobs=top[:count] if task.options.top_logprobs else None,
+        top_logprobs=top and top[:count],
         finish_reason="length" if given.end_token is None else "stop",
         end_token=given.end_token,
         end_logprob=None if given.end_token is None else logprobs[-1],
         stop_string=None,
         score=math.fsum(logprobs),
-        end_top_logprobs=None if given.end_token is None else top[-1] or None,
+        end_top_logprobs=top[-1] if top and given.end_token is not None else None,
     )
 
 

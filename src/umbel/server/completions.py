@@ -64,6 +64,7 @@ class Completions:
                 "The model has no chat template, so it cannot take messages. Use /v1/completions, "
                 "or start the server with --chat-template.",
             )
+        limits.check_scored_prompts(request, self._model.encode)
         defaults = {"max_tokens": None if chat else _COMPLETION_TOKENS}
         return request._replace(options=defaults | with_temperature(request.options))
 

@@ -1,7 +1,7 @@
 """How much one request may ask of the server."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from umbel import Event
@@ -64,6 +64,18 @@ def check_echo(request: CompletionRequest) -> None:
         name = "echo" if request.echo else "prompt_logprobs"
         what = "entries (prompt lengths, times n, times logprobs + 1)"
         _check(name, sum(map(len, request.prompts)) * entries, 2**23, what)
+
+
+def check_scored_prompts(request: CompletionRequest, encode: Callable[[Any], list[int]]) -> None:
+    """A prompt's scores and alternatives take as much memory as an answer's."""
+    if not request.options.get("prompt_logprobs"):
+        return
+    entries = 1 + request.options.get("top_logprobs", 0)
+    # Most need not be tokenised to tell: a character is four tokens at most.
+    if request.chat or 4 * sum(map(len, request.prompts)) * entries > _ANSWER_LOGPROBS:
+        tokens = sum(len(encode(prompt)) for prompt in request.prompts if prompt)
+        what = "entries (prompt tokens, times logprobs + 1)"
+        _check("logprobs", tokens * entries, _ANSWER_LOGPROBS, what)
 
 
 async def bounded(
