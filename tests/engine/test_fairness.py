@@ -148,6 +148,17 @@ def test_a_costly_call_alone_keeps_its_batches_whole():
     assert [len(batch.spans) for batch in runner.batches] == [16] * 5
 
 
+def test_a_costly_call_does_not_wait_for_one_that_waits_for_its_pages():
+    engine = engine_on(runner := Timed(page_count=20, batch_rows=64), lambda: runner.now)
+    costly = add(engine, runner.costly(8, 2, seconds=1))
+    for _ in range(10):
+        engine.step()
+    large = add(engine, grow([7] * 70, 2))
+    assert steps_until(engine, costly) <= 16
+    steps_until(engine, large)
+    assert large.result() == grown([7] * 70, 2)
+
+
 def test_a_cancelled_request_stops_in_the_middle_of_its_work():
     engine = engine_on(runner := Timed(), lambda: runner.now)
     future = add(engine, runner.costly(16, 5, seconds=1))

@@ -51,10 +51,11 @@ class Engine:
         self._admit()
         groups, started = self._groups.values(), self.shared.clock()
         # While every call's methods are still at work, the batch would only be a part of itself.
-        if not all(group.ready for group in groups):
-            self._compute()
+        has_run = not all(group.ready for group in groups) and self._compute()
         if groups:
-            grant_time(groups, self.shared.clock() - started)
+            # A call that waits for pages has no use for the thread, so none waits for it.
+            rivals = groups if has_run else [group for group in groups if group.ready] or groups
+            grant_time(rivals, self.shared.clock() - started)
             self._resume(reversed(groups))  # a call that has just come waits for no other
 
     def swap_runner(self, renew: Callable[[], Runner]) -> None:
@@ -101,7 +102,8 @@ class Engine:
             group.ready.append(request)
         return True
 
-    def _compute(self) -> None:
+    def _compute(self) -> bool:
+        """Whether the model ran."""
         groups = self._groups.values()
         order = by_claim_to_pages(self.running, groups, self.pool.total)
         plan = schedule(
@@ -112,18 +114,19 @@ class Engine:
                 # Requests that are at work may hold the pages that the others wait for.
                 at_work = any(group.ready for group in groups)
                 assert at_work, "a decoding method yielded without asking for logits"
-                return
+                return False
             self._run(plan)
         except Exception as error:
             for request in set(plan.work.values()) or self.running:
                 request.abort(error)
-            return
+            return False
         self.shared.last_branches = len(plan.work)
         for source in plan.encode:
             source.commit()
         for branch, request in plan.work.items():
             if branch.commit():
                 request.hand_back(branch)
+        return True
 
     def _run(self, plan: Plan) -> None:
         """Run the planned rows, and add a result for every request that they reach."""
