@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.support.batches import asking, ints, results_of, sequences_of, tables_of
 from umbel.backends.native import _kernels as k
 from umbel.backends.native.runner import NativeLogits
-from umbel.protocols import Edits, PageTables, Sequences
+from umbel.protocols import Edits, PageTables, Sequences, StateSlots
 
 F32 = k.Dtype.float32
 CPU = k.Cpu(k.instruction_sets()[0], 2)
@@ -194,9 +194,60 @@ def test_bad_columns(change):
         k.sample(CPU, **good | change)
 
 
+STATES = k.StateCache(64, 3)
+CONVOLUTION = k.NativeConvolution(4, [0.5] * 12, [], True)
+DELTA = k.NativeDeltaRule(1, 1, 2, [0.0], [0.0])
+
+
+def experts(count, top_k=2):
+    layer = k.NativeExperts(k.NativeActivation.silu, top_k, True)
+    for _ in range(count):
+        layer.add(k.Matrix(CPU, 6, 4, F32, True), [], k.Matrix(CPU, 4, 3, F32), [], 1.0)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("reads", "writes"),
+    [([3], [-1, 0]), ([-2], [-1, 0]), ([0], [-1, 3]), ([0], [0]), ([], [-1, 0]), (None, None)],
+)
+def test_bad_slots(reads, writes):
+    subject, result = program(), np.zeros((2, STRIDE), np.float32)
+    subject.convolve(0, (1, 0, 4), CONVOLUTION, STATES, 0)
+    step = sequences_of([([1, 9], 0, [1])]), None, ints([]), ints([]), 0, result
+    subject.run(*step, StateSlots(ints([-1]), ints([-1, 2])))
+    with pytest.raises(REFUSALS):
+        subject.run(*step, writes and StateSlots(ints(reads), ints(writes)))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: experts(4, top_k=0),
+        lambda: program().experts(0, (1, 0, 4), (1, 0, 4), experts(3)),
+        lambda: program().experts(0, (1, 0, 4), (1, 0, 4), experts(4, top_k=5)),
+        lambda: program().experts(0, (1, 0, 2), (1, 0, 4), experts(4)),
+        lambda: k.NativeConvolution(0, [], [], False),
+        lambda: k.NativeConvolution(4, [0.5] * 7, [], False),
+        lambda: k.NativeConvolution(1, [0.5] * 17, [], False),
+        lambda: k.NativeDeltaRule(2, 1, 2, [0.0] * 3, [0.0] * 3),
+        lambda: k.NativeDeltaRule(1, 1, 2, [0.0], []),
+        lambda: program().convolve(0, (1, 0, 4), CONVOLUTION, STATES, 57),
+        lambda: program().convolve(0, (1, 0, 3), CONVOLUTION, STATES, 0),
+        lambda: program().delta_rule(0, (1, 0, 3), (1, 0, 1), (1, 0, 1), DELTA, STATES, 0),
+    ],
+)
+def test_bad_experts_and_recurrent_layers(call):
+    with pytest.raises(REFUSALS):
+        call()
+
+
 small = st.integers(-1, 5) | st.sampled_from([0, 1, 4, 31, 2**31 - 1, -(2**31)])
-views = st.tuples(st.integers(0, 2), st.just(0), st.just(4)) | st.tuples(small, small, small)
+views = st.tuples(st.integers(0, 2), st.just(0), st.sampled_from([4, 4, 1])) | st.tuples(
+    small, small, small
+)
 outs = st.integers(-1, 3)
+offsets = st.sampled_from([0, 1, 48, 57, 2**64 - 1])
+vectors = st.lists(st.floats(width=32), max_size=2)
 operations = st.one_of(
     st.tuples(st.just("buffer"), st.integers(-1, 9), st.booleans()),
     st.tuples(st.just("add"), outs, views, views),
@@ -213,6 +264,15 @@ operations = st.one_of(
         st.sampled_from(k.NativeSees),
         small,
         st.lists(st.lists(st.just(1.0), max_size=3), max_size=2),
+        st.floats(width=32),
+        vectors,
+    ),
+    st.tuples(st.just("multiply"), outs, views, views, st.sampled_from(k.NativeActivation)),
+    st.tuples(st.just("cap"), outs, views, st.floats(width=32)),
+    st.tuples(st.just("experts"), outs, views, views, st.builds(experts, st.integers(0, 4))),
+    st.tuples(st.just("convolve"), outs, views, st.just(CONVOLUTION), st.just(STATES), offsets),
+    st.tuples(
+        st.just("delta_rule"), outs, views, views, views, st.just(DELTA), st.just(STATES), offsets
     ),
 )
 spans = st.lists(
@@ -233,6 +293,8 @@ def test_any_program_runs_or_is_refused_and_stays_in_its_output(steps, spans, se
         with contextlib.suppress(ValueError):
             getattr(subject, name)(*arguments)
     fenced = np.full((8, STRIDE), 7, np.float32)
+    batch = sequences_of(spans)
+    slots = StateSlots(ints([-1] * len(spans)), ints([2] * len(batch.tokens)))
     with contextlib.suppress(ValueError):
-        subject.run(sequences_of(spans), None, ints([]), ints(selected), output, fenced[1:-1])
+        subject.run(batch, None, ints([]), ints(selected), output, fenced[1:-1], slots)
     assert (fenced[[0, -1]] == 7).all()

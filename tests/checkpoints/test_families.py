@@ -10,6 +10,7 @@ from transformers import GPTNeoConfig
 
 import umbel
 from tests.support import oracle, tiny
+from tests.support.decoders import DECODERS
 from tests.support.hub_models import IDS, assert_same, gpt2, llama_like, save, t5
 from tests.support.refusals import refusal
 
@@ -77,6 +78,7 @@ CONFIGS = {
         feed_forward_proj="gated-gelu", tie_word_embeddings=False, num_decoder_layers=3
     ),
     "t5, silu": t5(feed_forward_proj="gated-silu", layer_norm_epsilon=0.05),
+    **DECODERS,
 }
 # What transformers 4 wrote in place of rope_parameters and layer_types.
 AS_VERSION_4 = {
@@ -93,6 +95,17 @@ AS_VERSION_4 = {
     },
     "phi3, partial": {"partial_rotary_factor": 0.75},
     "gpt_neox, serial": {"rotary_pct": 1, "rotary_emb_base": 10000},
+    "olmo3": {"rope_theta": 90, "rope_scaling": {"rope_type": "yarn", "factor": 4, **TRAINED}},
+    "gemma2": {},
+    "gpt_oss": {},
+    "smollm3, window": {},
+    "qwen3_5": {"full_attention_interval": 4},
+    "lfm2": {"block_ff_dim": 51, "intermediate_size": 7},
+    "phi3, longrope": {
+        "rope_theta": 90,
+        "partial_rotary_factor": 0.75,
+        "rope_scaling": {"type": "su", "short_factor": [1, 1.7, 3], "long_factor": [9] * 3},
+    },
     "t5, gated": {"tie_word_embeddings": False},
 }
 
@@ -102,7 +115,8 @@ def test_against_transformers(tmp_path, name):
     model = save(CONFIGS[name], tmp_path)
     lm = umbel.load(tmp_path)
     assert_same(lm, model)
-    assert lm.info.parameters == model.num_parameters()
+    scalars = sum(name.endswith("layer_scalar") for name, _ in model.named_buffers())
+    assert lm.info.parameters == model.num_parameters() + scalars
 
 
 def test_shards(tmp_path):
@@ -129,9 +143,9 @@ def test_a_config_as_transformers_4_wrote_it(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3", {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("phi3", {"rope_scaling": {"type": "su"}}, "'su'"),
+        ("phi3", {"rope_scaling": {"type": "su"}}, "short_factor"),
         ("phi3", {"rope_scaling": {"type": "yarn", "factor": 2}}, "longrope"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),

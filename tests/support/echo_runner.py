@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.support.batches import Seen
 from umbel.engine.engine import Engine
-from umbel.protocols import Limits, LogitsRequest, SamplerOutput
+from umbel.protocols import NO_SLOT, Limits, LogitsRequest, SamplerOutput
 
 
 def fingerprint(tokens):
@@ -21,8 +21,9 @@ def _seen(source, tokens):
 class EchoRunner:
     """A slot holds the whole prefix that wrote it, as real keys and values depend on that."""
 
-    def __init__(self, page_size=4, page_count=64, batch_rows=16):
-        self.limits = Limits(page_size, page_count, batch_rows)
+    def __init__(self, page_size=4, page_count=64, batch_rows=16, state_count=0):
+        self.limits = Limits(page_size, page_count, batch_rows, state_count=state_count)
+        self.states = {NO_SLOT: ()}  # each is the prefix that it has seen
         self.slots = np.full((page_count, page_size), None)
         self.batches = []
 
@@ -31,7 +32,7 @@ class EchoRunner:
         return sum(len(s.tokens) - s.start for batch in self.batches for s in batch.spans)
 
     def run(self, batch):
-        size, batch = self.limits.page_size, Seen.of(batch)
+        size, slots, batch = self.limits.page_size, batch.states, Seen.of(batch)
         for source, target in batch.copies:
             self.slots[target] = self.slots[source]
         for tokens, pages in batch.encode:
@@ -51,9 +52,23 @@ class EchoRunner:
                 held = self.slots[source.pages[position // size], position % size]
                 assert held == (position, source.tokens)
         assert 0 < len(rows) <= self.limits.batch_rows
+        if self.limits.state_count:
+            self._scan(batch.spans, rows, slots)
         self.batches.append(batch)
         self._selected = [rows[row] for row in batch.logit_rows]
         return self
+
+    def _scan(self, spans, rows, slots):
+        """Kernels take sequences in any order, so only its one reader may write over a state."""
+        reads, writes = slots.reads.tolist(), slots.writes.tolist()
+        assert [self.states[slot] for slot in reads] == [s.tokens[: s.start] for s in spans]
+        saved = [(row, slot) for row, slot in enumerate(writes) if slot != NO_SLOT]
+        assert len({slot for _, slot in saved}) == len(saved)
+        last_rows = np.cumsum([len(span.tokens) - span.start for span in spans]) - 1
+        for row, slot in saved:
+            assert 0 <= slot < self.limits.state_count
+            assert last_rows[slots.reads == slot].tolist() in ([], [row])
+            self.states[slot] = rows[row]
 
     def sample(self, batch):
         tokens, nothing = (

@@ -36,6 +36,9 @@ def randomise(model):
     torch.manual_seed(0)
     for name, weight in model.named_parameters():
         weight.data.normal_(weight.ndim == 1 and name.endswith("weight"), 0.25)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     return model
 
 

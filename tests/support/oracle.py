@@ -7,12 +7,18 @@ import transformers
 def auto_class(config):
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
 def load(source, dtype="float32"):
-    kind = auto_class(transformers.AutoConfig.from_pretrained(source))
-    return kind.from_pretrained(source, dtype=dtype).eval()
+    config = transformers.AutoConfig.from_pretrained(source)
+    # Its default attention leaves out the cap on scores.
+    options = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
+    if any("experts" in name for name in config.get_text_config().to_dict()):
+        options["experts_implementation"] = "eager"  # the default refuses odd sizes
+    return auto_class(config).from_pretrained(source, dtype=dtype, **options).eval()
 
 
 def _first_new(model, ids):

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,10 @@ from umbel.model.weights import HELD_AS, Tensor, Weights
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # left by torch.compile and DDP
 
 
-def bare_name(name: str, prefix: str = "") -> str:
-    return _WRAPPERS.sub("", name).removeprefix(prefix)
+def bare_name(name: str, prefix: str | tuple[str, ...] = "") -> str:
+    """Several prefixes are taken off in turn."""
+    prefixes = [prefix] if isinstance(prefix, str) else prefix
+    return reduce(str.removeprefix, prefixes, _WRAPPERS.sub("", name))
 
 
 def bare_tensors(config: Family, tensors: Mapping[str, Tensor], origin: Path) -> dict[str, Tensor]:

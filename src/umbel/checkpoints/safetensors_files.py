@@ -15,6 +15,7 @@ from umbel.errors import CheckpointError
 from umbel.model.weights import HELD_AS, Tensor
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_READ_AS = HELD_AS | {"U8": np.uint8}  # bytes hold quantised weights
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -61,12 +62,12 @@ class _File:
             return values
 
         def read(start: int, stop: int) -> NDArray[Any]:
-            rows = np.empty((stop - start, *shape[1:]), HELD_AS[dtype])
+            rows = np.empty((stop - start, *shape[1:]), _READ_AS[dtype])
             return fill(rows, start * prod(shape[1:]))
 
         def narrow(first: int, count: int) -> Tensor:
             def read_part(start: int, stop: int) -> NDArray[Any]:
-                rows = np.empty((stop - start, count), HELD_AS[dtype])
+                rows = np.empty((stop - start, count), _READ_AS[dtype])
                 for index, row in enumerate(rows, start):
                     fill(row, index * shape[1] + first)
                 return rows

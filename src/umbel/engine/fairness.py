@@ -16,7 +16,7 @@ SLICE_SECONDS = 0.02
 # A stream gets one token from each step, and a new call waits for two. So steps are kept short: a
 # call has a step's rows over these at most, where others may come, are there, and are starting.
 _EXPECTING_OTHERS, _BESIDE_OTHERS, _BESIDE_A_START = 2, 4, 16
-HEAVIEST = 4  # a row with a long context counts there as so many at most
+HEAVIEST = 8  # a row with a long context counts there as so many at most
 
 
 def fair_shares(total: float, demands: Sequence[float]) -> list[float]:
@@ -39,11 +39,11 @@ def has_place(group: RequestGroup, groups: int, running: int, places: int) -> bo
 
 def share_rows(
     groups: Collection[RequestGroup], rows: int, expects_others: bool
-) -> tuple[_Rows, _Rows]:
-    """For each call, the rows that it is offered first, and the most that it may have."""
+) -> tuple[int, _Rows, _Rows]:
+    """The step's rows. For each call, those that it is offered first, and the most it may have."""
     if len(groups) == 1:
         most = max(rows // _EXPECTING_OTHERS, 1) if expects_others else rows * HEAVIEST
-        return dict.fromkeys(groups, min(most, rows)), dict.fromkeys(groups, most)
+        return rows, dict.fromkeys(groups, min(most, rows)), dict.fromkeys(groups, most)
     most = max(rows // _BESIDE_OTHERS, 1)
     quotas, room, spare = dict.fromkeys(groups, 0), dict.fromkeys(groups, most), rows // 2
     # Half of a step is for calls that wait for their first result, the shortest prompt first.
@@ -52,14 +52,17 @@ def share_rows(
         quotas[group] = min(lags[group], most, spare)
         spare -= quotas[group]
     if any(0 < lag == quotas[group] for group, lag in lags.items()):
-        room |= {group: max(rows // _BESIDE_A_START, 1) for group in groups if not group.is_new}
-    rows -= sum(quotas.values())
+        most = max(rows // _BESIDE_A_START, 1)
+        room |= {group: most for group in groups if not group.is_new}
+    promised = sum(quotas.values())
+    # Where others may come, all the calls together have no more than one may, or a row each.
+    rows = min(rows - promised, max(most, len(groups))) if expects_others else rows - promised
     share = rows // len(groups) or 1
     # With more calls than rows, they take turns.
     for turn, group in enumerate(sorted(groups, key=attrgetter("passed_over"), reverse=True)):
         group.passed_over = 0 if turn < rows else group.passed_over + 1
         quotas[group] += share if turn < rows else 0
-    return quotas, room
+    return promised + rows, quotas, room
 
 
 def by_claim_to_pages(

@@ -112,7 +112,7 @@ def schedule(
 ) -> Plan:
     """`order` has the requests by their claim to pages."""
     plan, hungry = Plan(order, leased, pool, limits.batch_rows), []
-    quotas, room = share_rows(groups, limits.batch_rows, expects_others)
+    plan.spare_rows, quotas, room = share_rows(groups, limits.batch_rows, expects_others)
 
     def offer(rank: int, rows: int) -> tuple[int, bool]:
         """How many of them the request took, and whether it had the pages that it needed."""

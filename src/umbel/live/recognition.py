@@ -10,6 +10,7 @@ import torch
 from umbel.checkpoints.families import hub_config, parse_config
 from umbel.checkpoints.families.base import Conventions, Family, TokenIds
 from umbel.checkpoints.families.registry import FAMILIES
+from umbel.checkpoints.families.wrappers import text_config
 from umbel.checkpoints.naming import bare_name
 from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.tokenizer_files import TokenizerFiles
@@ -20,7 +21,7 @@ from umbel.checkpoints.training.run_directory import RunModel
 from umbel.checkpoints.training.run_names import by_role
 from umbel.checkpoints.weight_files import Contents
 from umbel.errors import CheckpointError
-from umbel.live.weights import live_weights, without_peft
+from umbel.live.weights import live_weights, saved_buffers, without_peft
 from umbel.model.architecture import Architecture, Stack
 from umbel.model.weights import Tensor
 
@@ -53,9 +54,9 @@ def recognise(module: torch.nn.Module, text: TokenizerFiles) -> SavedModel:
     origin, tensors = Path(type(model).__name__), live_weights(model)
     if not is_hub_model(model):
         return replace(_trained(model, tensors, origin, text), find_tokenizer=lambda: text)
-    if (kind := model.config.model_type) not in FAMILIES:
+    if (kind := text_config(values := model.config.to_dict())["model_type"]) not in FAMILIES:
         raise CheckpointError(f"Umbel has no family {kind!r}.")
-    config = hub_config(model.config.to_dict(), origin)
+    config, tensors = hub_config(values, origin), tensors | saved_buffers(model)
     return saved_model(origin, config, tensors, lambda: text, token_ids=_generation_ids(model))
 
 

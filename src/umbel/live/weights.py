@@ -42,6 +42,10 @@ class LiveTensor(Tensor):
         shape = len(rows), *self.shape[1:]
         return _live(shape, self.dtype, lambda: self.resident()[rows.tolist()], sliceable=False)
 
+    def mapped(self, change: Callable[[Any], Any]) -> Tensor:
+        shape = super().mapped(change).shape
+        return _live(shape, self.dtype, lambda: change(self.resident()), self.sliceable)
+
     def edited(self, edit: Callable[[NDArray[np.float32], slice], NDArray[Any]]) -> Tensor:
         return Tensor(self.shape, self.dtype, self.read, self.sliceable).edited(edit)
 
@@ -82,6 +86,12 @@ def live_weights(module: torch.nn.Module) -> dict[str, Tensor]:
         name: t if isinstance(t, Tensor) else plain.setdefault(id(t), LiveTensor.of(t))
         for name, t in _walk(module, "")
     }
+
+
+def saved_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
+    """Some families keep numbers in buffers, which a checkpoint then has beside the weights."""
+    saved = module.state_dict().keys()
+    return {name: LiveTensor.of(buffer) for name, buffer in module.named_buffers() if name in saved}
 
 
 def fingerprint(module: torch.nn.Module) -> list[object]:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from umbel.checkpoints.families.base import Family
 from umbel.checkpoints.families.registry import FAMILIES
+from umbel.checkpoints.families.wrappers import text_config
 from umbel.checkpoints.files import parse_fields, read_json
 from umbel.errors import CheckpointError
 
@@ -20,6 +21,7 @@ def read_config(folder: Path) -> Family:
 
 
 def hub_config(values: dict[str, Any], origin: Path) -> Family:
+    values = text_config(values)
     model_type = values.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise CheckpointError(

@@ -20,6 +20,7 @@ class Stored(NamedTuple):
     per_head: bool = False  # stacked within each head
     interleaved: bool = False  # RoPE turns neighbouring rows of a head together
     plus_one: bool = False  # a gain that is kept as its difference from 1
+    bare: bool = False  # its name has no .weight
 
 
 class Conventions(NamedTuple):
@@ -48,7 +49,7 @@ class Family(TokenIds):
     A field that would change the arithmetic and is not implemented has a `Literal` type.
     """
 
-    prefix: ClassVar[str] = ""  # on the body's tensors, in some files
+    prefix: ClassVar[str | tuple[str, ...]] = ""  # on the body's tensors, in some files
     ignored: ClassVar[str] = "(?!)"  # a pattern for saved buffers that are not weights
     places: ClassVar[Mapping[str, Stored]]  # by role; {} is the layer, and .weight is left off
     copies: ClassVar[Mapping[str, str]] = {}  # names under which some files repeat a tensor
@@ -78,6 +79,8 @@ class Family(TokenIds):
         leaf = "bias" if name.endswith(".bias") else "weight"
         place = self.places[re.sub(r"\d+\.|\.bias$", "", name)]
         stem = place.name.format(*re.findall(r"\d+", name))
+        if place.bare:
+            return place._replace(name=stem)
         return place._replace(
             name=stem + leaf if stem.endswith("_") else f"{stem}.{leaf}",
             transposed=place.transposed and leaf == "weight",

@@ -18,6 +18,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 Size = Annotated[int, Field(ge=1, le=2**24)]
 LayerCount = Annotated[int, Field(ge=1, le=4096)]
+Taps = Annotated[int, Field(ge=2, le=16)]  # of a convolution
 Positive = Annotated[float, Field(gt=0)]
 HubActivation = Annotated[
     Activation, BeforeValidator(lambda name: _ACTIVATIONS.get(str(name), name))

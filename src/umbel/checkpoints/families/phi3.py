@@ -1,11 +1,11 @@
-"""Phi-3: Llama with fused matrices, and a window."""
+"""Phi-3 and Phi-4: Llama with fused matrices, and a window."""
 
 from typing import ClassVar
 
 from umbel.checkpoints.families.base import Stored
 from umbel.checkpoints.families.fields import Positive, Size
 from umbel.checkpoints.families.llama import LlamaLayout
-from umbel.model.architecture import Architecture
+from umbel.checkpoints.families.rope import Rope
 
 
 class Phi3(LlamaLayout):
@@ -18,6 +18,7 @@ class Phi3(LlamaLayout):
 
     vocab_size: Size = 32064
     max_position_embeddings: Size = 4096
+    original_max_position_embeddings: Size = 4096
     hidden_size: Size = 3072
     intermediate_size: Size = 8192
     rms_norm_eps: Positive = 1e-5
@@ -26,7 +27,9 @@ class Phi3(LlamaLayout):
     def windows(self) -> list[int | None]:
         return [self.sliding_window] * self.num_hidden_layers
 
-    def architecture(self) -> Architecture:
-        if self.rope.kind == "yarn":
-            raise ValueError("Phi-3's RoPE scaling 'yarn' is longrope, which varies with length")
-        return super().architecture()
+    @property
+    def rope(self) -> Rope:
+        if (rope := super().rope).kind not in ("longrope", "yarn"):  # early files call it yarn
+            return rope
+        trained = {"original_max_position_embeddings": self.original_max_position_embeddings}
+        return rope.model_copy(update={"kind": "longrope", **trained})

@@ -1,11 +1,11 @@
 """Rotary positions, and the scalings of them that do not depend on the sequence's length."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from umbel.checkpoints.families.fields import Positive, Size
 from umbel.checkpoints.files import Fields
@@ -19,7 +19,7 @@ _LARGEST_HEAD = 65536  # a damaged config must not cost gigabytes before it is r
 class Rope(Fields):
     """`rope_parameters` of transformers 5, or `rope_scaling` of transformers 4."""
 
-    kind: Literal["default", "linear", "llama3", "yarn"] = Field(
+    kind: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: Positive | None = None
@@ -34,13 +34,15 @@ class Rope(Fields):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    short_factor: list[Positive] | None = None
+    llama_4_scaling_beta: float | None = None
 
     @field_validator("kind", mode="before")
     @classmethod
     def _fixed(cls, kind: object) -> object:
-        if kind in ("dynamic", "longrope", "su"):
+        if kind == "dynamic":
             raise ValueError("that RoPE scaling depends on the sequence's length: not supported")
-        return kind
+        return "longrope" if kind == "su" else kind
 
     def rotary(self, theta: float, size: int, context_length: int) -> Rotary:
         """`size` elements of each head turn. `theta` is for a config that has it elsewhere."""
@@ -49,6 +51,11 @@ class Rope(Fields):
         trained = self.original_max_position_embeddings or context_length
         if self.kind == "default":
             return Rotary(tuple(plain.tolist()))
+        if self.kind == "longrope":
+            return self._longrope(plain, trained, self.factor or context_length / trained)
+        if self.kind == "proportional":
+            plain[int((self.partial_rotary_factor or 1) * size // 2) :] = 0
+            return Rotary(tuple((plain / (self.factor or 1)).tolist()))
         factor = self.factor or (self.kind == "yarn") * context_length / trained
         if not factor:
             raise ValueError(f"the {self.kind} RoPE scaling needs a factor")
@@ -60,11 +67,22 @@ class Rope(Fields):
         return Rotary(tuple((plain / factor * slowed + plain * (1 - slowed)).tolist()), amplitude)
 
     def stretched(self, context_length: int) -> int:
-        """Model cards have users add YaRN to a config, and leave its length as it was."""
+        """The context that this scaling has, for a config that states `context_length`."""
+        # These change their arithmetic past the original context, so it ends there.
+        if self.kind == "longrope" or self.llama_4_scaling_beta:
+            return min(context_length, self.original_max_position_embeddings or context_length)
+        # Model cards have users add YaRN to a config, and leave its length as it was.
         if self.kind != "yarn" or not self.original_max_position_embeddings:
             return context_length
         reach = int(self.original_max_position_embeddings * min(self.factor or 1, 2**24))
         return max(context_length, min(reach, 2**24))
+
+    def _longrope(self, plain: _Frequencies, trained: int, factor: float) -> Rotary:
+        if len(self.short_factor or ()) != len(plain):
+            raise ValueError(f"longrope needs a short_factor of {len(plain)} numbers")
+        amplitude = math.sqrt(1 + math.log(factor, trained)) if factor > 1 else 1.0
+        slowed = plain / np.array(self.short_factor, np.float32)
+        return Rotary(tuple(slowed.tolist()), self.attention_factor or amplitude)
 
     def _llama3_ramp(self, plain: _Frequencies, trained: int) -> _Frequencies:
         low, high = self.low_freq_factor, self.high_freq_factor
@@ -93,6 +111,28 @@ class Rope(Fields):
             return self.attention_factor
         both = self.mscale and self.mscale_all_dim
         return gain(self.mscale or 1) / gain(self.mscale_all_dim or 1) if both else gain(1)
+
+
+class RopeByLayer(Rope):
+    """`rope_parameters` of a model whose layers with a window have their own."""
+
+    full_attention: Rope | None = None
+    sliding_attention: Rope | None = None
+
+    @model_validator(mode="after")
+    def _only_by_layer(self) -> Self:
+        if self.model_fields_set - {"full_attention", "sliding_attention"}:
+            raise ValueError("it may have only full_attention and sliding_attention")
+        return self
+
+    def of_layer(
+        self, window: int | None, scaling: Rope | None, near_theta: float, far_theta: float
+    ) -> tuple[Rope, float]:
+        """With its theta. The last three are from transformers 4, whose scaling has no window."""
+        if window:
+            return first_rope(self.sliding_attention), near_theta
+        theta = first_rope(self.full_attention).rope_theta or far_theta
+        return first_rope(scaling, self.full_attention), theta
 
 
 def plain_rotary(theta: float, size: int) -> Rotary:

@@ -1,7 +1,7 @@
 """Two quotes that were meant as text make one cell of all that lies between them."""
 
 from umbel.errors import warn
-from umbel.jobs.reading.tables import Header, Record
+from umbel.jobs.reading.tables import Header, TableRecord
 
 _NAMED = 3  # places, in the warning
 _CHANCE = 0.1  # of honest cells that span lines, well under this share look like rows
@@ -15,7 +15,7 @@ class StrayQuotes:
         self._count = self._spanning = 0
         self._one_column = self._has_doubled = self._has_bare = False
 
-    def watch(self, header: Header, record: Record) -> None:
+    def watch(self, header: Header, record: TableRecord) -> None:
         text = "".join(record.lines)
         if '"' not in text:
             return

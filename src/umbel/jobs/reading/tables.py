@@ -28,7 +28,7 @@ class Header(NamedTuple):
         return sum(map(bool, self.names))
 
 
-class Record(NamedTuple):
+class TableRecord(NamedTuple):
     start: int  # its first line, from 1
     lines: list[str]
     cells: list[str] | None  # None if a stray quote spoils it
@@ -78,7 +78,7 @@ def find_header(head: list[str], wanted: Wanted, name: str, *, quoting: bool) ->
 
 
 def table_rows(
-    lines: Iterator[str], header: Header, watch: Callable[[Header, Record], None] | None = None
+    lines: Iterator[str], header: Header, watch: Callable[[Header, TableRecord], None] | None = None
 ) -> Iterator[RowData]:
     edge = max(index for index, name in enumerate(header.names) if name) + 1
     for record in islice(_records(lines, header), 1, None):
@@ -116,7 +116,7 @@ def _named(cells: list[str], names: list[str]) -> Cells:
     return named
 
 
-def _records(lines: Iterable[str], header: Header) -> Iterator[Record]:
+def _records(lines: Iterable[str], header: Header) -> Iterator[TableRecord]:
     """From the header on. A stray quote that nothing closes spoils one line alone."""
     source, again, taken = islice(lines, header.line, None), deque[str](), list[str]()
 
@@ -135,14 +135,14 @@ def _records(lines: Iterable[str], header: Header) -> Iterator[Record]:
                 quoting=csv.QUOTE_MINIMAL if header.quoting else csv.QUOTE_NONE,
                 strict=True,
             ):
-                yield Record(start, taken.copy(), cells)
+                yield TableRecord(start, taken.copy(), cells)
                 start += len(taken)
                 taken.clear()
             return
         except csv.Error:
             # Many programs write TSV with no quoting, so there a quote may be just a quote.
             as_typed = taken[0].removesuffix("\n").split("\t")
-            yield Record(start, taken[:1], as_typed if header.delimiter == "\t" else None)
+            yield TableRecord(start, taken[:1], as_typed if header.delimiter == "\t" else None)
             again.extendleft(reversed(taken[1:]))
             start += 1
             taken.clear()
