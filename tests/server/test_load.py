@@ -188,7 +188,9 @@ def test_an_answer_cannot_grow_for_ever(lm, monkeypatch, name, fields):
         site.wait_until_idle()
 
 
-@pytest.mark.parametrize("prompt", ["Once upon a time " * 9, [7] * 30, HI], ids=["text", "ids", "chat"])
+@pytest.mark.parametrize(
+    "prompt", ["Once upon a time " * 9, [7] * 30, HI], ids=["text", "ids", "chat"]
+)
 def test_the_scores_of_a_prompt_are_limited_by_its_tokens(lm, monkeypatch, prompt):
     monkeypatch.setattr(limits, "_ANSWER_LOGPROBS", 10 * len(lm.encode(prompt)))
     path, name = (CHAT, "messages") if prompt is HI else (TEXT, "prompt")

@@ -42,7 +42,9 @@ def score(task: Task, continuations: Sequence[Given], tree: Tree) -> Steps[Gener
     return prompt.generation(completions)
 
 
-def _completion(task: Task, tree: Tree, given: Given, results: list[LogitsResult]) -> Steps[Completion]:
+def _completion(
+    task: Task, tree: Tree, given: Given, results: list[LogitsResult]
+) -> Steps[Completion]:
     logprobs, count = [logprob_of(result) for result in results], len(given.tokens)
     top = yield from alternatives_of(task, tree, results)
     return Completion(
