@@ -37,6 +37,10 @@ def nested(wrap, times, value="a"):
     return value
 
 
+def on_a_tpu(tensor, dtype):
+    return Call(torch._utils._rebuild_device_tensor_from_cpu_tensor, tensor, dtype, "xla:0", False)
+
+
 def itself():
     values = []
     values.append(values)
@@ -85,6 +89,7 @@ CALLS = {
     "a storage": Call(torch.UntypedStorage, MANY),
     "a tensor": Call(torch.Tensor, MANY),
     "an expanded tensor": torch.ones(1).expand(MANY),
+    "a converted tensor": on_a_tpu(torch.ones(1).expand(500_000), torch.float64),
     "a set of elements": Call(set, torch.ones(1).expand(500_000)),
     "a pair of elements": Call(collections.OrderedDict, [torch.ones(1).expand(500_000)]),
 }
@@ -163,6 +168,13 @@ def test_harmless_forms_of_those_calls_load(run, zipped):
     values += [collections.Counter(loss=torch.ones(())), torch.nn.Parameter(torch.ones(2))]
     add(run, [*values, torch.ones(1).expand(8, 1024), torch.eye(2).to_sparse()], zipped)
     MODEL.assert_same(umbel.load(run))
+
+
+def test_tensors_that_were_saved_from_a_tpu_load(tmp_path):
+    names = "float64", "float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool"
+    tensors = {name: torch.ones(2, dtype=getattr(torch, name)) for name in names}
+    torch.save({name: on_a_tpu(t, t.dtype) for name, t in tensors.items()}, tmp_path / "model.pt")
+    assert tuple(t.dtype for t in read_torch_file(tmp_path / "model.pt")[0].values()) == names
 
 
 def test_a_file_with_no_checksums_loads(run):

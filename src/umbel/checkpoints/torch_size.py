@@ -15,7 +15,9 @@ _OLD_FORMAT_PICKLES = 5  # three of a header, the values, and the keys of their 
 _SPARE_ELEMENTS = 1 << 20  # a small tensor may well be an expanded one
 _MOST_AXES = 64
 _MAKES_TENSOR = re.compile(r"torch\..*\.(_rebuild_.*|Parameter)")
-_ALLOCATES = re.compile(r"torch\..*(Tensor|Storage|_from_numpy|_from_cpu_tensor)")
+_ALLOCATES = re.compile(r"torch\..*(Tensor|Storage|_from_numpy)")
+_STORAGES = {"float64": "Double", "float32": "Float", "float16": "Half", "bfloat16": "BFloat16"}
+_STORAGES |= {"int64": "Long", "int32": "Int", "uint8": "Byte", "bool": "Bool"}
 
 
 def check_torch_size(path: Path, *, zipped: bool) -> None:
@@ -73,6 +75,8 @@ def _is_bounded(function: Any, arguments: Any, most_elements: int) -> bool:
     given: list[Any] = arguments.parts
     if name.endswith("._rebuild_from_type_v2"):  # it calls its first argument
         return _is_bounded(given[0], given[2], most_elements)
+    if name.endswith("_from_cpu_tensor"):  # as a TPU saves one; another dtype would copy it
+        return _has_dtype(given[0], _name(given[1]).removeprefix("torch."))
     if re.search(r"\._rebuild_q?tensor", name):  # with strides of 0, a few bytes are any shape
         sides = [max(side, 1) for side in given[2].parts]
         return _is_tuple(given[2]) and len(sides) <= _MOST_AXES and prod(sides) <= most_elements
@@ -82,6 +86,14 @@ def _is_bounded(function: Any, arguments: Any, most_elements: int) -> bool:
         return not given or _called(given[0]) == "_codecs.encode"
     # A set or a dictionary would make an object of each of a tensor's elements.
     return bool(_MAKES_TENSOR.fullmatch(name)) or not _has_tensor(arguments, 2)
+
+
+def _has_dtype(tensor: Any, dtype: str) -> bool:
+    if _called(tensor) != "torch._utils._rebuild_tensor_v2":
+        return False
+    storage = tensor.parts[1].parts[0]
+    kind = _name(storage.parts[0].parts[1]) if storage.maker == "BINPERSID" else ""
+    return kind == f"torch.{_STORAGES.get(dtype)}Storage"
 
 
 def _has_tensor(value: Any, depth: int) -> bool:
