@@ -40,6 +40,25 @@ class Layer {
     program_.attention(id(attended), q, 0, 0.3f, Sees::kPast, 50, {}, 0, {});
     const View y = linear(attended, kWidth, id(normed));
     logits = linear(linear(y, kInner, {}, Activation::kSilu), kInner);
+
+    // The other kinds of block, in one chain.
+    const auto states = std::make_shared<StateCache>(4096, 2);
+    const View convolved = fresh(kWidth), recalled = fresh(kWidth - 2 * 9 - 1);
+    const View capped = fresh(3 * kHead), mixed = fresh(kWidth), gated = fresh(kInner);
+    program_.convolve(id(convolved), normed, {kWidth, weights(4 * kWidth), {}, true}, states, 0);
+    program_.delta_rule(id(recalled), {id(convolved), 0, kWidth - 1}, {qkv, 0, 2}, {qkv, 2, 2},
+                        {1, 9, 29, weights(2), weights(2)}, states, 256);
+    program_.attention(id(capped), q, 0, 0.3f, Sees::kPast, 50, {}, 1.5f, weights(3));
+    Experts experts(Activation::kClampedSilu, 2, true);
+    for (int expert = 0; expert < 4; expert++) {
+      const auto up = matrix(2 * kHead, kWidth, true);
+      experts.add(up, Vector(2 * kHead, 0.1f), matrix(kWidth, kHead, false), {}, 1);
+    }
+    const View routes = linear(normed, 4);
+    program_.experts(id(mixed), normed, routes, experts);
+    const View sum = linear(capped, kInner, id(linear(mixed, kInner)));
+    program_.multiply(id(gated), linear(recalled, kInner), sum, Activation::kSigmoid);
+    program_.cap(id(blocks = fresh(kInner)), gated, 2);
   }
 
   // [kTokens][kInner], computed `chunk` tokens at a time.
@@ -53,9 +72,11 @@ class Layer {
       const int to = start / chunk % 2 * 3, from = 3 - to;
       const int count = tokens.size();
       const PageTables tables{{start + count}, {to, to + 1, to + 2}, {0, 3}};
-      program_.run(
-          {tokens, {0, count}, tables, {}, {}, {from, to, from + 1, to + 1, from + 2, to + 2}},
-          id(output), {&padded[start * stride], stride, kTokens - start});
+      const std::vector<int> copies{from, to, from + 1, to + 1, from + 2, to + 2};
+      StateSlots slots{{start ? from % 2 : -1}, std::vector<int>(count, -1)};
+      slots.writes.back() = to % 2;
+      program_.run({tokens, {0, count}, tables, {}, {}, copies, slots}, id(output),
+                   {&padded[start * stride], stride, kTokens - start});
     }
     for (auto row = padded.begin(); row < padded.end(); row += stride) {
       result.insert(result.end(), row, row + kInner);
@@ -76,7 +97,7 @@ class Layer {
     return tokens;
   }
 
-  View product, logits;
+  View product, logits, blocks;
 
  private:
   static int id(View view) { return std::get<0>(view); }
@@ -84,10 +105,14 @@ class Layer {
   float weight() { return (random_() % 2001) * 2e-4f - 0.2f; }
   Dtype cache_dtype() const { return dtype_ == Dtype::kBfloat16 ? dtype_ : Dtype::kFloat32; }
 
-  View linear(View x, int width, std::optional<int> residual = {},
-              std::optional<Activation> gate = {}) {
-    const int outputs = width * (gate ? 2 : 1), inputs = std::get<2>(x);
-    const auto matrix = std::make_shared<Matrix>(cpu_, outputs, inputs, dtype_, gate.has_value());
+  Vector weights(int count) {
+    Vector values(count);
+    for (float& value : values) value = 5 * weight();
+    return values;
+  }
+
+  std::shared_ptr<Matrix> matrix(int outputs, int inputs, bool gated) {
+    const auto matrix = std::make_shared<Matrix>(cpu_, outputs, inputs, dtype_, gated);
     std::vector<float> floats(outputs * inputs);
     std::vector<uint16_t> halves;
     for (float& value : floats) {
@@ -97,8 +122,15 @@ class Layer {
     }
     matrix->fill(0, outputs,
                  source_bytes(dtype_) == 2 ? static_cast<void*>(&halves[0]) : &floats[0]);
+    return matrix;
+  }
+
+  View linear(View x, int width, std::optional<int> residual = {},
+              std::optional<Activation> gate = {}) {
+    const int outputs = width * (gate ? 2 : 1);
     const View out = fresh(width);
-    program_.linear(id(out), x, matrix, Vector(outputs, 0.25f), residual, gate);
+    program_.linear(id(out), x, matrix(outputs, std::get<2>(x), gate.has_value()),
+                    Vector(outputs, 0.25f), residual, gate);
     return out;
   }
 
@@ -122,6 +154,8 @@ int main() {
       print("whole", shared.run(shared.logits, kTokens));
       print("chunked", shared.run(shared.logits, 7));
       print("singly", alone.run(alone.logits, 1));
+      print("blocks", shared.run(shared.blocks, kTokens));
+      print("blocks-singly", alone.run(alone.blocks, 1));
       print("draws", shared.draws());
     }
   }

@@ -53,6 +53,8 @@ def test_against_the_portable_kernels(results, isa, dtype):
     assert distance(ours["whole"], theirs["whole"]) < limit
     assert_array_equal(ours["chunked"], ours["whole"])
     assert_array_equal(ours["singly"], ours["whole"])
+    assert distance(ours["blocks"], theirs["blocks"]) < limit
+    assert_array_equal(ours["blocks-singly"], ours["blocks"])
     assert_array_equal(ours["draws"], theirs["draws"])
     assert_array_equal(ours["whole"], results["neon", dtype, "whole"])
 

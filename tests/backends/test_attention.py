@@ -13,16 +13,18 @@ POISON = TOKENS  # a token whose keys and values are NaN
 
 
 class Layer:
-    def __init__(self, isa, dtype, heads, kv_heads, size, window=None, threads=2):
+    def __init__(self, isa, dtype, heads, kv_heads, size, window=None, threads=2, cap=None):
         rng = np.random.default_rng(1)
         self.q, self.k, self.v = (
             rounded(rng.normal(size=(TOKENS + 1, count, size)), dtype)
             for count in (heads, kv_heads, kv_heads)
         )
         self.k[POISON] = self.v[POISON] = np.nan
-        self.rig = Rig(isa, {}, dtype, threads, kv=(kv_heads, size), pages=40)
+        self.sinks = rng.normal(size=heads).astype(np.float32)  # they come with a cap
+        self.rig = Rig(isa, {"sinks": self.sinks}, dtype, threads, kv=(kv_heads, size), pages=40)
         q, k, v = (self.rig.feed(getattr(self, name).reshape(TOKENS + 1, -1)) for name in "qkv")
-        self.attention = AttentionSpec(self.rig.cache, 2 / np.sqrt(size), window=window)
+        extras = {"cap": cap, "sinks": self.rig.table("sinks")} if cap else {}
+        self.attention = AttentionSpec(self.rig.cache, 2 / np.sqrt(size), window=window, **extras)
         self.rig.ops.store(k, v, self.rig.cache)
         self.out = self.rig.ops.attention(q, self.attention)
         self.run([([POISON] * PAGE, 0, [0])])
@@ -36,9 +38,13 @@ class Layer:
         group = self.q.shape[1] // self.k.shape[1]
         k, v = (np.float64(x[tokens]).repeat(group, axis=1) for x in (self.k, self.v))
         scores = np.einsum("qhd,khd->hqk", self.q[tokens], k) * self.attention.scale
+        if cap := self.attention.cap:
+            scores = cap * np.tanh(scores / cap)
         distance = np.subtract.outer(range(len(tokens)), range(len(tokens)))
         scores[:, (distance < 0) | (distance >= (self.attention.window or np.inf))] = -np.inf
-        shares = softmax(scores, -1)
+        sinks = self.sinks[:, None, None] if cap else -np.inf
+        sinks = np.broadcast_to(sinks, (*scores.shape[:2], 1))
+        shares = softmax(np.concatenate([scores, sinks], -1), -1)[..., :-1]
         return (np.einsum("hqk,khd->qhd", shares, x).reshape(len(tokens), -1) for x in (v, abs(v)))
 
 
@@ -46,9 +52,9 @@ class Layer:
     ("heads", "kv_heads", "size"),
     [(1, 1, 1), (2, 2, 7), (9, 3, 64), (4, 2, 22), (7, 1, 48), (2, 2, 81), (50, 1, 4), (2, 1, 300)],
 )
-@pytest.mark.parametrize("window", [None, 1, 7, 40])
-def test_against_numpy(isa, dtype, heads, kv_heads, size, window):
-    layer = Layer(isa, dtype, heads, kv_heads, size, window)
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (1, None), (7, 1.5), (40, None)])
+def test_against_numpy(isa, dtype, heads, kv_heads, size, window, cap):
+    layer = Layer(isa, dtype, heads, kv_heads, size, window, cap=cap)
     tokens = list(range(101))
     actual = layer.run([(tokens, 0, [7, 2, 30, 11])])
     expected, magnitude = layer.expected(tokens)

@@ -1,4 +1,4 @@
-"""No sequence of fork, extend, truncate, release, evict and cancel loses or doubles a page."""
+"""No history of fork, extend, truncate, release, evict and cancel loses a page or a slot."""
 
 from collections import Counter
 from concurrent.futures import Future
@@ -17,16 +17,26 @@ prompts = tokens.map(lambda ids: [0, *ids])
 choices = st.integers(0, 100)
 
 
+def assert_accounted_for(pool, held):
+    assert held == +Counter(dict(enumerate(pool._holders)))
+    assert min(pool._holders, default=0) >= 0
+    untouched = range(len(pool._holders), pool.total)
+    assert sorted([*held, *pool._cached, *pool._freed, *untouched]) == list(range(pool.total))
+    assert pool._page_of == {digest: page for page, digest in pool._digest_of.items()}
+    assert set(pool._cached) == set(pool._digest_of) - set(held)
+
+
 class AnyHistory(RuleBasedStateMachine):
     @initialize(
         pages=st.integers(6, 14),
         rows=st.sampled_from([1, 3, 8, 64]),
         encodes=st.booleans(),
+        slots=st.sampled_from([0, 2, 3, 5, 40]),
         tick=st.sampled_from([0, 0.003, 1]),
     )
-    def start(self, pages, rows, encodes, tick):
+    def start(self, pages, rows, encodes, slots, tick):
         self.encodes = encodes  # a model has an encoder for all its sequences, or for none
-        runner = EchoRunner(page_size=4, page_count=pages, batch_rows=rows)
+        runner = EchoRunner(4, pages, rows, state_count=0 if encodes else slots)
         self.engine = engine_on(runner, count(step=tick).__next__)  # with a tick, methods pause
         self.jobs = []  # (future, its expected result)
         self.leases, self.call = [], None
@@ -99,16 +109,13 @@ class AnyHistory(RuleBasedStateMachine):
 
     @invariant()
     def every_page_is_in_one_place(self):
-        pool = self.engine.pool
         held = Counter(page for branch in self.branches() for page in branch.pages)
         sources = {b.source for b in self.branches() if b.source and b.source.is_held_by(b)}
         held.update(page for source in sources for page in source.pages)
-        assert held == +Counter(dict(enumerate(pool._holders)))
-        assert min(pool._holders, default=0) >= 0
-        untouched = range(len(pool._holders), pool.total)
-        assert sorted([*held, *pool._cached, *pool._freed, *untouched]) == list(range(pool.total))
-        assert pool._page_of == {digest: page for page, digest in pool._digest_of.items()}
-        assert set(pool._cached) == set(pool._digest_of) - set(held)
+        assert_accounted_for(self.engine.pool, held)
+        if self.engine.states.total:
+            slots = Counter(slot for branch in self.branches() for slot in branch.slots.values())
+            assert_accounted_for(self.engine.states, slots)
 
     def teardown(self):
         if not hasattr(self, "engine"):
@@ -120,10 +127,10 @@ class AnyHistory(RuleBasedStateMachine):
             assert future.cancelled() or future.result(0) == expected
         self.leases.clear()
         self.engine.step()
-        assert self.engine.pool.counts.held == 0
+        assert self.engine.pool.counts.held == self.engine.states.counts.held == 0
 
 
 TestAnyHistory = AnyHistory.TestCase
 TestAnyHistory.settings = settings(
-    max_examples=300, stateful_step_count=40, deadline=None, derandomize=True
+    max_examples=400, stateful_step_count=40, deadline=None, derandomize=True
 )

@@ -37,7 +37,10 @@ def test_norms_after_the_residual_sum(tmp_path):
     model.assert_same(umbel.load(tmp_path, **TORCH))
 
 
-@pytest.mark.parametrize("name", ["llama, grouped and tied", "gpt_neo", "t5, gated"])
+@pytest.mark.parametrize(
+    "name",
+    ["llama, grouped and tied", "gpt_neo", "t5, gated", "gpt_oss", "gemma4", "qwen3_5_moe", "lfm2"],
+)
 def test_the_two_back_ends_give_the_same_tokens(tmp_path, name):
     save(CONFIGS[name], tmp_path)
     assert_agree(umbel.load(tmp_path, **TORCH), umbel.load(tmp_path, backend="native"))
@@ -51,7 +54,7 @@ def test_in_a_small_pool_and_in_many_small_stacks(llama_folder, shared_model, mo
     assert_agree(lm, shared_model, requests=["samples", "beams"])
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "t5, gated"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "t5, gated", "gemma2", "qwen3_5"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bits_are_as_close_to_32_as_they_are_in_transformers(tmp_path, name, dtype):
     exact = save(CONFIGS[name], tmp_path, getattr(torch, dtype))
@@ -141,7 +144,9 @@ REQUESTS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt_neo", "gemma3", "gpt_neox", "t5, gated"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gpt_neo", "gemma3", "gpt_neox", "t5, gated", "gemma2", "gemma4"]
+)
 @pytest.mark.parametrize("bucket", [False, True])
 def test_no_tensor_is_on_the_wrong_device_and_nothing_waits_for_one(tmp_path, name, bucket):
     """The meta device has no values, so the first thing to ask for one raises."""

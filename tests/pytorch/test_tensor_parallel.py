@@ -26,6 +26,8 @@ from umbel.options import LoadOptions
 from umbel.tp_worker import shard
 
 SPLIT = {"tensor_parallel": 2, "device": "cpu", "threads": 1}
+SPLITTABLE = ["qwen3, biases", "gemma3", "gpt2, untied", "gpt_neox", "t5"]
+SPLITTABLE += ["gemma2", "gemma4", "gemma4, experts", "granitemoe", "mixtral", "gpt_oss"]
 NO_HANG = 60  # seconds, against the half hour that gloo would wait
 
 
@@ -34,7 +36,7 @@ def followers(lm):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])
-@pytest.mark.parametrize("name", ["qwen3, biases", "gemma3", "gpt2, untied", "gpt_neox", "t5"])
+@pytest.mark.parametrize("name", SPLITTABLE)
 def test_shards_add_up_to_the_model(tmp_path, name, ranks):
     save(CONFIGS[name], tmp_path)
     checkpoint = open_checkpoint(str(tmp_path), LoadOptions())
@@ -65,6 +67,15 @@ def test_shards_add_up_to_the_model(tmp_path, name, ranks):
     with ThreadPoolExecutor(ranks) as pool:
         ours, *_ = pool.map(run_rank, range(ranks))
     torch.testing.assert_close(ours, logits(model, checkpoint.weights), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("olmo2", "norm across"), ("qwen3_5", "recurrent"), ("lfm2", "recurrent")]
+)
+def test_what_cannot_be_split_is_named(tmp_path, name, words):
+    save(CONFIGS[name], tmp_path)
+    with pytest.raises(umbel.OptionError, match=f"tensor_parallel=2: .*{words}"):
+        umbel.load(tmp_path, **SPLIT)
 
 
 def test_a_rank_reads_only_its_shard(tmp_path, monkeypatch):

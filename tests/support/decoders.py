@@ -16,6 +16,7 @@ _EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size":
 _DELTA = {
     "num_hidden_layers": 4,
     "head_dim": 24,
+    "rms_norm_eps": 1e-3,  # a head that recalls almost nothing would have its rounding magnified
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 11,
@@ -26,6 +27,7 @@ _GEMMA4 = WINDOW | {
     "layer_types": ["sliding_attention", "full_attention"] * 2 + ["full_attention"],
     "head_dim": 10,
     "global_head_dim": 24,
+    "pad_token_id": 2,
     "vocab_size_per_layer_input": 351,
 }
 _SHORT = {"short_factor": [1.0, 1.7, 3.0], "long_factor": [9.0] * 3, "rope_theta": 90.0}

@@ -35,7 +35,9 @@ def t5(**changes):
 def randomise(model):
     torch.manual_seed(0)
     for name, weight in model.named_parameters():
-        weight.data.normal_(weight.ndim == 1 and name.endswith("weight"), 0.25)
+        # A gain starts at 1, or at 0 if it is kept as its difference from that.
+        is_gain = weight.ndim == 1 and name.endswith("weight") and weight.any()
+        weight.data.normal_(float(is_gain), 0.25)
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)

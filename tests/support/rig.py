@@ -5,7 +5,7 @@ import numpy as np
 from tests.support.batches import ints, sequences_of
 from umbel.backends.native import _kernels
 from umbel.backends.native.packing import PackedWeights
-from umbel.backends.native.recorder import Recorder, cache_dtype
+from umbel.backends.native.recorder import Recorder, StateLayout, cache_dtype
 from umbel.model.ops import KVSpec, Linear, Parameter
 from umbel.model.weights import Tensor, convert
 
@@ -21,7 +21,7 @@ def rounded(values, dtype):
 class Rig:
     """`ops` takes the declarations that `table` and `linear` make of the named arrays."""
 
-    def __init__(self, isa, arrays, dtype="float32", threads=2, kv=(1, 1), pages=64):
+    def __init__(self, isa, arrays, dtype="float32", threads=2, kv=(1, 1), pages=64, states=()):
         cpu = _kernels.Cpu(isa, threads)
         # The first layer has another shape, so the second's place in a page is put to the test.
         self.cache, other = KVSpec(1, *kv), KVSpec(0, 3, 5)
@@ -31,7 +31,9 @@ class Rig:
             name: Tensor(a.shape, "float32", lambda start, stop, a=a: a[start:stop])
             for name, a in arrays.items()
         }
-        self.ops = Recorder(self.program, PackedWeights(cpu, weights, dtype), [other, self.cache])
+        packed, slot = PackedWeights(cpu, weights, dtype), StateLayout(states)
+        slots = _kernels.StateCache(slot.floats, 4), slot
+        self.ops = Recorder(self.program, packed, [other, self.cache], slots)
         self._cpu, self._arrays = cpu, arrays
 
     def table(self, name, least="int4"):
@@ -49,11 +51,11 @@ class Rig:
         self.program.embed(value.buffer.number, table, False)
         return value
 
-    def run(self, value, spans, copies=(), selected=()):
+    def run(self, value, spans, copies=(), selected=(), slots=None):
         rows = len(selected) if value.buffer.selected else sum(len(span[0]) for span in spans)
         result = np.empty((rows, self.program.stride_for(value.width)), np.float32)
         batch = sequences_of(spans), None, ints(copies), ints(selected)
-        self.program.run(*batch, value.buffer.number, result)
+        self.program.run(*batch, value.buffer.number, result, slots)
         return result[:, : value.width]
 
     def rows(self, value, tokens, start=0):

@@ -64,6 +64,8 @@ class RecurrentBranch(PagedBranch):
         return super().pages_alone() + 2 * self._pool.total // self._states.total
 
     def fits(self) -> bool:
+        if not self._states.available:  # then it gives up the state that it kept to come back to
+            self._release([length for length in self.slots if length != self.computed])
         return super().fits() and (self._owns_its_state() or self._states.available > 0)
 
     def reserve(self) -> list[tuple[int, int]]:

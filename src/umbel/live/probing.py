@@ -24,7 +24,7 @@ from umbel.live.runner import (
 )
 from umbel.model.architecture import Architecture
 from umbel.model.weights import Weights
-from umbel.protocols import Batch, History, PageTables, Sequences
+from umbel.protocols import NO_SLOT, Batch, History, PageTables, Sequences, StateSlots
 
 _SIGNATURES = (
     "from_torch takes a transformers model with a language-model head, a module called as "
@@ -100,6 +100,9 @@ def computes_the_same(plain: Dialect, model: Architecture, weights: Weights, dty
     tokens = _random_ids(model, min(_CHECKED_TOKENS, model.context_length), 0)
     batch = _batch([(tokens, 0)], tokens[::-1] if model.encoder else ())
     batch = batch._replace(logit_rows=batch.logit_rows[::-PAGE_SIZE])
+    if model.states:
+        nowhere = np.full(len(tokens), NO_SLOT, np.int32)
+        batch = batch._replace(states=StateSlots(nowhere[:1], nowhere))
     network = Network(model, weights, dtype, device_of(plain.module))
     ours = TorchRunner(network, 6, torch.get_num_threads()).run(batch).rows
     theirs = ModuleRunner(plain).run(batch).rows
