@@ -113,3 +113,17 @@ def test_a_live_module_runs_on_umbels_forward_pass(tmp_path, name):
     lm = umbel.from_torch(model, tmp_path)
     assert lm.info.layers > 0
     assert_same(lm, model)
+
+
+def test_a_live_module_with_longrope_keeps_its_whole_context(tmp_path):
+    lm = umbel.from_torch(save(DECODERS["phi3, longrope"], tmp_path), tmp_path)
+    assert (lm.context_length, lm.info.layers) == (900, 0)
+
+
+def test_info_counts_experts_and_states(tmp_path):
+    save(DECODERS["qwen3_5_moe"], tmp_path)
+    info = umbel.load(tmp_path, cache_memory="1MB").info
+    assert (info.experts, info.experts_per_token, info.recurrent_layers) == (7, 3, 3)
+    assert info.cache_states > 2
+    assert info.cache_bytes <= 10**6
+    assert "two recurrent states" in refusal(tmp_path, umbel.OptionError, cache_memory="50KB")

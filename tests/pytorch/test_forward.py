@@ -46,6 +46,19 @@ def test_the_two_back_ends_give_the_same_tokens(tmp_path, name):
     assert_agree(umbel.load(tmp_path, **TORCH), umbel.load(tmp_path, backend="native"))
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2, biases"])
+def test_recurrent_states_are_saved_within_a_step(tmp_path, name):
+    """Before guesses, and at pages that a later prompt starts from."""
+    save(CONFIGS[name], tmp_path)
+    lm, native = umbel.load(tmp_path, **TORCH), umbel.load(tmp_path, backend="native")
+    options = {"n": 2, "max_tokens": 40, "logit_bias": {5: 30, 6: 30}, "temperature": 1, "seed": 0}
+    for prompts in [IDS * 2, IDS[:9]], [IDS * 2, IDS]:
+        results = lm.generate(prompts, speculate=5, **options)
+        for ours, theirs in zip(results, native.generate(prompts, **options), strict=True):
+            assert_same_completions(ours.completions, theirs.completions)
+    assert results[0].cached_tokens == 128
+
+
 def test_in_a_small_pool_and_in_many_small_stacks(llama_folder, shared_model, monkeypatch):
     monkeypatch.setattr(layout, "MAX_KEYS", 256)
     monkeypatch.setattr(layout, "TILE_ROWS", 7)

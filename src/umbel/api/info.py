@@ -7,6 +7,7 @@ from umbel.checkpoints.checkpoint import Checkpoint
 from umbel.engine.thread import EngineThread
 from umbel.errors import UmbelError
 from umbel.model.attention import Attention
+from umbel.model.experts import Experts
 from umbel.options import LoadOptions
 from umbel.protocols import Runner
 
@@ -42,6 +43,10 @@ class ModelInfo:
     device: str = "cpu"
     tensor_parallel: int = 1  # the sizes in bytes are then rank 0's
     compiled: bool = False
+    experts: int = 0  # in a layer
+    experts_per_token: int = 0
+    recurrent_layers: int = 0
+    cache_states: int = 0  # of those layers; they are a part of `cache_bytes`
 
 
 class LoadedRunner(NamedTuple):
@@ -63,6 +68,7 @@ def describe(
     model, limits = checkpoint.architecture, loaded.runner.limits
     layers = model.decoder.layers  # none are known of a module that runs its own forward pass
     attention = next(iter(model.decoder.find(Attention)), None)
+    experts = next(iter(model.find(Experts)), None)
     return ModelInfo(
         source=source,
         folder=str(checkpoint.saved.folder),
@@ -93,6 +99,10 @@ def describe(
         device=loaded.device,
         tensor_parallel=settings.tensor_parallel,
         compiled=settings.compile,
+        experts=experts.count if experts else 0,
+        experts_per_token=experts.top_k if experts else 0,
+        recurrent_layers=sum(not isinstance(layer.mixer, Attention) for layer in layers),
+        cache_states=limits.state_count,
     )
 
 

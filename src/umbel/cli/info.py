@@ -34,6 +34,9 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
     stored = f", stored as {facts.checkpoint_dtype}" * (facts.checkpoint_dtype != facts.dtype)
     encoder = f" (and {facts.encoder_layers} in the encoder)" if facts.encoder_layers else ""
     split = f", rank 0 of {facts.tensor_parallel}" if facts.tensor_parallel > 1 else ""
+    recurrent = f" ({facts.recurrent_layers} recurrent)" if facts.recurrent_layers else ""
+    experts = f"{facts.experts}, of which a token takes {facts.experts_per_token}"
+    states = f" and {facts.cache_states:,} recurrent states" if facts.cache_states else ""
     return {
         "Model": facts.source,
         "Folder": facts.folder,
@@ -41,8 +44,9 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
         "Family": facts.family,
         "Parameters": f"{facts.parameters:,}",
         "Weights": f"{_size(facts.weight_bytes)} in {facts.dtype}{stored}",
-        "Layers": f"{facts.layers}{encoder}",
+        "Layers": f"{facts.layers}{encoder}{recurrent}",
         "Width": f"{facts.width} (feed-forward {facts.feed_forward_width})",
+        **({"Experts": experts} if facts.experts else {}),
         "Heads": f"{facts.heads} of size {facts.head_size} ({facts.kv_heads} for keys and values)",
         "Context": f"{facts.context_length:,} tokens",
         "Tokenizer": f"{facts.tokenizer}, {facts.vocab_size:,} tokens",
@@ -53,7 +57,7 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
         "Device": facts.device + split,
         "Instruction set": facts.instruction_set,
         "Threads": facts.threads,
-        "KV cache": f"up to {_size(facts.cache_bytes)}, {facts.cache_tokens:,} tokens",
+        "KV cache": f"up to {_size(facts.cache_bytes)}, {facts.cache_tokens:,} tokens{states}",
     }
 
 

@@ -14,6 +14,7 @@ from umbel.backends.native.recorder import Recorder, StateLayout, cache_dtype
 from umbel.errors import OptionError
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
+from umbel.model.experts import Experts
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, Limits, SamplerOutput, SamplingBatch, SamplingParams
 
@@ -21,6 +22,7 @@ from umbel.protocols import Batch, Limits, SamplerOutput, SamplingBatch, Samplin
 BATCH_ROWS = 256
 # Until about so many, the wait for the weights is much of a step.
 FREE_ROWS = 12
+_FREE_ROWS_WITH_EXPERTS = 4  # each row then reads some weights of its own
 _SMALLEST = 10**8  # weights: a smaller model's steps are short however long the context
 
 
@@ -77,7 +79,8 @@ class NativeRunner:
         )
         slots = host.slots_in(memory, slot_bytes)
         pages = host.pages_in(memory - slots * slot_bytes, layout.page_bytes, _kernels.PAGE_SIZE)
-        pages, rows = min(pages, _kernels.MAX_SIZE), (BATCH_ROWS, FREE_ROWS)
+        free_rows = _FREE_ROWS_WITH_EXPERTS if model.find(Experts) else FREE_ROWS
+        pages, rows = min(pages, _kernels.MAX_SIZE), (BATCH_ROWS, free_rows)
         self.limits = Limits(_kernels.PAGE_SIZE, pages, *rows, _heavy_context(model), slots)
         self.cache_bytes = pages * layout.page_bytes + slots * slot_bytes
         try:
@@ -109,6 +112,8 @@ class NativeRunner:
 def _heavy_context(model: Architecture) -> int:
     """Attention's multiply-adds take about three times as long as the matrices'."""
     weights = sum(prod(parameter.shape) for parameter in model.parameters.values())
+    for each in model.find(Experts):  # a row meets only its own
+        weights -= 3 * (each.count - each.top_k) * each.hidden_size * each.intermediate_size
     per_token = sum(2 * each.heads * each.head_size for each in model.decoder.find(Attention))
     return max(weights, _SMALLEST) // (3 * max(per_token, 1))
 

@@ -160,11 +160,9 @@ class TorchOps:
     ) -> torch.Tensor:
         assert self._scan
         steps = functional.softplus(a + self._tensors[spec.offset.name])
-        decays = torch.exp(-self._tensors[spec.log_rate.name].exp() * steps)
+        gates = -self._tensors[spec.log_rate.name].exp() * steps, b.float().sigmoid()
         pool = self._caches[spec.state]
-        return recurrent.delta_rule(
-            qkv, decays, b.float().sigmoid(), spec.key_heads, pool, self._scan
-        )
+        return recurrent.delta_rule(qkv, *gates, spec.key_heads, pool, self._scan)
 
     def multiply(
         self, a: torch.Tensor, b: torch.Tensor, kind: Activation | None = None

@@ -1,37 +1,71 @@
-"""Recurrent layers on torch tensors: all sequences together, a token at a time."""
+"""Recurrent layers on torch tensors, a run of tokens at a time."""
 
 import math
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn import functional
 
 from umbel.backends.pytorch.devices import upload
 from umbel.protocols import NO_SLOT, Indices, StateSlots
 
+_LONGEST_RUN = 64  # the delta rule's work for a token grows with it
+
+
+class Runs(NamedTuple):
+    """Of one length, from different sequences."""
+
+    sequences: torch.Tensor  # [runs]
+    rows: torch.Tensor  # [runs, tokens]
+    savers: torch.Tensor  # which of them save their last state
+    slots: torch.Tensor  # and where
+
 
 class Scan(NamedTuple):
-    """A step's sequences, the longest first, so that those with a token left are a prefix."""
+    """A step's sequences, cut where a state is saved."""
 
     reads: torch.Tensor  # [sequences]: NO_SLOT, as an index, is the pool's last slot, of zeros
-    # For each token: its rows, which of those save their state, and the slots that they save to.
-    times: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
-    places: torch.Tensor  # [rows]: where each is among the rows of all the times
+    turns: list[Runs]
+    places: torch.Tensor  # [rows]: where each is among the rows of all the turns
 
     @classmethod
     def of(cls, starts: Indices, slots: StateSlots, device: torch.device) -> "Scan":
-        lengths = np.diff(starts)
-        order = np.argsort(-lengths, kind="stable")
-        rows = [starts[order[: (lengths > time).sum()]] + time for time in range(lengths.max())]
-        savers = [np.flatnonzero(slots.writes[each] != NO_SLOT) for each in rows]
-        parts: list[NDArray[Any]] = [slots.reads[order], np.argsort(np.concatenate(rows))]
-        for own, saving in zip(rows, savers, strict=True):
-            parts += [own, saving, slots.writes[own[saving]]]
-        numbers = upload(np.concatenate(parts), np.int64, device)
-        reads, places, *rest = torch.split(numbers, [len(part) for part in parts])
-        return cls(reads, list(zip(rest[::3], rest[1::3], rest[2::3], strict=True)), places)
+        alike, saved = defaultdict(list), np.flatnonzero(slots.writes != NO_SLOT) + 1
+        for sequence, (start, stop) in enumerate(pairwise(starts.tolist())):
+            inner = saved[slice(*np.searchsorted(saved, [start, stop]))].tolist()
+            cuts = sorted({*range(start, stop, _LONGEST_RUN), *inner, stop})
+            for turn, (first, last) in enumerate(pairwise(cuts)):
+                alike[turn, last - first].append((sequence, first))
+        parts = []
+        for (_, length), runs in sorted(alike.items()):
+            sequences, firsts = np.transpose(runs)
+            rows = firsts[:, None] + np.arange(length)
+            savers = np.flatnonzero(slots.writes[rows[:, -1]] != NO_SLOT)
+            parts += [sequences, rows, savers, slots.writes[rows[savers, -1]]]
+        parts += [slots.reads, np.argsort(np.concatenate(parts[1::4], axis=None))]
+        numbers = upload(np.concatenate(parts, axis=None), np.int64, device)
+        pieces = zip(torch.split(numbers, [part.size for part in parts]), parts, strict=True)
+        *rest, reads, places = (piece.view(part.shape) for piece, part in pieces)
+        return cls(reads, [Runs(*rest[at : at + 4]) for at in range(0, len(rest), 4)], places)
+
+    def run(
+        self,
+        pool: torch.Tensor,
+        advance: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
+    ) -> torch.Tensor:
+        """`advance` takes states and rows, and gives [runs, tokens, width] and the new states."""
+        states, outputs = pool[self.reads], []
+        for runs in self.turns:
+            is_all = len(runs.sequences) == len(states)  # states are large, so spare two copies
+            output, after = advance(states if is_all else states[runs.sequences], runs.rows)
+            states = after if is_all else states.index_copy_(0, runs.sequences, after)
+            pool[runs.slots] = after if len(runs.savers) == len(after) else after[runs.savers]
+            outputs.append(output.flatten(0, 1))
+        return torch.cat(outputs)[self.places]
 
 
 def convolve(
@@ -40,34 +74,45 @@ def convolve(
     pool: torch.Tensor,  # [slots, taps - 1, width]
     scan: Scan,
 ) -> torch.Tensor:
-    x, taps, state, outputs = x.float(), weight[:, 0].T, pool[scan.reads], []
-    for rows, savers, slots in scan.times:
-        window = torch.cat([state[: len(rows)], x[rows, None]], 1)
-        outputs.append((window * taps).sum(1))
-        state = window[:, 1:]
-        if len(slots):
-            pool[slots] = state[savers]
-    return torch.cat(outputs)[scan.places]
+    def advance(state: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs, count = torch.cat([state, x[rows].float()], 1), rows.shape[1]
+        output = inputs[:, :count] * weight[:, 0, 0]
+        for tap in range(1, weight.shape[2]):
+            output.addcmul_(inputs[:, tap : tap + count], weight[:, 0, tap])
+        return output, inputs[:, count:]
+
+    return scan.run(pool, advance)
 
 
 def delta_rule(
     qkv: torch.Tensor,  # [rows, queries | keys | values]
-    decays: torch.Tensor,  # [rows, heads]
+    log_decays: torch.Tensor,  # [rows, heads]
     rates: torch.Tensor,
     key_heads: int,
     pool: torch.Tensor,  # [slots, heads, key size, value size]
     scan: Scan,
 ) -> torch.Tensor:
     _, heads, key_size, value_size = pool.shape
-    keys = torch.unflatten(qkv[:, : 2 * key_heads * key_size].float(), 1, (-1, 1, key_size))
-    keys = functional.rms_norm(keys, [key_size], None, 1e-6 / key_size) * key_size**-0.5  # L2
-    q, k = keys.repeat_interleave(heads // key_heads, 1).chunk(2, 1)  # [rows, heads, 1, key size]
-    v = torch.unflatten(qkv[:, -heads * value_size :], 1, (heads, 1, value_size))
-    state, outputs = pool[scan.reads], []
-    for rows, savers, slots in scan.times:
-        state, key = state[: len(rows)].mul_(decays[rows, :, None, None]), k[rows]
-        state.addcmul_(key.mT, (v[rows] - key @ state) * rates[rows, :, None, None])
-        outputs.append(q[rows] @ state)
-        if len(slots):
-            pool[slots] = state[savers]
-    return torch.cat(outputs)[scan.places].flatten(1) / math.sqrt(key_size)
+    both = torch.unflatten(qkv[:, : 2 * key_heads * key_size].float(), 1, (-1, key_size))
+    both = functional.rms_norm(both, [key_size], None, 1e-6 / key_size) * key_size**-0.5  # L2
+    queries, keys = both.repeat_interleave(heads // key_heads, 1).chunk(2, 1)
+    values = torch.unflatten(qkv[:, -heads * value_size :], 1, (heads, value_size))
+    inputs = queries, keys, values, log_decays[..., None], rates[..., None]
+
+    def advance(state: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A token's change to the state is linear in the changes before it, so one triangular
+        system gives them all."""
+        q, k, v, steps, rate = (x[rows].transpose(1, 2) for x in inputs)  # [runs, heads, tokens, _]
+        logs = steps.cumsum(2)
+        from_start, between = logs.exp(), (logs - logs.mT).clamp(max=0).exp().tril()
+        changes = rate * (v - from_start * (k @ state))
+        if rows.shape[1] > 1:
+            overlaps = rate * between * (k @ k.mT)
+            changes = torch.linalg.solve_triangular(
+                overlaps, changes, upper=False, unitriangular=True
+            )
+        output = from_start * (q @ state) + (between * (q @ k.mT)) @ changes
+        added = (k.mT * between[:, :, -1:]) @ changes
+        return output.transpose(1, 2).flatten(2), added.addcmul_(state, from_start[:, :, -1:])
+
+    return scan.run(pool, advance) / math.sqrt(key_size)
