@@ -34,7 +34,7 @@ def test_float32_gives_the_same_tokens_and_logprobs(theirs, backend):
     assert_allclose(result.prompt_logprobs[1:] + completion.logprobs, expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 0.002), ("int8", 0.02), ("int4", 0.3)])
+@pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 0.002), ("int8", 0.007), ("int4", 0.25)])
 def test_narrow_weights_stay_close(theirs, dtype, limit):
     """By the mean KL divergence from float32."""
     with umbel.load(GRANITE, dtype=dtype) as lm:
@@ -42,5 +42,4 @@ def test_narrow_weights_stay_close(theirs, dtype, limit):
         branches = lm.prefill([ids[: end + 1] for end in range(len(ids))])
         actual = reference.log_softmax(np.stack([branch.logits for branch in branches]))
     expected = oracle.logprobs(theirs, ids)
-    print(dtype, (np.exp(expected) * (expected - actual)).sum(1).mean())
     assert (np.exp(expected) * (expected - actual)).sum(1).mean() < limit
