@@ -10,14 +10,14 @@ from benchmarks import install, provenance, results
 from benchmarks.driver import Bench
 from benchmarks.install import SetUpError, log
 from benchmarks.publish import PublishError, publish
-from benchmarks.sections import SECTIONS, growth, table
+from benchmarks.sections import SECTIONS, growth, models, table
 from benchmarks.worker import EngineError
 
 
 def main() -> int:
     flags = command_line.parse()
     if flags.set_up:
-        for contender, model in table.entrants() + growth.entrants():
+        for contender, model in table.entrants() + growth.entrants() + models.entrants():
             install.python(contender.engine)
             install.source(contender, model)
         return 0

@@ -60,7 +60,7 @@ def _parser() -> ArgumentParser:
     add = parser.add_argument_group(
         "a quick look", "These run a part of one section, which is printed and not stored."
     ).add_argument
-    add("--engines", **_some_of(TITLES, "for table, growth and quantisation"))
+    add("--engines", **_some_of(TITLES, "for table, growth, models and quantisation"))
     add("--workloads", **_some_of(WORKLOADS, "for table and isa"))
     add("--dtypes", **_some_of(DTYPES, "for table, quantisation and speculation"))
     add("--windows", type=_count, metavar="N", help="for quantisation: the text's first N")

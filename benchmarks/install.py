@@ -4,13 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
 from benchmarks import tiny
 from benchmarks.engines import Contender
-from benchmarks.workloads import TINY
+from benchmarks.workloads import RANDOM_QWEN, TINY
 
 ROOT = Path(__file__).resolve().parents[1]
 HOME = ROOT / ".bench"
@@ -67,11 +69,14 @@ def python(name: str) -> Path:
 
 
 def checkpoint(model: str) -> Path:
-    """The model's folder in the hub's cache."""
+    """The model's folder: in the hub's cache, unless its weights are random."""
+    if model == RANDOM_QWEN:
+        write = partial(run, sys.executable, "-m", "benchmarks.random_qwen")
+        return _made(HOME / "models" / model, f"Writing {model}", write)
     stamp = HOME / "models" / model / "snapshot"
     if not stamp.exists():
         # Not the same weights for other frameworks, which a repository may hold too.
-        files = ["*.json", "model.safetensors", "merges.txt", "spiece.model"]
+        files = ["*.json", "model*.safetensors", "merges.txt", "spiece.model"]
         folder = snapshot_download(model, allow_patterns=files, ignore_patterns="*/*")
         stamp.parent.mkdir(parents=True, exist_ok=True)
         stamp.unlink(missing_ok=True)  # a link into a cache that has been cleared
@@ -87,16 +92,24 @@ def source(contender: Contender, model: str) -> str:
         return str(folder)
     folder = checkpoint(model)
     if contender.engine not in _CONVERTERS:
-        return model
+        return str(folder) if model == RANDOM_QWEN else model
     target = HOME / "models" / model / f"{contender.engine}-{contender.dtype}"
-    if not target.exists():
-        log(f"Converting {model} for {contender.engine} {contender.dtype}")
-        partial = target.with_name(f"{target.name}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        _CONVERTERS[contender.engine](folder, contender.dtype, partial)
-        partial.rename(target)
-    return str(target)
+    convert = partial(_CONVERTERS[contender.engine], folder, contender.dtype)
+    return str(
+        _made(target, f"Converting {model} for {contender.engine} {contender.dtype}", convert)
+    )
+
+
+def _made(folder: Path, message: str, fill: Callable[[Path], object]) -> Path:
+    """It gets its name only when it is whole."""
+    if not folder.exists():
+        log(message)
+        unfinished = folder.with_name(f"{folder.name}.partial")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir(parents=True)
+        fill(unfinished)
+        unfinished.rename(folder)
+    return folder
 
 
 def log(message: str) -> None:

@@ -10,8 +10,8 @@ from benchmarks.markdown import table
 from benchmarks.sections import SECTIONS
 
 FORMAT = 1  # raise it when a section's data changes shape
-# Sections are read against each other, so all are from one machine. This one names its own.
-_ON_ITS_OWN = "release"
+# Sections are read against each other, so all are from one machine. These name their own.
+_ON_THEIR_OWN = "release", "models"
 
 
 class ResultsError(Exception):
@@ -34,9 +34,9 @@ class Results:
 
     def for_section(self, name: str, machine: dict[str, Any]) -> "Results":
         """What may stand beside a section's new figures from this machine."""
-        if machine == self.machine or (name == _ON_ITS_OWN and self.machine):
+        if machine == self.machine or (name in _ON_THEIR_OWN and self.machine):
             return self
-        return Results(machine, {n: s for n, s in self.sections.items() if n == _ON_ITS_OWN})
+        return Results(machine, {n: s for n, s in self.sections.items() if n in _ON_THEIR_OWN})
 
     def blocks(self, name: str) -> dict[str, str]:
         everything = {name: section.data for name, section in self.sections.items()}

@@ -13,13 +13,18 @@ _MATRICES = [f"self_attn.{x}_proj" for x in "qkvo"] + [
 ]
 
 
+def byte_tokenizer(size: int = VOCABULARY) -> Tokenizer:
+    """Text becomes its bytes. Any further tokens are numbers, which only a model can make."""
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map(str, range(VOCABULARY, size))]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    return tokenizer
+
+
 def write(folder: Path) -> None:
     """A Llama of one layer and one head, whose tokens are bytes."""
     folder.mkdir(parents=True)
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
     config = {
         "model_type": "llama",
         "vocab_size": VOCABULARY,

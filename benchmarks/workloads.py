@@ -5,6 +5,9 @@ from typing import NamedTuple, TypeAlias
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 T5 = "google/flan-t5-small"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+BART = "facebook/bart-large-cnn"
+RANDOM_QWEN = "random/Qwen3.5-0.8B-random"  # see random_qwen.py
 TINY = "tiny"  # see tiny.py
 
 TOP_K, TOP_P, TEMPERATURE = 40, 0.9, 0.9
