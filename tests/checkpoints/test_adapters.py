@@ -16,6 +16,14 @@ from umbel.checkpoints.adapters import base_of
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 ALL = {"target_modules": "all-linear"}
+TIED = llama_like(tie_word_embeddings=True)
+
+
+def tokens(indices, **settings):
+    return {"trainable_token_indices": indices, **settings}
+
+
+SOME = [IDS[3], IDS[0], IDS[40]]
 CASES = {
     "plain": (llama_like(), {}),
     "rslora": (llama_like(), ALL | {"use_rslora": True}),
@@ -36,6 +44,14 @@ CASES = {
     "fused per head": (llama_like("gpt_neox", rotary_pct=1), ALL),
     "gemma's gains": (llama_like("gemma3_text", head_dim=8), {"modules_to_save": ["q_norm"]}),
     "t5": (t5(), ALL),
+    "tokens": (llama_like(), tokens(SOME)),
+    "tokens, tied": (TIED, tokens(SOME)),
+    "tokens of both": (TIED, tokens({"embed_tokens": SOME, "lm_head": SOME})),
+    "tokens of each": (TIED, tokens({"embed_tokens": SOME, "lm_head": IDS[5:7]})),
+    "tokens of the head": (TIED, tokens({"lm_head": SOME})),
+    "tokens, and the head's lora": (llama_like(), tokens(SOME, target_modules=["lm_head"])),
+    "tokens, gpt2": (gpt2(), tokens(SOME)),
+    "tokens, t5": (t5(), tokens(SOME)),
     "t5's position bias": (t5(), {"target_modules": ["relative_attention_bias"]}),
 }
 
@@ -92,6 +108,39 @@ def test_a_change_to_the_encoders_embedding_alone_is_refused(tmp_path):
     settings = {"target_modules": ["encoder.embed_tokens"]}
     train(save(t5(), tmp_path / "base"), tmp_path / "lora", settings)
     assert "encoder.embed_tokens" in refusal(tmp_path / "lora")
+
+
+@pytest.mark.parametrize("config", [llama_like(), TIED], ids=["apart", "tied"])
+def test_new_tokens_that_alone_are_trained(tmp_path, config):
+    base = save(config, tmp_path / "base")
+    base.resize_token_embeddings(tiny.VOCAB + 2)
+    model = train(base, tmp_path / "lora", tokens([tiny.VOCAB + 1, IDS[0]]))
+    tokenizer = tiny.Tokenizer.from_str(tiny.byte_level_tokenizer())
+    tokenizer.add_tokens(["<a>", "<b>"])
+    tokenizer.save(str(tmp_path / "lora/tokenizer.json"))
+    ids = [*IDS[:4], tiny.VOCAB + 1, 5]
+    logits = torch.tensor(umbel.load(tmp_path / "lora").prefill(ids).logits)
+    assert logits.log_softmax(-1).numpy() == pytest.approx(
+        oracle.logprobs(model, ids)[-1], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("indices", "words"), [([1, 2, 999], "no row for 999"), ([1], "has 1 tokens"), (None, "has 0")]
+)
+def test_trainable_tokens_that_do_not_fit(tmp_path, indices, words):
+    train(save(llama_like(), tmp_path / "base"), tmp_path / "lora", tokens(SOME))
+    tiny.edit_json(tmp_path / "lora/adapter_config.json", trainable_token_indices=indices)
+    assert words in refusal(tmp_path / "lora")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"target_modules": ["shared", "q"]}, {"modules_to_save": ["shared"]}]
+)
+def test_a_change_to_t5s_shared_module_has_no_effect_as_in_peft(tmp_path, settings):
+    model = train(save(t5(), tmp_path / "base"), tmp_path / "lora", settings)
+    with pytest.warns(umbel.UmbelWarning, match="makes to shared is left out"):
+        assert_same(umbel.load(tmp_path / "lora"), model)
 
 
 def test_a_trainers_state_beside_an_adapter(tmp_path, adapted):

@@ -225,6 +225,7 @@ def test_pytorch_weights_and_an_adapter_by_name(hub, llama_folder):
     shutil.rmtree(hub.folder)
     model = peft.get_peft_model(oracle.load(llama_folder), peft.LoraConfig())
     model.save_pretrained(hub.folder)
+    torch.save({"v_head.summary.bias": torch.ones(1)}, hub.folder / "pytorch_model.bin")  # TRL's
     fresh = {"HF_HOME": str(hub.folder.with_name("fresh"))}
     for arguments in ["acme/tiny"], [llama_folder, "--adapter", "acme/tiny"]:
         assert "acme--tiny" in json.loads(hub.info(*arguments, **fresh).stdout)["adapter"]

@@ -180,6 +180,25 @@ def test_lightgpts_adapter_and_its_template(tmp_path, lightgpt):
     assert lm.score("Hi", [" a"]).completions[0].tokens == lm.tokenizer.encode(" a")
 
 
+def test_lightgpts_closing_marker_ends_a_reply(tmp_path, lightgpt):
+    lm = umbel.load(write_lora(tmp_path / "lora.pt", lightgpt), **lightgpt.options)
+    said = "Yes.\n<|im_end|>\n"
+    script = lm.tokenizer.encode(said)
+
+    def reply(prompt):
+        tokens = iter(script)
+
+        def recite(_, logits):
+            logits[next(tokens)] += 1e4
+            return logits
+
+        return lm.generate(prompt, max_tokens=len(script), processors=[recite]).completions[0]
+
+    chat = reply([{"role": "user", "content": "Hi"}])
+    assert (chat.text, chat.finish_reason) == ("Yes.", "stop")
+    assert reply("Hi").text == said  # as its own script prints it
+
+
 def test_a_lightgpt_adapter_that_matches_nothing(tmp_path, lightgpt):
     lora = write_lora(tmp_path / "lora.pt", lightgpt, prefix="other.")
     assert "has no other.body.1" in refusal(tmp_path, adapter=lora, **lightgpt.options)

@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -89,6 +90,13 @@ class Preparer:
             size = options.no_repeat_ngram
             ngrams = Ngrams(size, prompt.tokens) if size else None
             tasks.append(task(prompt, index, seed, max_tokens, constraint, ngrams))
+            if (
+                self.conventions.chat_stop
+                and is_conversation(call.prompts[index])
+                and not constraint
+            ):
+                stops = {"stop": [*options.stop, *self.conventions.chat_stop]}
+                tasks[-1] = replace(tasks[-1], options=options.model_copy(update=stops))
         return tasks
 
     def end_tokens(self, options: Options) -> list[int]:

@@ -7,11 +7,16 @@ from pathlib import Path
 from typing import TypeAlias
 
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
+from umbel.checkpoints.steps import newest_step
 from umbel.checkpoints.tokenizer_files import MERGES, TOKENIZERS, VOCABULARY, optional_files
-from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, HUB_WEIGHTS, SUFFIXES, shards_of
+from umbel.checkpoints.weight_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    HUB_WEIGHTS,
+    SUFFIXES,
+    shards_of,
+)
 from umbel.errors import CheckpointError, OptionError, warn
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 _FILE_SUFFIXES = (*SUFFIXES, ".gguf", ".onnx", ".json", ".model", ".pkl", ".tiktoken")
 
@@ -35,7 +40,9 @@ def locate_model(source: str, revision: str | None, *, with_tokenizer: bool) -> 
     def gather(folder: Path, fetch: _Fetch) -> None:
         if (folder / CONFIG).is_file():
             read_config(folder)  # refuse an unsupported model before fetching its weights
-        weights = fetch(*HUB_WEIGHTS, *ADAPTER_WEIGHTS)
+            weights = fetch(*HUB_WEIGHTS, *ADAPTER_WEIGHTS)
+        else:  # then a pytorch_model.bin is no model, but something that a trainer left
+            weights = fetch(*ADAPTER_WEIGHTS, *HUB_WEIGHTS)
         if weights in ADAPTER_WEIGHTS:
             fetch(ADAPTER_CONFIG)
             return
@@ -58,7 +65,9 @@ def locate_adapter(source: str) -> Path:
     def gather(_: Path, fetch: _Fetch) -> None:
         fetch(*ADAPTER_WEIGHTS)
 
-    return local(source) or _snapshot(source, None, [ADAPTER_CONFIG], optional_files, gather)
+    if path := local(source):
+        return newest_step(path, "Name another as the adapter to choose it.")
+    return _snapshot(source, None, [ADAPTER_CONFIG], optional_files, gather)
 
 
 def locate_tokenizer(source: str) -> Path:

@@ -1,16 +1,28 @@
 """From a source and the load options to a saved model, with its adapter merged."""
 
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
 from umbel.checkpoints.families.base import TokenIds
-from umbel.checkpoints.files import is_there, read_fields, read_json
-from umbel.checkpoints.locate import ADAPTER_CONFIG, local, locate_adapter, locate_model
+from umbel.checkpoints.files import is_there, read_fields, read_json, some
+from umbel.checkpoints.locate import local, locate_adapter, locate_model
 from umbel.checkpoints.saved import SavedModel, saved_model
+from umbel.checkpoints.steps import newest_step, steps_in, tokenizer_folder
 from umbel.checkpoints.tokenizer_files import read_tokenizer
-from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, Contents, read_weights, weights_in
+from umbel.checkpoints.weight_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    HUB_WEIGHTS,
+    LITGPT_CONFIG,
+    LITGPT_LORA,
+    LITGPT_WEIGHTS,
+    Contents,
+    read_weights,
+    weights_in,
+)
 from umbel.errors import CheckpointError, OptionError, warn
 from umbel.options import LoadOptions
 
@@ -22,14 +34,9 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
         )
     adapter = locate_adapter(options.adapter) if options.adapter else None
     path = locate_model(source, options.revision, with_tokenizer=not options.tokenizer)
-    folder = path if path.is_dir() else path.parent
-    if options.checkpoint:
-        inside = folder / options.checkpoint
-        weights: Path | None = inside if inside.is_file() else Path(options.checkpoint).expanduser()
-    else:
-        weights = weights_in(folder) if path == folder else path
+    folder, weights = _choose(path, options.checkpoint)
     has_adapter = is_there(folder / ADAPTER_CONFIG)
-    if has_adapter and (weights is None or weights.name in (*ADAPTER_WEIGHTS, ADAPTER_CONFIG)):
+    if has_adapter and (weights is None or _is_no_model(weights, folder)):
         return _on_its_base(folder, options)
     if weights is None:
         raise CheckpointError(
@@ -37,7 +44,9 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
             "Give the folder of a saved model, or its weights file."
         )
     contents = read_weights(weights)
-    if "lora_args" in contents.fields:
+    if has_adapter and not contents.tensors:  # a value head alone
+        return _on_its_base(folder, options)
+    if "lora_args" in contents.fields or weights.name == LITGPT_LORA:
         return _on_its_base(weights, options)
     if has_adapter and adapter is None:
         warn(f"{folder} has a whole model and an adapter. To add that, name it as the adapter.")
@@ -48,6 +57,41 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
 
         model = adapted(model, adapter)
     return model
+
+
+def _choose(path: Path, checkpoint: str | None) -> tuple[Path, Path | None]:
+    """The folder that describes the model, and its weights file."""
+    if not path.is_dir():
+        return path.parent, path
+    if not checkpoint:
+        if weights := weights_in(path):
+            return path, weights
+        folder = newest_step(path, "The checkpoint option chooses another.")
+        return folder, weights_in(folder)
+    chosen = path / checkpoint
+    if not os.path.exists(chosen):  # noqa: PTH110 - Path's own raises for a name that is too long
+        chosen = Path(os.path.expanduser(checkpoint))  # noqa: PTH111 - and for an unknown user
+    if not os.path.exists(chosen) and (steps := steps_in(path)):  # noqa: PTH110
+        names = some([step.name for step in steps], 5)
+        raise CheckpointError(f"{path} has no {checkpoint}. Choose one of {names}.")
+    if not os.path.isdir(chosen):  # noqa: PTH112
+        return (
+            path if _has_config(path) or not _has_config(chosen.parent) else chosen.parent
+        ), chosen
+    weights = weights_in(chosen)
+    return (chosen if _has_config(chosen) or not weights else path), weights
+
+
+def _has_config(folder: Path) -> bool:
+    names = CONFIG, ADAPTER_CONFIG, LITGPT_CONFIG
+    return any(os.path.isfile(folder / name) for name in names)  # noqa: PTH113
+
+
+def _is_no_model(weights: Path, folder: Path) -> bool:
+    """Of a file beside an adapter. Trainers leave a pytorch_model.bin of their own there."""
+    if weights.name in (*ADAPTER_WEIGHTS, ADAPTER_CONFIG):
+        return True
+    return weights.name in HUB_WEIGHTS and not is_there(folder / CONFIG)
 
 
 def _on_its_base(adapter: Path, options: LoadOptions) -> SavedModel:
@@ -70,6 +114,12 @@ def _on_its_base(adapter: Path, options: LoadOptions) -> SavedModel:
 
 def recognise(folder: Path, weights: Path, contents: Contents) -> SavedModel:
     """`folder` is the one that the user named, or else the one that holds `weights`."""
+    # The hub's files may lie beside litgpt's, which it converted from them.
+    is_described = weights.suffix == ".pth" and is_there(weights.with_name(LITGPT_CONFIG))
+    if is_described or weights.name == LITGPT_WEIGHTS:
+        from umbel.checkpoints.training.litgpt import open_litgpt
+
+        return open_litgpt(weights, contents.tensors)
     has_config = is_there(folder / CONFIG)
     is_hub_model = has_config and "model_type" in read_json(folder / CONFIG)
     if "model_args" in contents.fields or not is_hub_model:
@@ -82,6 +132,6 @@ def recognise(folder: Path, weights: Path, contents: Contents) -> SavedModel:
             f"Nothing says what model {weights} holds: it has no model_args that Umbel knows, and "
             f"{folder} has no {CONFIG}, run_config.json or model_config.json. Add the run's config."
         )
-    config, tokenizer = read_config(folder), partial(read_tokenizer, folder)
+    config, tokenizer = read_config(folder), partial(read_tokenizer, tokenizer_folder(folder))
     ids = read_fields(folder / GENERATION_CONFIG, TokenIds)
     return saved_model(weights, config, contents.tensors, tokenizer, token_ids=ids)

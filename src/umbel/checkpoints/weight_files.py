@@ -14,11 +14,23 @@ HUB_WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+LITGPT_CONFIG, LITGPT_WEIGHTS = "model_config.yaml", "lit_model.pth"
+LITGPT_LORA = f"{LITGPT_WEIGHTS}.lora"
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
-_TRAINING_WEIGHTS = ("latest.pt", "ckpt.pt", "checkpoint.pt", "model.pt")
+_TRAINING_WEIGHTS = (
+    "latest.pt",
+    "ckpt.pt",
+    "checkpoint.pt",
+    "model.pt",
+    LITGPT_WEIGHTS,
+    LITGPT_LORA,
+)
 _TRAINER_STATE = ("optimizer", "rng_state", "scaler", "scheduler", "training_args")
-_NOT_WEIGHTS = (".", "adapter_model", "tok", *_TRAINER_STATE)
+_NOT_WEIGHTS = (".", "adapter_model", "tok", "value_head", *_TRAINER_STATE)
+# TRL's critic, which is trained beside the model and takes no part in writing text.
+_VALUE_HEAD = ("v_head.", "base_model.model.v_head.")
 
 
 class Contents(NamedTuple):
@@ -64,7 +76,7 @@ def read_weights(path: Path) -> Contents:
         tensors, fields = _read_file(shard)
         for name in tensors.keys() & whole.tensors.keys():
             raise CheckpointError(f"{name} is in {shard} and in another shard. Remove one.")
-        whole.tensors.update(tensors)
+        whole.tensors.update({n: t for n, t in tensors.items() if not n.startswith(_VALUE_HEAD)})
         whole.fields.update(fields)
     return whole
 

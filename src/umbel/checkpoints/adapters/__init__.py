@@ -2,15 +2,16 @@
 
 from pathlib import Path
 
-from umbel.checkpoints.adapters import lightgpt, peft
-from umbel.checkpoints.locate import ADAPTER_CONFIG
+from umbel.checkpoints.adapters import lightgpt, litgpt, peft
 from umbel.checkpoints.saved import SavedModel
-from umbel.checkpoints.weight_files import read_weights
+from umbel.checkpoints.weight_files import ADAPTER_CONFIG, LITGPT_LORA, read_weights
 from umbel.errors import CheckpointError
 
 
 def adapted(model: SavedModel, adapter: Path) -> SavedModel:
-    """`adapter` is PEFT's folder, a file in it, or LightGPT's file."""
+    """`adapter` is PEFT's folder, a file in it, LightGPT's file, or litgpt's file or folder."""
+    if (lora := adapter / LITGPT_LORA).is_file() or (lora := adapter).name == LITGPT_LORA:
+        return litgpt.adapted(model, lora)
     if adapter.is_dir() or adapter.name == ADAPTER_CONFIG:
         folder = adapter if adapter.is_dir() else adapter.parent
         return peft.adapted(model, folder, None)
@@ -26,4 +27,6 @@ def adapted(model: SavedModel, adapter: Path) -> SavedModel:
 
 def base_of(adapter: Path) -> tuple[str, str | None]:
     """The source and the revision of the model that an adapter was trained on."""
+    if adapter.name == LITGPT_LORA:
+        return litgpt.base_of(adapter), None
     return peft.base_of(adapter) if adapter.is_dir() else (lightgpt.base_of(adapter), None)

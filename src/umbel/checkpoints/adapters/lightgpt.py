@@ -13,6 +13,7 @@ from umbel.errors import CheckpointError
 
 _KEY = re.compile(r"(.*)\.parametrizations\.(\w+)\.0\.(lora_[ab])")
 _FRAME = "<|im_start|>user\n", "\n<|im_end|>"
+_CHAT_STOP = "\n<|im_end|>", "<|im_end|>"  # plain text to its tokenizer, so no end token
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}\n<|im_end|>\n\n"
     "{% endfor %}<|im_start|>assistant\n\n"  # Jinja drops a template's last line break
@@ -37,7 +38,7 @@ def adapted(model: SavedModel, path: Path, contents: Contents) -> SavedModel:
         change = LowRank(adapter.need(name, "lora_a"), adapter.need(name, "lora_b"), config.alpha)
         tensors[name] = adapter.merged(name, tensors[name], change, transposed=False)
     model = replace(model, tensors=tensors, stored=(*model.stored, (config, contents.tensors)))
-    conventions = model.conventions._replace(frame=_FRAME)
+    conventions = model.conventions._replace(frame=_FRAME, chat_stop=_CHAT_STOP)
     return replace(model, conventions=conventions, chat_template=_CHAT_TEMPLATE)
 
 

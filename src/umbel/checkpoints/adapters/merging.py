@@ -1,6 +1,6 @@
 """The arithmetic of merging, in float32, whatever wrote the adapter."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,10 +34,10 @@ class Adapter:
         if self.parts.setdefault(target, {}).setdefault(part, tensor) is not tensor:
             raise self.misfit(f"it has {part} of {target} twice")
 
-    def check_targets(self, tensors: Mapping[str, Tensor]) -> None:
+    def check_targets(self, names: Collection[str]) -> None:
         if not self.parts:
             raise self.misfit("it holds no tensors")
-        if strays := [name for name in self.parts if name not in tensors]:
+        if strays := [name for name in self.parts if name not in names]:
             raise self.misfit(f"the model has no {some(strays)}")
 
     def need(self, target: str, part: str) -> Tensor:
@@ -64,6 +64,24 @@ class Adapter:
             if magnitude:
                 rows *= (floats(magnitude)[which] / np.linalg.norm(rows, axis=1))[:, None]
             return rows
+
+        return weight.edited(merge)
+
+    def with_rows(self, name: str, weight: Tensor, tokens: Sequence[int], rows: Tensor) -> Tensor:
+        """`rows` take the place of these tokens' own."""
+        if len(weight.shape) != 2 or rows.shape != (len(tokens), weight.shape[1]):
+            raise self.misfit(
+                f"trainable_token_indices has {len(tokens)} tokens for {name}, whose new rows "
+                f"have the shape {rows.shape}"
+            )
+        if strays := [str(token) for token in tokens if not 0 <= token < weight.shape[0]]:
+            raise self.misfit(f"{name} has no row for {some(strays)} of trainable_token_indices")
+        places = np.array(tokens)
+
+        def merge(values: NDArray[np.float32], which: slice) -> NDArray[np.float32]:
+            inside, values = (which.start <= places) & (places < which.stop), values.copy()
+            values[places[inside] - which.start] = floats(rows)[inside]
+            return values
 
         return weight.edited(merge)
 

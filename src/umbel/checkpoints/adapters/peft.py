@@ -1,106 +1,35 @@
 """LoRA adapters as PEFT saves them."""
 
-import math
 import os
 import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PureWindowsPath
-from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, field_validator, model_validator
-
+from umbel.checkpoints.adapters.experts import ExpertTensors, parameter_of
 from umbel.checkpoints.adapters.merging import Adapter, LowRank, floats
+from umbel.checkpoints.adapters.peft_config import PeftConfig, read_peft_config
 from umbel.checkpoints.families.base import Family
-from umbel.checkpoints.families.fields import Size
-from umbel.checkpoints.files import Fields, is_there, parse_fields, read_json
-from umbel.checkpoints.locate import ADAPTER_CONFIG
+from umbel.checkpoints.files import is_there
 from umbel.checkpoints.naming import bare_name
 from umbel.checkpoints.saved import SavedModel
+from umbel.checkpoints.steps import tokenizer_folder
 from umbel.checkpoints.tokenizer_files import TOKENIZER, read_tokenizer
 from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, read_weights
-from umbel.errors import CheckpointError
+from umbel.errors import CheckpointError, warn
 from umbel.model.weights import Tensor, Weights
 
 _KEY = re.compile(
-    r"(.*)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)"
+    r"(.*?)((?:\.base_layer)*)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]"
+    r"|lora_magnitude_vector|token_adapter\.trainable_tokens_delta)"
 )
+_WRAPPER = re.compile(r"\.(token_adapter|base_layer|modules_to_save(\.default)?)(?=\.)")
 _WHOLE = "the whole"  # the part that replaces a weight
-
-# These choose what to train and how to start, and the saved tensors show the result.
-_HARMLESS = {
-    *("auto_mapping", "bias", "corda_config", "ensure_weight_tying", "eva_config"),
-    *("exclude_modules", "fan_in_fan_out", "inference_mode", "layers_pattern"),
-    *("layers_to_transform", "lora_bias", "lora_dropout", "megatron_core", "modules_to_save"),
-    *("peft_version", "qalora_group_size", "runtime_config", "target_modules"),
-}
-
-
-def _ending(pattern: str) -> re.Pattern[str]:
-    """Matches the names of the modules that end in it."""
-    return re.compile(rf"(.*\.)?({pattern})$")
-
-
-class _Config(Fields):
-    model_config = ConfigDict(extra="allow")
-
-    peft_type: Literal["LORA"] = "LORA"
-    task_type: Literal["CAUSAL_LM", "SEQ_2_SEQ_LM"] | None = None
-    base_model_name_or_path: str | None = None
-    revision: str | None = None
-    r: Size = 8
-    lora_alpha: float = 8
-    rank_pattern: dict[str, Size] | None = None
-    alpha_pattern: dict[str, float] | None = None
-    use_rslora: bool = False
-    use_dora: bool = False
-    init_lora_weights: Any = True
-
-    @field_validator("init_lora_weights")
-    @classmethod
-    def _base_is_unchanged(cls, value: Any) -> Any:
-        if value not in (True, False, None, "gaussian", "eva", "orthogonal"):
-            raise ValueError("that changes the base model too; have PEFT convert it to plain LoRA")
-        return value
-
-    @field_validator("rank_pattern", "alpha_pattern")
-    @classmethod
-    def _compiles(cls, by_pattern: dict[str, Any] | None) -> dict[str, Any] | None:
-        for pattern in by_pattern or ():
-            try:
-                _ending(pattern)
-            except (re.error, OverflowError, RecursionError) as error:
-                raise ValueError(f"a key is not a valid regular expression ({error})") from None
-        return by_pattern
-
-    @model_validator(mode="after")
-    def _nothing_unknown_is_on(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if value and name not in _HARMLESS:
-                raise ValueError(f"{name} is not supported; merge it with PEFT, and load that")
-        return self
-
-    def rank_and_scale(self, module: str) -> tuple[int, float]:
-        def setting(by_pattern: dict[str, Any] | None, default: float) -> Any:
-            items = (by_pattern or {}).items()
-            return next((v for p, v in items if _ending(p).match(module)), default)
-
-        rank = setting(self.rank_pattern, self.r)
-        alpha = setting(self.alpha_pattern, self.lora_alpha)
-        return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
-
-
-def _read_config(folder: Path) -> _Config:
-    path = folder / ADAPTER_CONFIG
-    if not path.is_file():
-        raise CheckpointError(
-            f"{folder} has no {ADAPTER_CONFIG}. Give the folder that PEFT saved, or a LoRA file."
-        )
-    return parse_fields(read_json(path), _Config, path)
+_TOKENS = "token_adapter.trainable_tokens_delta"  # and the part that replaces some of its rows
 
 
 def base_of(folder: Path) -> tuple[str, str | None]:
-    config = _read_config(folder)
+    config = read_peft_config(folder)
     name = config.base_model_name_or_path or ""
     is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     # A path is relative to wherever training ran.
@@ -119,41 +48,60 @@ def base_of(folder: Path) -> tuple[str, str | None]:
 
 
 def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
-    config, family = _read_config(folder), model.config
+    config, family = read_peft_config(folder), model.config
     saved = (folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file())
     path = file or next(saved, folder / ADAPTER_WEIGHTS[0])
-    stored = read_weights(path).tensors
-    adapter, modules = _read_parts(path, stored, family)
-    tensors = dict(model.tensors)
+    stored, tensors = read_weights(path).tensors, dict(model.tensors)
+    adapter, modules = _read_parts(path, stored, family, config, tensors)
     embedding, head = family.place_of("embedding").name, family.place_of("head").name
-    if family.architecture().tied and (tied := tensors.get(embedding) or tensors.get(head)):
+    is_tied = family.architecture().tied
+    if is_tied and (tied := tensors.get(embedding) or tensors.get(head)):
         # In training, a change to one of the two left the other as it was.
         tensors = {embedding: tied, head: tied} | tensors
-    adapter.check_targets(tensors)
+    experts = ExpertTensors(adapter, config, tensors)
+    adapter.check_targets(tensors.keys() | experts.names)
+    if family.architecture().encoder and embedding in adapter.parts:
+        _drop_unused(adapter, embedding, config, tensors[embedding], is_tied=is_tied)
+    if is_tied and (rows := adapter.parts.get(embedding, {}).get(_TOKENS)):
+        adapter.parts.setdefault(head, {}).setdefault(_TOKENS, rows)  # these alone reach both
     places = map(family.place_of, family.architecture().parameters)
     transposed = {place.name for place in places if place.transposed}
     for name, parts in adapter.parts.items():
+        tensor = tensors.get(name) or experts.get(name)
         if _WHOLE in parts:
-            tensors[name] = replace(parts[_WHOLE], dtype=tensors[name].dtype)
-        if parts.keys() - {_WHOLE}:
+            tensor = replace(parts[_WHOLE], dtype=tensor.dtype)
+        if _TOKENS in parts:
+            own = config.tokens_of(modules.get(name, name))
+            tokens = own or config.tokens_of(modules.get(embedding, name)) or []
+            tensor = adapter.with_rows(name, tensor, tokens, parts[_TOKENS])
+        if parts.keys() - {_WHOLE, _TOKENS}:
             rank, scale = config.rank_and_scale(modules[name])
             if name.endswith(".bias"):
-                tensors[name] = _with_bias(adapter, name, tensors[name], scale)
-                continue
-            change = _low_rank(adapter, name, rank, scale, config.use_dora)
-            is_transposed = name in transposed or "lora_embedding_A" in parts
-            tensors[name] = adapter.merged(name, tensors[name], change, transposed=is_transposed)
+                tensor = _with_bias(adapter, name, tensor, scale)
+            elif len(tensor.shape) == 3 and config.targets(modules[name]):
+                tensor = experts.merged(name, tensor, rank, scale)
+            else:
+                change = _low_rank(adapter, name, rank, scale, config.use_dora)
+                is_transposed = name in transposed or "lora_embedding_A" in parts
+                tensor = adapter.merged(name, tensor, change, transposed=is_transposed)
+        if name in tensors:
+            tensors[name] = tensor
+        else:
+            experts.put(name, tensor)
     if _WHOLE in adapter.parts.get(embedding, {}) and tensors[embedding].shape:
         family = family.model_copy(update={"vocab_size": tensors[embedding].shape[0]})  # new tokens
     model = replace(model, config=family, tensors=tensors, stored=(*model.stored, (config, stored)))
-    if is_there(folder / TOKENIZER):
-        return replace(model, find_tokenizer=partial(read_tokenizer, folder))
+    if is_there((text := tokenizer_folder(folder)) / TOKENIZER):
+        return replace(model, find_tokenizer=partial(read_tokenizer, text))
     return model
 
 
-def _read_parts(path: Path, saved: Weights, family: Family) -> tuple[Adapter, dict[str, str]]:
-    """Also gives, for each weight, PEFT's name for its module."""
+def _read_parts(
+    path: Path, saved: Weights, family: Family, config: PeftConfig, tensors: Weights
+) -> tuple[Adapter, dict[str, str]]:
+    """Also gives, for each weight, the name by which PEFT's config knows it."""
     adapter, modules = Adapter(path), {}
+    stored_as = ExpertTensors.renaming(tensors)
     for given, tensor in saved.items():
         key = bare_name(given, "base_model.model.")
         # A saved module can come with its frozen original, and under two names.
@@ -161,20 +109,43 @@ def _read_parts(path: Path, saved: Weights, family: Family) -> tuple[Adapter, di
         if ".original_module." in key or (alias != given and alias in saved):
             continue
         if match := _KEY.fullmatch(key):
-            name, part = f"{match[1]}.{'bias' if key.endswith('.bias') else 'weight'}", match[2]
+            leaf = parameter_of(match[1], match[2].count("."), config)
+            name, part = f"{match[1]}.{'bias' if key.endswith('.bias') else leaf}", match[3]
         else:
-            name, part = re.sub(r"\.(base_layer|modules_to_save(\.default)?)\.", ".", key), _WHOLE
+            name, part = _WRAPPER.sub("", key), _WHOLE
         target = bare_name(name, family.prefix)
         if target in family.copies and family.architecture().encoder:
             raise CheckpointError(
                 f"The adapter {path} changes {target} on its own, but in Umbel the encoder and "
                 "the decoder share one embedding. Train it without that module."
             )
-        target = family.copies.get(target, target)
+        target = stored_as(family.copies.get(target, target))
         if part != _WHOLE:
-            modules[target] = name.rpartition(".")[0]
+            modules[target] = name if config.targets(name) else name.rpartition(".")[0]
         adapter.add(target, part.removesuffix(".weight"), tensor)
     return adapter, modules
+
+
+def _drop_unused(
+    adapter: Adapter, name: str, config: PeftConfig, base: Tensor, *, is_tied: bool
+) -> None:
+    """The encoder and the decoder each run a module of their own on the shared embedding's
+    weight. So what PEFT wraps around the shared module never runs, and never learns.
+    """
+    parts, module = adapter.parts[name], name.removesuffix(".weight")
+    if _TOKENS in parts and not is_tied:
+        raise CheckpointError(
+            f"The adapter {adapter.origin} has trainable_token_indices for {module}, which PEFT "
+            "ties to an untied head or not, by the version of transformers. Merge it with PEFT."
+        )
+    is_copy = config.saves(module) and parts.get(_WHOLE, base).shape == base.shape
+    kept = (_TOKENS,) if is_copy else (_TOKENS, _WHOLE)
+    adapter.parts[name] = {part: tensor for part, tensor in parts.items() if part in kept}
+    if len(adapter.parts[name]) < len(parts):
+        warn(
+            f"The change that {adapter.origin} makes to {module} is left out. It has no effect in "
+            "PEFT either, where the encoder and the decoder do not run that module."
+        )
 
 
 def _low_rank(adapter: Adapter, name: str, rank: int, scale: float, dora: bool) -> LowRank:

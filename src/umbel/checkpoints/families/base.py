@@ -29,6 +29,7 @@ class Conventions(NamedTuple):
     parse_special: bool = True
     any_length: bool = False  # the context's length is a habit, and no limit
     frame: tuple[str, str] | None = None  # what stands before and after a text prompt
+    chat_stop: tuple[str, ...] = ()  # text that closes a reply to messages
 
     def framed(self, prompt: str) -> str:
         if self.frame is None or prompt.startswith(self.frame[0].partition(">")[0]):
