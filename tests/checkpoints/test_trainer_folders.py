@@ -59,7 +59,8 @@ def test_a_chosen_checkpoint(runs, chosen):
 
 def test_a_checkpoint_that_is_not_there(runs):
     message = refusal(runs / "whole", checkpoint="checkpoint-3")
-    assert "has no checkpoint-3. Choose one of checkpoint-10, checkpoint-8" in message
+    assert "checkpoint-3 is missing" in message
+    assert "Choose one of checkpoint-10, checkpoint-8" in message
 
 
 def test_a_final_model_comes_before_its_checkpoints(runs, tmp_path):

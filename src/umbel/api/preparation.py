@@ -89,14 +89,8 @@ class Preparer:
                 )
             size = options.no_repeat_ngram
             ngrams = Ngrams(size, prompt.tokens) if size else None
-            tasks.append(task(prompt, index, seed, max_tokens, constraint, ngrams))
-            if (
-                self.conventions.chat_stop
-                and is_conversation(call.prompts[index])
-                and not constraint
-            ):
-                stops = {"stop": [*options.stop, *self.conventions.chat_stop]}
-                tasks[-1] = replace(tasks[-1], options=options.model_copy(update=stops))
+            ready = task(prompt, index, seed, max_tokens, constraint, ngrams)
+            tasks.append(self._as_reply(ready) if is_conversation(call.prompts[index]) else ready)
         return tasks
 
     def end_tokens(self, options: Options) -> list[int]:
@@ -133,6 +127,13 @@ class Preparer:
                 )
             tokens = [self._bos_token_id]
         return Prompt(tuple(tokens))
+
+    def _as_reply(self, task: Task) -> Task:
+        """It also stops at the text with which the model closes its turn, unless a grammar rules."""
+        if task.constraint or not self.conventions.chat_stop:
+            return task
+        stop = [*task.options.stop, *self.conventions.chat_stop]
+        return replace(task, options=task.options.model_copy(update={"stop": stop}))
 
     def _defaults(self) -> dict[str, object]:
         slides = "slide" if self.conventions.slides else None

@@ -1,16 +1,15 @@
 """From a source and the load options to a saved model, with its adapter merged."""
 
-import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
 from umbel.checkpoints.families.base import TokenIds
-from umbel.checkpoints.files import is_there, read_fields, read_json, some
+from umbel.checkpoints.files import is_there, read_fields, read_json
 from umbel.checkpoints.locate import local, locate_adapter, locate_model
 from umbel.checkpoints.saved import SavedModel, saved_model
-from umbel.checkpoints.steps import newest_step, steps_in, tokenizer_folder
+from umbel.checkpoints.steps import choose_weights, tokenizer_folder
 from umbel.checkpoints.tokenizer_files import read_tokenizer
 from umbel.checkpoints.weight_files import (
     ADAPTER_CONFIG,
@@ -34,7 +33,7 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
         )
     adapter = locate_adapter(options.adapter) if options.adapter else None
     path = locate_model(source, options.revision, with_tokenizer=not options.tokenizer)
-    folder, weights = _choose(path, options.checkpoint)
+    folder, weights = choose_weights(path, options.checkpoint)
     has_adapter = is_there(folder / ADAPTER_CONFIG)
     if has_adapter and (weights is None or _is_no_model(weights, folder)):
         return _on_its_base(folder, options)
@@ -57,34 +56,6 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
 
         model = adapted(model, adapter)
     return model
-
-
-def _choose(path: Path, checkpoint: str | None) -> tuple[Path, Path | None]:
-    """The folder that describes the model, and its weights file."""
-    if not path.is_dir():
-        return path.parent, path
-    if not checkpoint:
-        if weights := weights_in(path):
-            return path, weights
-        folder = newest_step(path, "The checkpoint option chooses another.")
-        return folder, weights_in(folder)
-    chosen = path / checkpoint
-    if not os.path.exists(chosen):  # noqa: PTH110 - Path's own raises for a name that is too long
-        chosen = Path(os.path.expanduser(checkpoint))  # noqa: PTH111 - and for an unknown user
-    if not os.path.exists(chosen) and (steps := steps_in(path)):  # noqa: PTH110
-        names = some([step.name for step in steps], 5)
-        raise CheckpointError(f"{path} has no {checkpoint}. Choose one of {names}.")
-    if not os.path.isdir(chosen):  # noqa: PTH112
-        return (
-            path if _has_config(path) or not _has_config(chosen.parent) else chosen.parent
-        ), chosen
-    weights = weights_in(chosen)
-    return (chosen if _has_config(chosen) or not weights else path), weights
-
-
-def _has_config(folder: Path) -> bool:
-    names = CONFIG, ADAPTER_CONFIG, LITGPT_CONFIG
-    return any(os.path.isfile(folder / name) for name in names)  # noqa: PTH113
 
 
 def _is_no_model(weights: Path, folder: Path) -> bool:
