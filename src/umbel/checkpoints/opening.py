@@ -15,7 +15,6 @@ from umbel.checkpoints.weight_files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     HUB_WEIGHTS,
-    LITGPT_CONFIG,
     LITGPT_LORA,
     LITGPT_WEIGHTS,
     Contents,
@@ -85,9 +84,7 @@ def _on_its_base(adapter: Path, options: LoadOptions) -> SavedModel:
 
 def recognise(folder: Path, weights: Path, contents: Contents) -> SavedModel:
     """`folder` is the one that the user named, or else the one that holds `weights`."""
-    # The hub's files may lie beside litgpt's, which it converted from them.
-    is_described = weights.suffix == ".pth" and is_there(weights.with_name(LITGPT_CONFIG))
-    if is_described or weights.name == LITGPT_WEIGHTS:
+    if weights.name == LITGPT_WEIGHTS:
         from umbel.checkpoints.training.litgpt import open_litgpt
 
         return open_litgpt(weights, contents.tensors)

@@ -58,6 +58,8 @@ def _zipped_pickle(path: Path) -> bytes:
 
 
 def _check_step(most_elements: int, instruction: str, parts: list[Any]) -> None:
+    if instruction == "STACK_GLOBAL":
+        raise TooLargeError("has a pickle protocol above 3, which PyTorch cannot read safely")
     if instruction in ("REDUCE", "NEWOBJ") and not _is_bounded(parts[0], parts[1], most_elements):
         raise TooLargeError(f"makes a {_name(parts[0])} that could take any amount of memory")
     if instruction == "BINPERSID" and parts[0].parts[4] > most_elements:  # a storage's length

@@ -1,6 +1,6 @@
 """Weights that are read only when a back end asks, a slice at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeAlias
@@ -99,6 +99,16 @@ class Tensor:
         step = step * alignment if self.sliceable else self.shape[0]
         for start in range(0, self.shape[0], step):
             yield start, self.read(start, min(start + step, self.shape[0]))
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """The rows of one after those of another."""
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        return np.concatenate([tensor.whole() for tensor in tensors])[start:stop]
+
+    shape = sum(tensor.shape[0] for tensor in tensors), *tensors[0].shape[1:]
+    return Tensor(shape, tensors[0].dtype, read, sliceable=False)
 
 
 # By the names of `Architecture.parameters`.

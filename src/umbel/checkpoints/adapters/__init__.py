@@ -10,8 +10,10 @@ from umbel.errors import CheckpointError
 
 def adapted(model: SavedModel, adapter: Path) -> SavedModel:
     """`adapter` is PEFT's folder, a file in it, LightGPT's file, or litgpt's file or folder."""
-    if (lora := adapter / LITGPT_LORA).is_file() or (lora := adapter).name == LITGPT_LORA:
-        return litgpt.adapted(model, lora)
+    if adapter.name == LITGPT_LORA:
+        return litgpt.adapted(model, adapter)
+    if (adapter / LITGPT_LORA).is_file():
+        return litgpt.adapted(model, adapter / LITGPT_LORA)
     if adapter.is_dir() or adapter.name == ADAPTER_CONFIG:
         folder = adapter if adapter.is_dir() else adapter.parent
         return peft.adapted(model, folder, None)

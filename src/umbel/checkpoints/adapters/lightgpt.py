@@ -32,6 +32,7 @@ def adapted(model: SavedModel, path: Path, contents: Contents) -> SavedModel:
         if not match:
             raise adapter.misfit(f"{key} is no part of a LoRA layer")
         adapter.add(f"{match[1]}.{match[2]}", match[3], tensor)
+    adapter.check_not_empty()
     adapter.check_targets(tensors)
     for name in adapter.parts:
         # Unlike PEFT, it does not divide alpha by the rank.

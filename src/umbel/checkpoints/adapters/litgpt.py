@@ -1,22 +1,26 @@
-"""litgpt's lit_model.pth.lora, with the hyperparameters.yaml beside it."""
+"""litgpt's lit_model.pth.lora, on its lit_model.pth or on the hub's model that it came from."""
 
 from dataclasses import replace
 from pathlib import Path
 
-from umbel.checkpoints.adapters.merging import Adapter, LowRank
+import numpy as np
+
+from umbel.checkpoints.adapters.merging import Adapter, product, with_ties_undone
 from umbel.checkpoints.families.fields import Size
-from umbel.checkpoints.files import Fields, is_there, parse_fields
+from umbel.checkpoints.files import Fields
 from umbel.checkpoints.saved import SavedModel
-from umbel.checkpoints.stacking import joined
 from umbel.checkpoints.training.base import files_near
-from umbel.checkpoints.training.litgpt import lit_name, lit_tensors, open_litgpt, split_qkv
-from umbel.checkpoints.training.litgpt_config import read_lit_config, read_yaml
+from umbel.checkpoints.training.litgpt import as_hub_tensors, warn_of_prompt_style
+from umbel.checkpoints.training.litgpt_config import LitConfig, read_yaml
 from umbel.checkpoints.weight_files import LITGPT_CONFIG, LITGPT_WEIGHTS, read_weights
 from umbel.errors import CheckpointError
-from umbel.model.weights import Tensor
+from umbel.model.weights import Tensor, joined
+
+_SETTINGS = "hyperparameters.yaml"
 
 
 class _Settings(Fields, extra="allow"):
+    checkpoint_dir: str = ""
     lora_r: Size = 8
     lora_alpha: float = 16
     lora_query: bool = True
@@ -24,59 +28,59 @@ class _Settings(Fields, extra="allow"):
     lora_value: bool = True
 
 
-def _read_settings(lora: Path) -> _Settings:
-    path = lora.with_name("hyperparameters.yaml")
-    return parse_fields(read_yaml(path), _Settings, path)
-
-
 def base_of(path: Path) -> str:
-    given = (_read_settings(path).model_extra or {}).get("checkpoint_dir")
-    # litgpt looks under checkpoints/ for what it downloaded.
-    for relative in f"{given}/{LITGPT_WEIGHTS}", f"checkpoints/{given}/{LITGPT_WEIGHTS}":
-        for base in files_near(path.parent, relative):
+    given = read_yaml(path.with_name(_SETTINGS), _Settings).checkpoint_dir
+    for folder in given, f"checkpoints/{given}":  # litgpt downloads into checkpoints/
+        for base in files_near(path.parent, f"{folder}/{LITGPT_WEIGHTS}"):
             return str(base.absolute())
     raise CheckpointError(
-        f"{path} is an adapter, and its checkpoint_dir, {given}, is not here. Give the model that "
-        "it was trained on, and this as its adapter."
+        f"{path} is an adapter, and its checkpoint_dir, {given!r}, is not here. Give the model "
+        "that it was trained on, and this as its adapter."
     )
 
 
 def adapted(model: SavedModel, path: Path) -> SavedModel:
-    settings, adapter, stored = _read_settings(path), Adapter(path), read_weights(path).tensors
-    if model.origin.suffix != ".pth" or not is_there(model.origin.with_name(LITGPT_CONFIG)):
-        raise adapter.misfit(f"it is litgpt's, and {model.origin} is not a {LITGPT_WEIGHTS}")
-    config = read_lit_config(model.origin.parent)
-    tensors = lit_tensors(config, model.stored[0][1], model.origin)
+    settings = read_yaml(path.with_name(_SETTINGS), _Settings)
+    config = read_yaml(path.with_name(LITGPT_CONFIG), LitConfig)
+    adapter, stored = Adapter(path), read_weights(path).tensors
     for key, tensor in stored.items():
-        module, _, part = lit_name(key).rpartition(".")
+        module, _, part = key.rpartition(".")
+        if module.endswith(".attn.attn"):
+            raise CheckpointError(
+                f"{path} has LoRA on attn.attn, whose order of rows differs between old versions "
+                "of litgpt. Run litgpt merge_lora with the version that trained it."
+            )
         if part not in ("lora_A", "lora_B"):
             raise adapter.misfit(f"{key} is no part of a LoRA layer")
         adapter.add(f"{module}.weight", part, tensor)
-    adapter.check_targets(tensors)
-    for name in adapter.parts:
-        if name.endswith(".qkv.weight"):
-            trained = settings.lora_query, settings.lora_key, settings.lora_value
-            parts = list(zip(split_qkv(config, tensors[name]), trained, strict=True))
-        else:
-            parts = [(tensors[name], True)]
-        tensors[name] = joined(_merged(adapter, name, parts, settings))
-    merged = open_litgpt(model.origin, tensors).tensors
-    return replace(model, tensors=merged, stored=(*model.stored, (settings, stored)))
+    adapter.check_not_empty()
+    changes = {name: _change(adapter, name, config, settings) for name in adapter.parts}
+    tensors = with_ties_undone(model)
+    tensors |= adapter.added(tensors, as_hub_tensors(config, changes, path))
+    warn_of_prompt_style(path.parent)
+    return replace(model, tensors=tensors, stored=(*model.stored, (settings, stored)))
 
 
-def _merged(
-    adapter: Adapter, name: str, parts: list[tuple[Tensor, bool]], settings: _Settings
-) -> list[Tensor]:
-    """Each part that was trained has its own rows of A and of B."""
+def _change(adapter: Adapter, name: str, config: LitConfig, settings: _Settings) -> Tensor:
+    """Of queries, keys and values, each that was trained has its own rows of A and of B."""
     a, b, rank = adapter.need(name, "lora_A"), adapter.need(name, "lora_B"), settings.lora_r
-    sizes = [part.shape[0] for part, is_trained in parts if is_trained]
-    if a.shape[:1] != (rank * len(sizes),) or b.shape != (sum(sizes), rank):
-        raise adapter.misfit(f"its hyperparameters do not give {name} {b.shape} x {a.shape}")
-    merged, done = [], 0
-    for part, is_trained in parts:
+    roles = [(rows, True) for rows in b.shape[:1]]
+    if name.endswith(".qkv.weight"):
+        trained = settings.lora_query, settings.lora_key, settings.lora_value
+        roles = list(zip(config.qkv, trained, strict=True))
+    sizes = [rows for rows, is_trained in roles if is_trained]
+    if a.shape[:-1] != (rank * len(sizes),) or b.shape != (sum(sizes), rank):
+        raise adapter.misfit(f"{_SETTINGS} does not give {name} the shapes {b.shape} x {a.shape}")
+    changes, done = [], 0
+    for rows, is_trained in roles:
         if is_trained:
-            own = a.rows(done * rank, rank), b.rows(sum(sizes[:done]), sizes[done])
-            change = LowRank(*own, settings.lora_alpha / rank)
-            part, done = adapter.merged(name, part, change, transposed=False), done + 1
-        merged.append(part)
-    return merged
+            own = b.rows(sum(sizes[:done]), rows), a.rows(done * rank, rank)
+            changes.append(product(*own, settings.lora_alpha / rank))
+            done += 1
+        else:
+            changes.append(_zeros(rows, a.shape[1]))
+    return joined(changes)
+
+
+def _zeros(rows: int, columns: int) -> Tensor:
+    return Tensor((rows, columns), "float32", lambda a, b: np.zeros((b - a, columns), np.float32))
