@@ -2,7 +2,6 @@
 
 import json
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,12 +9,12 @@ from safetensors.torch import load_file, save_file
 import umbel
 from tests.support import oracle, tiny
 from tests.support.hub_models import IDS, assert_same, gpt2, llama_like, save, t5
+from tests.support.lora import ALL, train
 from tests.support.refusals import refusal
 from umbel.checkpoints.adapters import base_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-ALL = {"target_modules": "all-linear"}
 TIED = llama_like(tie_word_embeddings=True)
 
 
@@ -54,15 +53,6 @@ CASES = {
     "tokens, t5": (t5(), tokens(SOME)),
     "t5's position bias": (t5(), {"target_modules": ["relative_attention_bias"]}),
 }
-
-
-def train(base, folder, settings, **saving):
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **settings))
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data += torch.randn_like(weight) / 8
-    model.save_pretrained(folder, **saving)
-    return model.eval()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -31,7 +31,7 @@ def bare_tensors(config: Family, tensors: Mapping[str, Tensor], origin: Path) ->
     found: dict[str, Tensor] = {}
     for given, tensor in tensors.items():
         name = bare_name(given, config.prefix)
-        if re.search(config.ignored, name):
+        if config.ignores(name):
             continue
         check_readable(given, tensor, origin)
         name = config.copies.get(name, name)
@@ -49,21 +49,25 @@ def check_readable(name: str, tensor: Tensor, origin: Path) -> None:
         )
 
 
+def mismatch(origin: Path, problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"The weights in {origin} do not match the model's config: {problem}. "
+        "Use files that were saved together."
+    )
+
+
+def rearranged(config: Family, tensors: Weights, origin: Path) -> dict[str, Tensor]:
+    try:
+        return config.rearranged(dict(tensors))
+    except ValueError as error:
+        raise mismatch(origin, str(error)) from None
+
+
 def match_weights(
     config: Family, tensors: Mapping[str, Tensor], origin: Path
 ) -> tuple[Architecture, Weights]:
     """For `bare_tensors`."""
-
-    def mismatch(problem: str) -> CheckpointError:
-        return CheckpointError(
-            f"The weights in {origin} do not match the model's config: {problem}. "
-            "Use files that were saved together."
-        )
-
-    try:
-        found, architecture = config.rearranged(dict(tensors)), config.architecture()
-    except ValueError as error:
-        raise mismatch(str(error)) from None
+    found, architecture = rearranged(config, tensors, origin), config.architecture()
     if architecture.tied and not _merge_tied(config, found):
         architecture = replace(architecture, tied=False)
 
@@ -75,15 +79,15 @@ def match_weights(
         stacks[config.place_of(name)].append(name)
     expected = {place.name for place in stacks}
     if missing := sorted(expected - found.keys()):
-        raise mismatch(f"they lack {some(missing)}")
+        raise mismatch(origin, f"they lack {some(missing)}")
     if extra := [name for name in found if name not in expected]:
-        raise mismatch(f"it has no place for {some(extra)}")
+        raise mismatch(origin, f"it has no place for {some(extra)}")
     weights: dict[str, Tensor] = {}
     for place, names in stacks.items():
         sizes = [shapes[name][0] for name in names]
         shape = (sum(sizes), *shapes[names[0]][1:])[:: -1 if place.transposed else 1]
         if found[place.name].shape != shape:
-            raise mismatch(f"{place.name} has the shape {found[place.name].shape}, not {shape}")
+            raise mismatch(origin, f"{place.name} has the shape {found[place.name].shape}, not {shape}")
         parts = _unstack(found[place.name], place, sizes, head_sizes.get(names[0], 0))
         weights |= zip(names, parts, strict=True)
     return architecture, weights

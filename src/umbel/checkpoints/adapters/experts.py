@@ -24,18 +24,16 @@ def with_fused_merged(adapter: PeftAdapter, stacked: Weights) -> dict[str, Tenso
     tensors = {**stacked, **rearranged(family, adapter.take(WHOLE, FUSED), origin)}
     if not (names := list(filter(FUSED.fullmatch, adapter.parts))):
         return tensors
-    fitting = {}
-    for transposed in False, True:
-        changes = rearranged(family, {n: _change(adapter, n, transposed) for n in names}, origin)
-        if all(name in tensors and tensors[name].shape == t.shape for name, t in changes.items()):
-            fitting[transposed] = changes
-    if len(fitting) == 2:
-        changes = fitting[_was_transposed(adapter)]
-    elif fitting:
-        (changes,) = fitting.values()
+    # Versions of PEFT differ on whether a change is B A or its transpose.
+    ways = [
+        rearranged(family, {name: _change(adapter, name, transposed) for name in names}, origin)
+        for transposed in (False, True)
+    ]
+    fits = [all(n in tensors and tensors[n].shape == t.shape for n, t in w.items()) for w in ways]
+    changes = ways[_was_transposed(adapter) if all(fits) else fits[1]]
     for name in names:
         del adapter.parts[name]
-    return tensors | adapter.added(tensors, changes)  # which refuses changes that do not fit
+    return tensors | adapter.added(tensors, changes)
 
 
 def with_experts_apart(stacked: Weights) -> dict[str, Tensor]:

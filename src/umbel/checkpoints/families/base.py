@@ -68,10 +68,15 @@ class Family(TokenIds):
     def architecture(self) -> Architecture:
         """Raises ValueError if the fields do not fit together."""
 
+    def ignores(self, name: str) -> bool:
+        """Of a tensor in a model's file or an adapter's, without its prefix."""
+        return bool(re.search(self.ignored, name))
+
     def rearranged(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The file's tensors as `places` expects them, where a `Stored` cannot say how.
 
-        An adapter has been merged by now. Raises ValueError if a tensor has the wrong shape.
+        Raises ValueError if a tensor has the wrong shape. It runs after an adapter is merged. For
+        LoRA on experts it also runs before, and on the adapter's changes.
         """
         return tensors
 

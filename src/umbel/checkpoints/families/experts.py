@@ -21,7 +21,7 @@ ExpertCount = Annotated[
 _BLOCK = r"(layers\.\d+)\.(?:mlp\.|block_sparse_moe\.)?"
 _ROUTER = re.compile(rf"{_BLOCK}(?:gate|router|router\.layer|router\.proj)\.(weight|bias)")
 _APART = re.compile(rf"{_BLOCK}experts\.(\d+)\.(\w+)\.weight")
-_FUSED = re.compile(
+FUSED = re.compile(
     rf"{_BLOCK}(?:experts\.(gate_up|down)_proj(_bias)?|(input|output)_linear\.weight)"
 )
 _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -47,23 +47,33 @@ class WithExperts(LlamaLayout):
         return with_experts_stacked(tensors)
 
 
+def is_of_experts(name: str) -> bool:
+    return any(pattern.fullmatch(name) for pattern in (_ROUTER, _APART, FUSED))
+
+
+def plain_name(name: str) -> str:
+    """One name for a router or for one expert's matrix, whatever a file calls it."""
+    if match := _APART.fullmatch(name):
+        layer, expert, role = match.groups()
+        return f"{layer}.experts.{expert}.{_MIXTRAL.get(role, role)}.weight"
+    return match.expand(r"\1.router.\2") if (match := _ROUTER.fullmatch(name)) else name
+
+
 def with_experts_stacked(tensors: dict[str, Tensor], *, paired: bool = False) -> dict[str, Tensor]:
     """If `paired`, fused matrices are [inputs, outputs], with each gate beside its other factor."""
     found, apart = {}, defaultdict[str, dict[int, Tensor]](dict)
     for name, tensor in tensors.items():
-        if match := _ROUTER.fullmatch(name):
-            found[match.expand(r"\1.router.\2")] = tensor
-        elif match := _APART.fullmatch(name):
+        if match := _APART.fullmatch(plain_name(name)):
             layer, expert, role = match.groups()
-            apart[f"{layer}.experts.{_MIXTRAL.get(role, role)}.weight"][int(expert)] = tensor
-        elif (match := _FUSED.fullmatch(name)) and len(tensor.shape) == (2 if match[3] else 3):
+            apart[f"{layer}.experts.{role}.weight"][int(expert)] = tensor
+        elif (match := FUSED.fullmatch(name)) and len(tensor.shape) == (2 if match[3] else 3):
             layer, role, bias, old_role = match.groups()
             tensor = tensor.mapped(lambda x: x.swapaxes(1, -1)) if paired else tensor
             is_down = (role or old_role) in ("down", "output")
             for part, each in ({"down": tensor} if is_down else _halves(tensor, paired)).items():
                 found[f"{layer}.experts.{part}_proj.{'bias' if bias else 'weight'}"] = each
         else:
-            found[name] = tensor
+            found[plain_name(name)] = tensor
     if twice := found.keys() & apart.keys():
         raise ValueError(f"they have {min(twice)} both fused and for each expert")
     return found | {name: _stacked(name, experts) for name, experts in apart.items()}

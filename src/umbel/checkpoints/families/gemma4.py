@@ -92,11 +92,14 @@ class Gemma4(Gemma):
             inputs = LayerInputs(*sizes, self.norm, self.hidden_activation)
         return replace(stack, layer_inputs=inputs, scales_layers=True)
 
-    def rearranged(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def ignores(self, name: str) -> bool:
         # Some files have keys and values for the layers that reuse a cache.
         reusing = range(len(self._owners), self.num_hidden_layers)
         unused = tuple(f"layers.{index}.self_attn.{kind}_" for index in reusing for kind in "kv")
-        return with_experts_stacked({n: t for n, t in tensors.items() if not n.startswith(unused)})
+        return name.startswith(unused) or super().ignores(name)
+
+    def rearranged(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return with_experts_stacked(tensors)
 
     @property
     def _owners(self) -> range:

@@ -49,7 +49,7 @@ _FAMILIES = {
     "mistral": _WINDOWED,
     "qwen2": _WINDOWED | {"attn_bias": True},
     "qwen3": _WINDOWED | _HEAD_NORMS,
-    "phi3": _LLAMA | {"rotary_percentage": _ANY},
+    "phi3": _WINDOWED | {"rotary_percentage": _ANY},
     "olmo2": _LLAMA | _NORMS_AFTER | {"norm_qk": True, "norm_1": False, "norm_2": False},
     "gemma2": _GEMMA | {"attention_logit_softcapping": _ANY},
     "gemma3_text": _GEMMA | _HEAD_NORMS | {"rope_local_base_freq": _ANY, "rope_condense_ratio": 1},
@@ -141,6 +141,8 @@ class LitConfig(Fields):
             raise ValueError("n_query_groups and head_size are not supported with a GptNeoxMLP")
         if len(self._windowed) < self.n_layer:
             raise ValueError("sliding_window_indices should have an entry for each of n_layer")
+        if kind == "phi3" and self.sliding_window_size and not all(self._windowed):
+            raise ValueError("sliding_window_indices must be all 1 beside a rotary_percentage")
         local = self._layers_with(self.rope_local_base_freq, self.rope_indices)
         if kind == "gemma3_text" and local != self._windowed:
             raise ValueError("rope_indices must be the same as sliding_window_indices")
