@@ -137,12 +137,14 @@ class LitConfig(Fields):
         for name, needed in _FAMILIES[kind].items():
             if needed is not _ANY and (value := getattr(self, name)) != needed:
                 raise ValueError(f"{name} has {value}, but in {kind}, the nearest, it is {needed}")
-        if kind == "gpt_neox" and self.qkv != (self.n_embd,) * 3:
+        if self.qkv != (self.n_embd,) * 3 and kind == "gpt_neox":
             raise ValueError("n_query_groups and head_size are not supported with a GptNeoxMLP")
         if len(self._windowed) < self.n_layer:
             raise ValueError("sliding_window_indices should have an entry for each of n_layer")
         if kind == "phi3" and self.sliding_window_size and not all(self._windowed):
             raise ValueError("sliding_window_indices must be all 1 beside a rotary_percentage")
+        if self._rope_scaling.get("rope_type") == "llama3" and self.rope_condense_ratio != 1:
+            raise ValueError("rope_condense_ratio is not supported beside Llama 3's adjustments")
         local = self._layers_with(self.rope_local_base_freq, self.rope_indices)
         if kind == "gemma3_text" and local != self._windowed:
             raise ValueError("rope_indices must be the same as sliding_window_indices")
