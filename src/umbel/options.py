@@ -235,7 +235,7 @@ class LoadOptions(_Strict):
     """How to open a model."""
 
     checkpoint: str | None = Field(
-        None, min_length=1, description="The weights file, if the folder has several."
+        None, min_length=1, description="The weights file or the step, if the folder has several."
     )
     tokenizer: str | None = Field(
         None, min_length=1, description="Another tokenizer: a hub or tiktoken name, folder or file."

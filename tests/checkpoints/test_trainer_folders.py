@@ -79,6 +79,13 @@ def test_an_adapters_checkpoints(runs):
     assert_same(lm, with_adapter(runs, "checkpoint-2"))
 
 
+@pytest.mark.parametrize("chosen", ["best", "best/adapter_model.safetensors"])
+def test_a_chosen_adapter_comes_before_the_final_one(runs, tmp_path, chosen):
+    shutil.copytree(runs / "lora/checkpoint-10", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(runs / "lora/checkpoint-2", tmp_path / "best")
+    assert_same(umbel.load(tmp_path, checkpoint=chosen), with_adapter(runs, "checkpoint-2"))
+
+
 def test_the_command_line_says_once_which_it_took(runs, tmp_path):
     (tmp_path / "in.txt").write_text("Once\n")
     flags = tmp_path / "out.jsonl", "-m", runs / "whole", "--max-tokens", "2"

@@ -35,8 +35,8 @@ def choose_weights(path: Path, checkpoint: str | None) -> tuple[Path, Path | Non
     if chosen.is_dir():
         weights = weights_in(chosen)
         return (chosen if _has(chosen, _CONFIGS) or not weights else path), weights
-    is_in_step = _STEP.fullmatch(chosen.parent.name) and _has(chosen.parent, _CONFIGS)
-    return (chosen.parent if is_in_step else path), chosen
+    comes_with_config = _STEP.fullmatch(chosen.parent.name) or chosen.name in ADAPTER_WEIGHTS
+    return (chosen.parent if comes_with_config and _has(chosen.parent, _CONFIGS) else path), chosen
 
 
 def newest_step(folder: Path, way_out: str) -> Path:
