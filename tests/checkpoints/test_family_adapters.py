@@ -57,7 +57,10 @@ CASES = {
     "all-linear": (EXPERTS["qwen3_moe"], ALL),
     "square": (SQUARE, fused(GATE_UP)),
     "saved router": (EXPERTS["granitemoe"], fused(DOWN, modules_to_save=["router"])),
-    "saved experts": (EXPERTS["mixtral"], {"target_modules": ["q_proj"], "modules_to_save": ["experts"]}),
+    "saved experts": (
+        EXPERTS["mixtral"],
+        {"target_modules": ["q_proj"], "modules_to_save": ["experts"]},
+    ),
     "trained biases": (EXPERTS["gpt_oss"], fused(GATE_UP, DOWN, bias="all")),
     "dora on a recurrent layer": (DECODERS["lfm2"], ALL | {"use_dora": True}),
     "scaled embeddings": (

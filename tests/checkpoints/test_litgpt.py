@@ -32,7 +32,8 @@ MODELS = {
     "llama 3": (
         llama_like(
             num_key_value_heads=2,
-            rope_parameters={"rope_type": "llama3", "original_max_position_embeddings": 64} | LLAMA_3,
+            rope_parameters={"rope_type": "llama3", "original_max_position_embeddings": 64}
+            | LLAMA_3,
         ),
         {"rope_adjustments": LLAMA_3 | {"original_max_seq_len": 64}},
     ),
@@ -104,7 +105,9 @@ def convert(model, folder, changes, *, older=False):
             tensors.update(zip(halves, tensors.pop(name).chunk(2), strict=True))
         if ".q_proj." in name:
             parts = [tensors.pop(name.replace("q_proj", f"{role}_proj")) for role in "qkv"]
-            grouped = [p.unflatten(0, (config["n_query_groups"] if older else 1, -1)) for p in parts]
+            grouped = [
+                p.unflatten(0, (config["n_query_groups"] if older else 1, -1)) for p in parts
+            ]
             fused = torch.cat(grouped, 1).flatten(0, 1)
             tensors[name.replace("q_proj", "attn" if older else "qkv")] = fused
     folder.mkdir(parents=True)

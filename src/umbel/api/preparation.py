@@ -129,7 +129,7 @@ class Preparer:
         return Prompt(tuple(tokens))
 
     def _as_reply(self, task: Task) -> Task:
-        """It also stops at the text with which the model closes its turn, unless a grammar rules."""
+        """Unless a grammar rules, it also stops at the text that closes the model's turn."""
         if task.constraint or not self.conventions.chat_stop:
             return task
         stop = [*task.options.stop, *self.conventions.chat_stop]

@@ -87,7 +87,9 @@ def match_weights(
         sizes = [shapes[name][0] for name in names]
         shape = (sum(sizes), *shapes[names[0]][1:])[:: -1 if place.transposed else 1]
         if found[place.name].shape != shape:
-            raise mismatch(origin, f"{place.name} has the shape {found[place.name].shape}, not {shape}")
+            raise mismatch(
+                origin, f"{place.name} has the shape {found[place.name].shape}, not {shape}"
+            )
         parts = _unstack(found[place.name], place, sizes, head_sizes.get(names[0], 0))
         weights |= zip(names, parts, strict=True)
     return architecture, weights

@@ -19,7 +19,6 @@ from umbel.checkpoints.weight_files import (
     LITGPT_WEIGHTS,
     Contents,
     read_weights,
-    weights_in,
 )
 from umbel.errors import CheckpointError, OptionError, warn
 from umbel.options import LoadOptions

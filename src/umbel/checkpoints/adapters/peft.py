@@ -45,7 +45,10 @@ def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
     saved = (folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file())
     path = file or next(saved, folder / ADAPTER_WEIGHTS[0])
     stored, tensors = read_weights(path).tensors, with_ties_undone(model)
-    adapter, embedding = PeftAdapter(path, stored, config, family), family.place_of("embedding").name
+    adapter, embedding = (
+        PeftAdapter(path, stored, config, family),
+        family.place_of("embedding").name,
+    )
     adapter.check_not_empty()
     if embedding in adapter.parts and embedding in tensors and family.architecture().encoder:
         _drop_unused(adapter, embedding, tensors[embedding])

@@ -41,7 +41,9 @@ class PeftAdapter(Adapter):
 
     def _read(self, key: str, tensor: Tensor) -> None:
         match = _KEY.fullmatch(key)
-        name, part = (self._weight(match), match["part"]) if match else (_WRAPPER.sub("", key), WHOLE)
+        name, part = (
+            (self._weight(match), match["part"]) if match else (_WRAPPER.sub("", key), WHOLE)
+        )
         target = bare_name(name, self.family.prefix)
         if self.family.ignores(target):
             return
