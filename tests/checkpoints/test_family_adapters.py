@@ -31,11 +31,6 @@ def everything(model):
     return {"target_modules": linear, "target_parameters": parameters or None}
 
 
-def tolerance(name):
-    """On these DeltaNets, PEFT's own merged and unmerged models differ by 5e-4 in float32."""
-    return 1e-3 if "qwen3_5" in name else 1e-4
-
-
 def edit_tensors(path, change):
     save_file({name: t.contiguous() for name, t in change(load_file(path)).items()}, path)
 
@@ -44,7 +39,7 @@ def edit_tensors(path, change):
 def test_every_matrix_of_every_family(tmp_path, name):
     base = save(DECODERS[name], tmp_path / "base")
     model = train(base, tmp_path / "lora", everything(base))
-    assert_same(umbel.load(tmp_path / "lora"), model, tolerance(name))
+    assert_same(umbel.load(tmp_path / "lora"), model)
 
 
 CASES = {
@@ -141,7 +136,7 @@ def test_a_multimodal_model_with_its_tower_among_the_targets(tmp_path, kind):
     base = save(wrapped(kind), tmp_path / "base")
     model = train(base, tmp_path / "lora", everything(base))
     assert any(".visual." in key or ".vision" in key for key in load_file(tmp_path / WEIGHTS))
-    assert_same(umbel.load(tmp_path / "lora"), model, tolerance(kind))
+    assert_same(umbel.load(tmp_path / "lora"), model)
 
 
 def test_a_multimodal_model_under_the_names_before_transformers_4_52(tmp_path):

@@ -51,16 +51,16 @@ def save(config, folder, dtype=torch.float32, **options):
     return oracle.load(folder)
 
 
-def assert_same(lm, model, tolerance=1e-4):
+def assert_same(lm, model):
     if model.config.is_encoder_decoder:
         ours = lm.generate(IDS, max_tokens=40, ignore_eos=True).completions[0]
         expected = oracle.logprobs(model, [0, *ours.tokens[:-1]], source=IDS)
         assert ours.tokens == expected.argmax(-1).tolist()
-        assert_allclose(ours.logprobs, expected.max(-1), rtol=0, atol=tolerance)
+        assert_allclose(ours.logprobs, expected.max(-1), rtol=0, atol=1e-4)
         return
     result = lm.generate(IDS, max_tokens=12, prompt_logprobs=True, ignore_eos=True)
     tokens = IDS + result.completions[0].tokens
     expected = oracle.logprobs(model, tokens[:-1])
     assert tokens[70:] == expected[69:].argmax(-1).tolist()
     actual = result.prompt_logprobs[1:] + result.completions[0].logprobs
-    assert_allclose(actual, expected[np.arange(81), tokens[1:]], rtol=0, atol=tolerance)
+    assert_allclose(actual, expected[np.arange(81), tokens[1:]], rtol=0, atol=1e-4)
