@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -88,7 +89,8 @@ class Preparer:
                 )
             size = options.no_repeat_ngram
             ngrams = Ngrams(size, prompt.tokens) if size else None
-            tasks.append(task(prompt, index, seed, max_tokens, constraint, ngrams))
+            ready = task(prompt, index, seed, max_tokens, constraint, ngrams)
+            tasks.append(self._as_reply(ready) if is_conversation(call.prompts[index]) else ready)
         return tasks
 
     def end_tokens(self, options: Options) -> list[int]:
@@ -125,6 +127,13 @@ class Preparer:
                 )
             tokens = [self._bos_token_id]
         return Prompt(tuple(tokens))
+
+    def _as_reply(self, task: Task) -> Task:
+        """Unless a grammar rules, it also stops at the text that closes the model's turn."""
+        if task.constraint or not self.conventions.chat_stop:
+            return task
+        stop = [*task.options.stop, *self.conventions.chat_stop]
+        return replace(task, options=task.options.model_copy(update={"stop": stop}))
 
     def _defaults(self) -> dict[str, object]:
         slides = "slide" if self.conventions.slides else None

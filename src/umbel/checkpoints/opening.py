@@ -7,10 +7,19 @@ from pathlib import Path
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
 from umbel.checkpoints.families.base import TokenIds
 from umbel.checkpoints.files import is_there, read_fields, read_json
-from umbel.checkpoints.locate import ADAPTER_CONFIG, local, locate_adapter, locate_model
+from umbel.checkpoints.locate import local, locate_adapter, locate_model
 from umbel.checkpoints.saved import SavedModel, saved_model
+from umbel.checkpoints.steps import choose_weights, tokenizer_folder
 from umbel.checkpoints.tokenizer_files import read_tokenizer
-from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, Contents, read_weights, weights_in
+from umbel.checkpoints.weight_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    HUB_WEIGHTS,
+    LITGPT_LORA,
+    LITGPT_WEIGHTS,
+    Contents,
+    read_weights,
+)
 from umbel.errors import CheckpointError, OptionError, warn
 from umbel.options import LoadOptions
 
@@ -22,14 +31,9 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
         )
     adapter = locate_adapter(options.adapter) if options.adapter else None
     path = locate_model(source, options.revision, with_tokenizer=not options.tokenizer)
-    folder = path if path.is_dir() else path.parent
-    if options.checkpoint:
-        inside = folder / options.checkpoint
-        weights: Path | None = inside if inside.is_file() else Path(options.checkpoint).expanduser()
-    else:
-        weights = weights_in(folder) if path == folder else path
+    folder, weights = choose_weights(path, options.checkpoint)
     has_adapter = is_there(folder / ADAPTER_CONFIG)
-    if has_adapter and (weights is None or weights.name in (*ADAPTER_WEIGHTS, ADAPTER_CONFIG)):
+    if has_adapter and (weights is None or _is_no_model(weights, folder)):
         return _on_its_base(folder, options)
     if weights is None:
         raise CheckpointError(
@@ -37,7 +41,9 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
             "Give the folder of a saved model, or its weights file."
         )
     contents = read_weights(weights)
-    if "lora_args" in contents.fields:
+    if has_adapter and not contents.tensors:  # a value head alone
+        return _on_its_base(folder, options)
+    if "lora_args" in contents.fields or weights.name == LITGPT_LORA:
         return _on_its_base(weights, options)
     if has_adapter and adapter is None:
         warn(f"{folder} has a whole model and an adapter. To add that, name it as the adapter.")
@@ -48,6 +54,13 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
 
         model = adapted(model, adapter)
     return model
+
+
+def _is_no_model(weights: Path, folder: Path) -> bool:
+    """Of a file beside an adapter. Trainers leave a pytorch_model.bin of their own there."""
+    if weights.name in (*ADAPTER_WEIGHTS, ADAPTER_CONFIG):
+        return True
+    return weights.name in HUB_WEIGHTS and not is_there(folder / CONFIG)
 
 
 def _on_its_base(adapter: Path, options: LoadOptions) -> SavedModel:
@@ -70,6 +83,10 @@ def _on_its_base(adapter: Path, options: LoadOptions) -> SavedModel:
 
 def recognise(folder: Path, weights: Path, contents: Contents) -> SavedModel:
     """`folder` is the one that the user named, or else the one that holds `weights`."""
+    if weights.name == LITGPT_WEIGHTS:
+        from umbel.checkpoints.training.litgpt import open_litgpt
+
+        return open_litgpt(weights, contents.tensors)
     has_config = is_there(folder / CONFIG)
     is_hub_model = has_config and "model_type" in read_json(folder / CONFIG)
     if "model_args" in contents.fields or not is_hub_model:
@@ -82,6 +99,6 @@ def recognise(folder: Path, weights: Path, contents: Contents) -> SavedModel:
             f"Nothing says what model {weights} holds: it has no model_args that Umbel knows, and "
             f"{folder} has no {CONFIG}, run_config.json or model_config.json. Add the run's config."
         )
-    config, tokenizer = read_config(folder), partial(read_tokenizer, folder)
+    config, tokenizer = read_config(folder), partial(read_tokenizer, tokenizer_folder(folder))
     ids = read_fields(folder / GENERATION_CONFIG, TokenIds)
     return saved_model(weights, config, contents.tensors, tokenizer, token_ids=ids)

@@ -13,6 +13,7 @@ from umbel.errors import CheckpointError
 
 _KEY = re.compile(r"(.*)\.parametrizations\.(\w+)\.0\.(lora_[ab])")
 _FRAME = "<|im_start|>user\n", "\n<|im_end|>"
+_CHAT_STOP = "\n<|im_end|>", "<|im_end|>"  # plain text to its tokenizer, so no end token
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}\n<|im_end|>\n\n"
     "{% endfor %}<|im_start|>assistant\n\n"  # Jinja drops a template's last line break
@@ -31,13 +32,14 @@ def adapted(model: SavedModel, path: Path, contents: Contents) -> SavedModel:
         if not match:
             raise adapter.misfit(f"{key} is no part of a LoRA layer")
         adapter.add(f"{match[1]}.{match[2]}", match[3], tensor)
+    adapter.check_not_empty()
     adapter.check_targets(tensors)
     for name in adapter.parts:
         # Unlike PEFT, it does not divide alpha by the rank.
         change = LowRank(adapter.need(name, "lora_a"), adapter.need(name, "lora_b"), config.alpha)
         tensors[name] = adapter.merged(name, tensors[name], change, transposed=False)
     model = replace(model, tensors=tensors, stored=(*model.stored, (config, contents.tensors)))
-    conventions = model.conventions._replace(frame=_FRAME)
+    conventions = model.conventions._replace(frame=_FRAME, chat_stop=_CHAT_STOP)
     return replace(model, conventions=conventions, chat_template=_CHAT_TEMPLATE)
 
 

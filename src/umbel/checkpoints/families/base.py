@@ -30,6 +30,7 @@ class Conventions(NamedTuple):
     parse_special: bool = True
     any_length: bool = False  # the context's length is a habit, and no limit
     frame: tuple[str, str] | None = None  # what stands before and after a text prompt
+    chat_stop: tuple[str, ...] = ()  # text that closes a reply to messages
 
     def framed(self, prompt: str) -> str:
         if self.frame is None or prompt.startswith(self.frame[0].partition(">")[0]):
@@ -67,10 +68,15 @@ class Family(TokenIds):
     def architecture(self) -> Architecture:
         """Raises ValueError if the fields do not fit together."""
 
+    def ignores(self, name: str) -> bool:
+        """Of a tensor in a model's file or an adapter's, without its prefix."""
+        return bool(re.search(self.ignored, name))
+
     def rearranged(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The file's tensors as `places` expects them, where a `Stored` cannot say how.
 
-        An adapter has been merged by now. Raises ValueError if a tensor has the wrong shape.
+        Raises ValueError if a tensor has the wrong shape. It runs after an adapter is merged. For
+        LoRA on experts it also runs before, and on the adapter's changes.
         """
         return tensors
 
