@@ -9,7 +9,7 @@ from umbel.decoding.scoring import Given
 from umbel.decoding.task import Task
 from umbel.errors import OptionError
 from umbel.text.incremental import IncrementalDecoder
-from umbel.text.tokenizer import warn_of_losses
+from umbel.text.tokenizer import check_in_model, warn_of_losses
 
 
 def scoring_tasks(
@@ -83,13 +83,17 @@ def _tokenise(
     parts = parts_of(continuation, tokenizer, task.options)
     joined = [prompt, *parts] if isinstance(prompt, str) else parts
     with preparer.long_texts.turn(joined, preparer.most_tokens(task.options)):
-        return continuation, _encode(task, prompt, context, continuation, parts)
+        tokens = _encode(task, prompt, context, continuation, parts)
+    check_in_model(tokenizer, tokens, task.vocab_size)
+    # The model was trained on texts after that token, and `generate` gives them so.
+    first = preparer.forced_first(task.prompt)
+    return continuation, tokens if first is None or tokens[:1] == [first] else [first, *tokens]
 
 
 def _encode(
     task: Task, prompt: object, context: object, continuation: str, parts: list[str | int]
 ) -> list[int]:
-    tokenizer = task.tokenizer
+    tokenizer = task.tokenizer.for_output
     if isinstance(prompt, str) and isinstance(context, str):
         parse_special = task.options.parse_special
         whole = tokenizer.encode(prompt + continuation, parse_special=parse_special)

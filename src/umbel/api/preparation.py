@@ -1,7 +1,7 @@
 """From a call's prompts and options to checked tasks. This runs on the caller's thread."""
 
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -18,8 +18,9 @@ from umbel.decoding.task import Prompt, Task, Window
 from umbel.errors import OptionError
 from umbel.options import Options
 from umbel.results import Event
+from umbel.text.chat import check_no_media
 from umbel.text.long_texts import LongTexts, too_long
-from umbel.text.tokenizer import Tokenizer, warn_of_losses
+from umbel.text.tokenizer import Tokenizer, check_in_model, warn_of_losses
 
 
 class Call(NamedTuple):
@@ -40,8 +41,11 @@ class Preparer:
         self._context_length = checkpoint.architecture.context_length
         self._eos_token_ids = checkpoint.eos_token_ids
         self._bos_token_id = checkpoint.bos_token_id
-        self._spellable = _spellable(self.tokenizer, self.vocab_size)
-        self._constraints = ConstraintCompiler(self.tokenizer, self.vocab_size)
+        self._rules = checkpoint.output_rules
+        encoder = checkpoint.architecture.encoder
+        self._longest_source = (encoder.learned_positions or None) if encoder else None
+        self._spellable = _spellable(self.tokenizer, self.vocab_size, self._rules.banned)
+        self._constraints = ConstraintCompiler(self.tokenizer.for_output, self.vocab_size)
 
     def call(
         self,
@@ -57,7 +61,7 @@ class Preparer:
                 values[name] = default
         options = Options.parse(values)
         check_options(method, options)
-        size, any_length = self.tokenizer.size, self.conventions.any_length
+        size, any_length = min(self.tokenizer.size, self.vocab_size), self.conventions.any_length
         check_against_model(options, size, self._context_length, any_length=any_length)
         if self.has_encoder and (method == "perplexity" or options.prompt_logprobs):
             raise OptionError(
@@ -80,19 +84,30 @@ class Preparer:
                 prompt = self.prompt(call.prompts[index], options, must_fit=must_fit)
                 if must_fit:
                     self.check_length(len(prompt.tokens), options)
+                    self._check_source(len(prompt.source))
                 max_tokens = _max_tokens(options, window.length - len(prompt.tokens))
-            constraint = compiled(opens_text=self.tokenizer.opens_text(prompt.tokens))
-            if constraint and not ends:
-                raise OptionError(
-                    f"{constraint.name} finishes with an end token. Give an eos_token_id."
-                )
+            first = self.forced_first(prompt)
+            opens_text = self.tokenizer.opens_text(prompt.tokens)
+            constraint = compiled(opens_text=opens_text, lead=first, can_end=bool(ends))
+            forced = {} if first is None else {0: first}
+            if (
+                (last := self._rules.last) is not None
+                and last in ends
+                and not constraint
+                and _may_end(options, max_tokens)
+            ):
+                forced[max_tokens - 1] = last
             size = options.no_repeat_ngram
             ngrams = Ngrams(size, prompt.tokens) if size else None
-            tasks.append(task(prompt, index, seed, max_tokens, constraint, ngrams))
+            tasks.append(task(prompt, index, seed, max_tokens, constraint, ngrams, forced))
         return tasks
 
     def end_tokens(self, options: Options) -> list[int]:
         return list(self._eos_token_ids if options.eos_token_id is None else options.eos_token_id)
+
+    def forced_first(self, prompt: Prompt) -> int | None:
+        """The token that must follow, unless this is a branch whose output has begun."""
+        return self._rules.first if len(prompt.tokens) == 1 else None
 
     def most_tokens(self, options: Options | None) -> int | None:
         """In a sequence, unless it may slide. Without options, in a branch, which cannot."""
@@ -109,8 +124,8 @@ class Preparer:
     def prompt(self, item: object, options: Options, *, must_fit: bool = False) -> Prompt:
         if isinstance(item, Prompt):
             return item
-        most = self.most_tokens(options) if must_fit and not self.has_encoder else None
-        tokens = self._encode(item, options, most)
+        most = self._longest_source if self.has_encoder else self.most_tokens(options)
+        tokens = self._encode(item, options, most if must_fit else None)
         if self.has_encoder:
             start = self._bos_token_id if options.bos_token_id is None else options.bos_token_id
             if not (source := tokens or self.tokenizer.encode("")):
@@ -126,6 +141,10 @@ class Preparer:
             tokens = [self._bos_token_id]
         return Prompt(tuple(tokens))
 
+    def _check_source(self, tokens: int) -> None:
+        if self._longest_source and tokens > self._longest_source:
+            raise too_long(f"The prompt has {tokens}", self._longest_source, encoder=True)
+
     def _defaults(self) -> dict[str, object]:
         slides = "slide" if self.conventions.slides else None
         return {"overflow": slides, "parse_special": self.conventions.parse_special}
@@ -136,6 +155,7 @@ class Preparer:
             parts = parts_of(text, self.tokenizer, options)
             encode = partial(self.tokenizer.encode, text, parse_special=options.parse_special)
         elif is_conversation(item):
+            check_no_media(item)
             if self._chat_template is None:
                 raise OptionError(
                     "The model has no chat template, so it cannot take messages. Give it plain "
@@ -149,8 +169,9 @@ class Preparer:
             raise OptionError(
                 f"A prompt is text, token ids, messages or a branch, not {reprlib.repr(item)}."
             )
-        with self.long_texts.turn(parts, most):
+        with self.long_texts.turn(parts, most, encoder=self.has_encoder):
             ids = encode()
+            check_in_model(self.tokenizer, ids, self.vocab_size)
             warn_of_losses(self.tokenizer, parts, ids)
         return ids
 
@@ -179,6 +200,11 @@ def _max_tokens(options: Options, room: int) -> int:
     return room
 
 
+def _may_end(options: Options, max_tokens: int) -> bool:
+    """Whether the last token may be an end token. A caller's options outrank the model's rule."""
+    return not (options.never_end or options.ignore_eos) and options.min_tokens < max_tokens
+
+
 def _seeds(options: Options, prompts: int) -> list[int]:
     if not isinstance(options.seed, list):
         seed = fresh_seed() if options.seed is None else options.seed
@@ -191,8 +217,8 @@ def _seeds(options: Options, prompts: int) -> list[int]:
     return options.seed
 
 
-def _spellable(tokenizer: Tokenizer, vocab_size: int) -> bytes | None:
+def _spellable(tokenizer: Tokenizer, vocab_size: int, banned: Iterable[int]) -> bytes | None:
     """A padded vocabulary has ids that the tokenizer lacks. They must never be drawn."""
     known = np.arange(vocab_size) < tokenizer.size
-    known[list(tokenizer.missing_ids())] = False
+    known[[*tokenizer.missing_ids(), *banned]] = False
     return None if known.all() else np.packbits(known, bitorder="little").tobytes()

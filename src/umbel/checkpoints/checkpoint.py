@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from copy import copy
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -12,15 +13,14 @@ from umbel.checkpoints.named_tokenizers import open_tokenizer
 from umbel.checkpoints.naming import match_weights
 from umbel.checkpoints.opening import open_saved_model
 from umbel.checkpoints.saved import SavedModel
-from umbel.checkpoints.tokenizer_files import TokenizerFiles
+from umbel.checkpoints.token_ids import OutputRules, SpecialIds
+from umbel.checkpoints.tokenizer_files import TokenizerFiles, with_settings_of
 from umbel.errors import CheckpointError, OptionError, warn
 from umbel.model.architecture import Architecture
 from umbel.model.weights import Weights
 from umbel.options import LoadOptions
 from umbel.text.chat import ChatTemplate
 from umbel.text.tokenizer import Tokenizer
-
-_IMAGE_TOKEN = "<image_soft_token>"  # Gemma 3's text models lack this, their tokenizer's last
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Checkpoint:
     chat_template: ChatTemplate | None
     eos_token_ids: tuple[int, ...]
     bos_token_id: int | None  # with an encoder, the decoder's first token
+    output_rules: OutputRules
 
     @property
     def parameters(self) -> int:
@@ -60,35 +61,22 @@ def assemble(
 ) -> Checkpoint:
     """Add the tokenizer, the chat template and the special ids."""
     text = _tokenizer(saved, options.tokenizer, architecture.vocab_size)
-
-    def first_known(*choices: int | list[int] | None) -> list[int]:
-        """A config that leaves its family's default ids in place may point past the vocabulary."""
-        lists = ([ids] if isinstance(ids, int) else ids or [] for ids in choices)
-        known = ([i for i in ids if 0 <= i < architecture.vocab_size] for ids in lists)
-        return next(filter(None, known), [])
-
-    given, config = saved.token_ids, saved.config
-    eos = first_known(given.eos_token_id, config.eos_token_id, text.eos_token_id)
-    if architecture.encoder:
-        bos = first_known(given.decoder_start_token_id, config.decoder_start_token_id, 0)
-    else:
-        bos = first_known(
-            given.bos_token_id,
-            config.bos_token_id,
-            text.tokenizer.token_for(saved.start_text) if saved.start_text else None,
-            text.bos_token_id,
-            list(text.tokenizer.special_tokens),
-        )
-    template, first = _chat_template(options.chat_template, saved, text), next(iter(bos), None)
-    return Checkpoint(saved, architecture, weights, text.tokenizer, template, tuple(eos), first)
+    ids, has_encoder = SpecialIds(saved, text, architecture.vocab_size), bool(architecture.encoder)
+    tokenizer = copy(text.tokenizer)  # a caller's own stays as it is
+    tokenizer.closes_text = has_encoder
+    template = _chat_template(options.chat_template, saved, text._replace(tokenizer=tokenizer))
+    start = ids.decoder_start() if has_encoder else ids.prompt_start()
+    rules = ids.output_rules() if has_encoder else OutputRules()
+    return Checkpoint(saved, architecture, weights, tokenizer, template, ids.ends(), start, rules)
 
 
 def _tokenizer(saved: SavedModel, given: str | None, vocab_size: int) -> TokenizerFiles:
     text = open_tokenizer(given, saved.special_tokens) if given else saved.find_tokenizer()
-    if text.tokenizer.size == vocab_size + 1:
-        text = text._replace(tokenizer=text.tokenizer.without_last(_IMAGE_TOKEN))
+    if saved.adapter_folder and not given:
+        text = with_settings_of(saved.adapter_folder, text)
     size = text.tokenizer.size
-    if size > vocab_size:
+    # A token that was added and never trained, such as a <pad>, harms only a prompt that has it.
+    if not all(map(text.tokenizer.is_added, range(vocab_size, size))):
         raise CheckpointError(
             f"{text.origin} has {size} tokens, but the model only {vocab_size}. "
             "Give the tokenizer that the model was trained with."

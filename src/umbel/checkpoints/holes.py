@@ -54,7 +54,7 @@ def _in_model(saved: SavedModel, model: Architecture, tokenizer: Tokenizer) -> l
     whole, partial = [], []
     for name, merged in saved.tensors.items():
         tensor = unmerged.get(name, merged)
-        if len(tensor.shape) != 2 and name not in gains:
+        if (len(tensor.shape) != 2 and name not in gains) or name.endswith("bias"):
             continue
         rows = tensor.shape[0]
         tried = (min(used, rows), _VOCABULARY_PARTS) if name in vocabularies else (rows, _PARTS)

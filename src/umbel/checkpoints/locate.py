@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
-from umbel.checkpoints.tokenizer_files import MERGES, TOKENIZERS, VOCABULARY, optional_files
+from umbel.checkpoints.tokenizer_files import COMPANIONS, TOKENIZERS, optional_files
 from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, HUB_WEIGHTS, SUFFIXES, shards_of
 from umbel.errors import CheckpointError, OptionError, warn
 
@@ -58,7 +58,10 @@ def locate_adapter(source: str) -> Path:
     def gather(_: Path, fetch: _Fetch) -> None:
         fetch(*ADAPTER_WEIGHTS)
 
-    return local(source) or _snapshot(source, None, [ADAPTER_CONFIG], optional_files, gather)
+    def optional(folder: Path) -> list[str]:
+        return [GENERATION_CONFIG, *optional_files(folder)]
+
+    return local(source) or _snapshot(source, None, [ADAPTER_CONFIG], optional, gather)
 
 
 def locate_tokenizer(source: str) -> Path:
@@ -66,8 +69,8 @@ def locate_tokenizer(source: str) -> Path:
 
 
 def _gather_tokenizer(_: Path, fetch: _Fetch) -> None:
-    if fetch(*TOKENIZERS) == VOCABULARY:
-        fetch(MERGES)
+    for name in COMPANIONS.get(fetch(*TOKENIZERS), ()):
+        fetch(name)
 
 
 def _snapshot(

@@ -30,6 +30,10 @@ class SavedModel:
     # The config and the tensors as the model's files have them, and then its adapter's.
     stored: tuple[tuple[Fields, dict[str, Tensor]], ...] = ()
 
+    @property
+    def adapter_folder(self) -> Path | None:
+        return self.adapter.parent if self.adapter and self.adapter.is_file() else self.adapter
+
 
 def saved_model(
     origin: Path, config: Family, tensors: dict[str, Tensor], tokenizer: FindTokenizer, **rest: Any

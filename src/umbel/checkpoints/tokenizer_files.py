@@ -1,6 +1,10 @@
 """A tokenizer in a file or folder, with its named special tokens and its chat template."""
 
-from collections.abc import Sequence
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +12,16 @@ import tokenizers
 from pydantic import Field, field_validator
 
 from umbel.checkpoints.bpe_files import END_OF_TEXT, read_bpe
-from umbel.checkpoints.files import Fields, is_there, parse_json, read_bytes, read_fields, read_text
+from umbel.checkpoints.files import (
+    Fields,
+    is_there,
+    parse_json,
+    read_bytes,
+    read_fields,
+    read_json,
+    read_text,
+    some,
+)
 from umbel.checkpoints.pickles import is_pickle, read_plain_pickle
 from umbel.errors import CheckpointError
 from umbel.text.characters import CharacterTokenizer
@@ -16,11 +29,13 @@ from umbel.text.json_tokenizer import JsonTokenizer
 from umbel.text.tokenizer import Tokenizer
 
 TOKENIZER, VOCABULARY, MERGES = "tokenizer.json", "vocab.json", "merges.txt"
-_T5_PIECES = "spiece.model"
-TOKENIZERS = (TOKENIZER, "tokenizer.model", _T5_PIECES, VOCABULARY)  # best first
+_T5_PIECES, _MARIAN_SOURCE, _MARIAN_TARGET = "spiece.model", "source.spm", "target.spm"
+TOKENIZERS = (TOKENIZER, "tokenizer.model", _T5_PIECES, _MARIAN_SOURCE, VOCABULARY)  # best first
+COMPANIONS = {VOCABULARY: [MERGES], _MARIAN_SOURCE: [_MARIAN_TARGET, VOCABULARY]}  # needed with it
 _CONFIG, _SPECIALS = "tokenizer_config.json", "special_tokens_map.json"
 _TEMPLATE, _ADDED = "chat_template.jinja", "added_tokens.json"
 _NAMED = ("bos_token", "eos_token", "pad_token", "unk_token")
+_STDERR, _STDERR_LOCK = 2, threading.Lock()
 
 
 class _Added(Fields):
@@ -38,6 +53,7 @@ class _Settings(Fields):
     tokenizer_class: str | None = None
     add_bos_token: bool | None = None
     add_prefix_space: bool | None = None
+    separate_vocabs: bool = False
     extra_ids: int = Field(100, ge=0, le=65536)
     added_tokens_decoder: dict[int, _Added] = Field(default_factory=dict)
 
@@ -78,6 +94,9 @@ def read_tokenizer(path: Path, special_tokens: Sequence[str] | None = None) -> T
     """A file's kind is told from its contents. Its settings are the files beside it."""
     if path.is_dir():
         path = _tokenizer_in(path)
+    is_marians = path.name in (_MARIAN_SOURCE, *COMPANIONS[_MARIAN_SOURCE])
+    if is_marians and is_there(path.with_name(_MARIAN_SOURCE)):
+        return with_settings(_marian(path.parent), path)
     start = read_bytes(path, 64)
     if start.startswith(b"\n") and b"\x15" in start:  # a piece, and its score
         return with_settings(_sentencepiece(path), path)
@@ -102,6 +121,18 @@ def with_settings(tokenizer: Tokenizer, path: Path) -> TokenizerFiles:
     eos = ids.get(named.get("eos_token", END_OF_TEXT if END_OF_TEXT in ids else "</s>"))
     bos = ids.get(named.get("bos_token", ""))
     return TokenizerFiles(path, tokenizer, named, eos, bos, template)
+
+
+def with_settings_of(folder: Path, text: TokenizerFiles) -> TokenizerFiles:
+    """An adapter's folder may have a template and an end token, and no tokenizer of its own."""
+    own = with_settings(text.tokenizer, folder / TOKENIZER)
+    name = own.named_tokens.get("eos_token")
+    eos = text.tokenizer.token_for(name) if name else None
+    return text._replace(
+        named_tokens=text.named_tokens | own.named_tokens,
+        eos_token_id=text.eos_token_id if eos is None else eos,
+        chat_template=own.chat_template or text.chat_template,
+    )
 
 
 def _named_tokens(folder: Path) -> dict[str, str]:
@@ -143,7 +174,11 @@ def _tokenizer_json(path: Path) -> Tokenizer | None:
     """None if it is some other JSON."""
     text = read_text(path)
     try:
-        inner = tokenizers.Tokenizer.from_str(text)
+        with _without_stderr():
+            inner = tokenizers.Tokenizer.from_str(text)
+            inner.no_padding()
+            inner.no_truncation()
+            inner.encode("")  # a template that names an unknown token fails only in use
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # the library raises nothing narrower, and panics too
@@ -158,6 +193,17 @@ def _tokenizer_json(path: Path) -> Tokenizer | None:
     ids = {token: inner.token_to_id(token) for token in _named_tokens(path.parent).values()}
     inner.add_special_tokens([t for t, i in ids.items() if i is not None and i not in special])
     return JsonTokenizer(inner)
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Rust prints a panic before Python gets it. No other thread runs while the library parses."""
+    with _STDERR_LOCK, ExitStack() as undo:
+        with suppress(OSError):  # a daemon may have closed it
+            undo.callback(os.close, original := os.dup(_STDERR))
+            undo.callback(os.dup2, original, _STDERR)
+            os.dup2(undo.enter_context(Path(os.devnull).open("wb")).fileno(), _STDERR)
+        yield
 
 
 def _bpe(vocabulary: Path, merges: Path, special_tokens: Sequence[str] | None) -> Tokenizer:
@@ -186,7 +232,57 @@ def _sentencepiece(path: Path) -> Tokenizer:
             sentinels=settings.extra_ids * is_t5,
         )
     except (RuntimeError, UnicodeDecodeError):
-        raise CheckpointError(f"{path} is a damaged SentencePiece model. Get it again.") from None
+        raise _damaged_pieces(path) from None
+
+
+def _marian(folder: Path) -> Tokenizer:
+    from sentencepiece import SentencePieceProcessor
+
+    from umbel.text.marian_tokenizer import MarianTokenizer
+
+    settings, ids = read_fields(folder / _CONFIG, _Settings), read_json(folder / VOCABULARY)
+    if settings.separate_vocabs:
+        raise CheckpointError(
+            f"{folder / _CONFIG} has separate_vocabs, which is not supported. Use a model whose "
+            "languages share a vocabulary."
+        )
+    added = {i: token.content for i, token in settings.added_tokens_decoder.items()}
+    if not added and is_there(folder / _ADDED):
+        raise CheckpointError(
+            f"{folder / _ADDED} does not say which tokens are special. Load the tokenizer with "
+            "transformers and save it again."
+        )
+    ids |= {text: i for i, text in added.items()}
+    named = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"} | _named_tokens(
+        folder
+    )
+    eos, unknown = ids.get(named["eos_token"]), ids.get(named["unk_token"])
+    are_ids = all(type(i) is int and 0 <= i < 2 * len(ids) for i in ids.values())
+    if eos is None or unknown is None or not are_ids or re.search("[\ud800-\udfff]", "".join(ids)):
+        raise CheckpointError(
+            f"{folder / VOCABULARY} should give each piece an id, {named['eos_token']} and "
+            f"{named['unk_token']} too. Repair it, or download it again."
+        )
+    if plain := [
+        each.content for each in settings.added_tokens_decoder.values() if not each.special
+    ]:
+        raise CheckpointError(
+            f"{folder / _CONFIG} adds {some(plain)} as ordinary text, which is not supported for "
+            "Marian. Only special tokens can be added."
+        )
+    models = []
+    for path in folder / _MARIAN_SOURCE, folder / _MARIAN_TARGET:
+        try:
+            models.append(SentencePieceProcessor())
+            models[-1].load_from_serialized_proto(read_bytes(path))
+        except (RuntimeError, UnicodeDecodeError):
+            raise _damaged_pieces(path) from None
+    specials = added | {ids[text]: text for text in named.values() if text in ids}
+    return MarianTokenizer(models[0], models[1], ids, specials, eos=eos, unknown=unknown)
+
+
+def _damaged_pieces(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} is a damaged SentencePiece model. Get it again.")
 
 
 def _added_tokens(settings: _Settings, path: Path) -> dict[int, str]:

@@ -125,7 +125,7 @@ class Group:
 def _successors(beam: Beam, penalties: Mapping[int, float]) -> Iterator[_Successor]:
     """Best first."""
     candidates = beam.candidates
-    if penalties:
+    if penalties and beam.text.forced is None:
         lowered = ((t, value - penalties.get(t, 0), raw) for t, value, raw in candidates)
         candidates = sorted(lowered, key=lambda candidate: -candidate[1])
     return ((beam.value + value, beam, token, raw) for token, value, raw in candidates)

@@ -5,7 +5,7 @@ from copy import copy
 from typing import Protocol, Self, TypeAlias
 
 from umbel.errors import OptionError
-from umbel.text.tokenizer import Tokenizer
+from umbel.text.tokenizer import Tokenizer, check_in_model
 
 
 class Constraint(Protocol):
@@ -56,17 +56,25 @@ class Choices:
         tokenizer: Tokenizer,
         vocab_size: int,
         min_tokens: int,
+        forced: int,
     ) -> None:
+        """So many `forced` tokens come before a choice, and count for `min_tokens`."""
         self._mask_bytes = vocab_size // 8 + 1
         self._node: _Trie = {}
+        last_nodes = {}
         for choice in choices:
             text = choice and lead + choice
             tokens = tokenizer.encode_fragment(text)
             if b"".join(map(tokenizer.token_bytes, tokens)) != text.encode():
                 raise OptionError(f"choices has {choice!r}, which the vocabulary cannot spell.")
+            check_in_model(tokenizer, tokens, vocab_size)
             node = self._node
-            for token in [*tokens, _END] if len(tokens) >= min_tokens else ():
-                node = node.setdefault(token, {})
+            if forced + len(tokens) >= min_tokens:
+                for token in tokens:
+                    node = node.setdefault(token, {})
+                node[_END], last_nodes[choice] = {}, node
+        # Those whose tokens are the start of another's.
+        self.unfinished = [choice for choice, node in last_nodes.items() if len(node) > 1]
         if not self._node:
             raise OptionError(f"None of the choices has min_tokens={min_tokens} tokens. Lower it.")
 

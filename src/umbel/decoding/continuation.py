@@ -34,6 +34,8 @@ class Continuation:
         specials = task.tokenizer.special_tokens.values()
         self._stops = StopMatcher(options.stop, specials) if options.stop else None
         self._reported = 0, 0  # tokens and characters
+        if self.constraint and self._ends_unaided():
+            self.finish_reason = "stop"
 
     @property
     def text(self) -> str:
@@ -50,6 +52,11 @@ class Continuation:
         """Tokens taken, an end token included."""
         return len(self.tokens) + (self.end_token is not None)
 
+    @property
+    def forced(self) -> int | None:
+        """The next token, if the model's settings leave no choice."""
+        return self.task.forced.get(len(self.tokens))
+
     def fork(self) -> "Continuation":
         twin = self._fork_for_a_draw()
         twin._logprobs, twin._alternatives = self._logprobs.copy(), self._alternatives.copy()
@@ -65,14 +72,16 @@ class Continuation:
     def accept(self, token: int, logprob: float, top: Top) -> None:
         task = self.task
         if token in task.end_tokens and not task.options.ignore_eos:
-            self.end_token, self._end_logprob, self.finish_reason = token, logprob, "stop"
+            self.end_token, self._end_logprob = token, logprob
+            self.finish_reason = "stop" if self.forced is None else "length"  # it was cut short
             self._end_alternatives = task.alternatives(top) or None
             return
         self._push(token)
         self._logprobs.append(logprob)
         if top:
             self._alternatives.append(task.alternatives(top))
-        if self._stops and self._completes_a_stop(self._stops, token):
+        is_stopped = self._stops and self._completes_a_stop(self._stops, token)
+        if is_stopped or (self.constraint and self._ends_unaided()):
             self.finish_reason = "stop"
         elif len(self.tokens) == task.max_tokens:
             complete = self.constraint and self.constraint.complete
@@ -125,14 +134,19 @@ class Continuation:
         twin.constraint = self.constraint and self.constraint.fork()
         return twin
 
+    def _ends_unaided(self) -> bool:
+        """With no end token to choose, a text ends when its constraint lets nothing follow."""
+        may_end = not self.task.end_tokens and len(self.tokens) >= self.task.options.min_tokens
+        return may_end and self.constraint is not None and self.constraint.complete
+
     def _push(self, token: int) -> None:
+        if self.constraint and self.forced is None:  # a forced token is special, and adds no text
+            self.constraint.push(token)
         self.tokens.append(token)
         if self.counts:
             self.counts.push(token)
         if self.ngrams:
             self.ngrams.push(self.tokens)
-        if self.constraint:
-            self.constraint.push(token)
 
     def _completes_a_stop(self, stops: StopMatcher, token: int) -> bool:
         mark = stops.mark(self.task.tokenizer.special_tokens.get(token))

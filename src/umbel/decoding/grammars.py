@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from umbel.decoding.constraints import Choices, Constraint
 from umbel.decoding.grammar_text import grammar_text, refusal, with_stack_for
-from umbel.errors import OptionError
+from umbel.errors import OptionError, warn
 from umbel.options import CONSTRAINTS, Options
 from umbel.text.tokenizer import Tokenizer
 
@@ -69,14 +69,31 @@ class ConstraintCompiler:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
 
-    def compile(self, options: Options, *, opens_text: bool) -> Constraint | None:
-        """With `opens_text`, the tokens start with a space, as they did in training."""
+    def compile(
+        self, options: Options, *, opens_text: bool, lead: int | None, can_end: bool
+    ) -> Constraint | None:
+        """With `opens_text`, the tokens start with a space, as they did in training.
+
+        `lead` is a forced token that comes before them. Only a model with an end token `can_end`.
+        """
         name = next((name for name in options.in_use if name in CONSTRAINTS), None)
         if name is None:
             return None
+        if lead is not None and lead not in self._tokenizer.special_tokens:
+            raise OptionError(
+                f"{name} cannot hold, since the model's forced_bos_token_id starts every text "
+                f"with {self._tokenizer.token_text(lead)!r}. Leave {name} out."
+            )
         if options.choices is not None:
             vocabulary = self._tokenizer, self._vocab_size
-            return Choices(options.choices, " " * opens_text, *vocabulary, options.min_tokens)
+            fewest = options.min_tokens, lead is not None
+            choices = Choices(options.choices, " " * opens_text, *vocabulary, *fewest)
+            if not can_end and (short := choices.unfinished):
+                warn(
+                    f"choices has {short[0]!r}, which starts another choice. The model has no end "
+                    "token, so it cannot stop there. Close each choice, as with a full stop."
+                )
+            return choices
         from llguidance import LLMatcher, LLParserLimits  # only a grammar pays for the import
 
         grammar = grammar_text(name, getattr(options, name))
@@ -101,7 +118,7 @@ class _Vocabulary:
         pieces = [*map(tokenizer.token_bytes, range(vocab_size)), b""]
         unused = [token for token, piece in enumerate(pieces) if not piece]
         self.tokens = [piece or b"<[%d]>" % token for token, piece in enumerate(pieces)]
-        self.special_token_ids = [*tokenizer.special_tokens, *unused]
+        self.special_token_ids = [*(t for t in tokenizer.special_tokens if t < vocab_size), *unused]
         self.eos_token_id, self.bos_token_id = vocab_size, None
         self._tokenizer = tokenizer
         self._single_bytes = {piece: token for token, piece in enumerate(pieces) if len(piece) == 1}
@@ -110,7 +127,7 @@ class _Vocabulary:
         """The tokens for as much of `text` as the vocabulary can spell."""
         tokens = []
         for token in self._tokenizer.encode_fragment(text.decode()):
-            if not text.startswith(self.tokens[token]):
+            if token >= self.eos_token_id or not text.startswith(self.tokens[token]):
                 break
             tokens.append(token)
             text = text[len(self.tokens[token]) :]

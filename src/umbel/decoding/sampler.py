@@ -43,16 +43,18 @@ class Sampler:
     def request(self, text: Continuation, seed: int = 0) -> LogitsRequest:
         """For the token that follows `text`."""
         step, edits = len(text.tokens), None
+        position = self._task.position_after(step)
+        if step in self._task.forced:
+            return self._task.scoring(position, self._task.forced[step])
         if text.counts or text.ngrams or text.constraint or step < self._ends_from:
             edits = self._edits(text)
-        position = self._task.position_after(step)
         return LogitsRequest(position, self._asked, seed, step, NO_TOKEN, edits)
 
     def drawn(
         self, text: Continuation, request: LogitsRequest, result: LogitsResult
     ) -> tuple[int, float]:
         """The token, and its raw log-probability."""
-        if result.token != NO_TOKEN:
+        if result.token != NO_TOKEN and request.target == NO_TOKEN:
             return result.token, result.logprob
         key = noise_key(request.seed, request.step)
         for token, _, logprob in self.candidates(text, request, result, key):
@@ -65,6 +67,9 @@ class Sampler:
         """Best first: by edited log-probability at temperature 0, and else as draws without
         replacement, with the noise of `key`. Empty if every token is banned."""
         check_finite(result)
+        if (forced := request.target) != NO_TOKEN:  # it is certain, so its log-probability is 0
+            noise = gumbel_noise(key, np.array([forced])).item() if self._params.temperature else 0
+            return [(forced, noise, result.logprob)]
         if result.row is None:
             return result.candidates
         params, edits = self._params, request.edits or Edits()

@@ -1,7 +1,7 @@
 """One prompt, with everything that a method needs to continue it."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -72,6 +72,7 @@ class Task:
     # As they stand after the prompt. They are copied, and never changed.
     constraint: Constraint | None
     ngrams: Ngrams | None
+    forced: Mapping[int, int]  # by step, the tokens that the model's settings leave no choice about
 
     def position_after(self, generated: int) -> int:
         """In a branch, of its last token when so many follow the prompt."""

@@ -68,9 +68,10 @@ def _text_handling(checkpoint: Checkpoint) -> str:
         probed = tokenizer.encode(_PROBE)
     except OptionError:  # a vocabulary of characters
         probed = None
-    sampled = range(0, tokenizer.size, tokenizer.size // _SAMPLED_TOKENS + 1)
+    size = min(tokenizer.size, checkpoint.architecture.vocab_size)  # no prompt can use the rest
+    sampled = range(0, size, size // _SAMPLED_TOKENS + 1)
     pieces = [tokenizer.token_bytes(token).hex() for token in sampled]
-    specials = sorted(tokenizer.special_tokens.items())
+    specials = sorted(item for item in tokenizer.special_tokens.items() if item[0] < size)
     conventions = {name: getattr(checkpoint.saved.conventions, name) for name in _CONVENTIONS}
     prompting = checkpoint.bos_token_id, checkpoint.eos_token_ids, conventions
     return json.dumps([pieces, specials, probed, template and template.source, prompting])

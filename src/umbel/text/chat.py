@@ -11,6 +11,10 @@ from umbel.text.tokenizer import Tokenizer
 
 Message: TypeAlias = Mapping[str, Any]
 
+# By a word in a part's type or in a field's name, as in image_url, input_audio and Ollama's images.
+_MEDIA = {"image": "an image", "audio": "audio", "video": "a video"}
+_MEDIA_NAME = re.compile(rf"(?:input_)?({'|'.join(_MEDIA)})s?(?:_(?:url|pil|embeds|file|path)s?)?")
+
 
 class ChatTemplate:
     """Only the template can write a special token. In a message, one stays text."""
@@ -48,6 +52,25 @@ class ChatTemplate:
         from umbel.text.sandbox import compile_template  # only chats pay for importing Jinja
 
         return compile_template(self.source)
+
+
+def check_no_media(messages: Sequence[Message]) -> None:
+    """A template would drop an image in silence, or write a placeholder that nothing fills."""
+    for number, message in enumerate(messages):
+        content = message.get("content")
+        parts = content if isinstance(content, list | tuple) else [content]
+        parts = [part for part in parts if isinstance(part, Mapping)]
+        fields = (k for each in (message, *parts) for k, v in each.items() if not _is_empty(v))
+        for name in (*(part.get("type") for part in parts), *fields):
+            if isinstance(name, str) and (match := _MEDIA_NAME.fullmatch(name)):
+                raise OptionError(
+                    f"Message {number} has {_MEDIA[match[1]]} ({name}), but Umbel reads only "
+                    "text. Leave it out."
+                )
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str | list | tuple | dict) and not value)
 
 
 def _checked(message: Message, number: int) -> dict[str, Any]:

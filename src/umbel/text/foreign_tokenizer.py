@@ -47,7 +47,8 @@ class ForeignTokenizer(Tokenizer):
         marks = self._encode("", add_special_tokens=True)
         whole = self._encode("a", add_special_tokens=True)
         lead = next((n for n, mark in enumerate(marks) if whole[n] != mark), len(marks))
-        return [*(marks[:lead] if ids[:lead] != marks[:lead] else []), *ids, *marks[lead:]]
+        before = marks[:lead] if ids[:lead] != marks[:lead] else []
+        return [*before, *ids, *(marks[lead:] if self.closes_text else [])]
 
     def encode_marked(self, parts: Sequence[str | int]) -> list[int]:
         lists = ([p] if isinstance(p, int) else self._plain(p) for p in parts if p != "")

@@ -44,6 +44,8 @@ class JsonTokenizer(Tokenizer):
         self._inner = inner
         self._added = inner.get_added_tokens_decoder()
         self.special_tokens = {i: t.content for i, t in sorted(self._added.items()) if t.special}
+        self.strips_left = {i for i, token in self._added.items() if token.lstrip}
+        self.strips_right = {i for i, token in self._added.items() if token.rstrip}
         ids = set(inner.get_vocab().values())
         self.size = max(ids, default=-1) + 1
         if self.size > 2 * len(ids) + 2**18:  # listing the gaps could take all memory
@@ -65,6 +67,8 @@ class JsonTokenizer(Tokenizer):
         encoding = self._encode(self._plain if typed and not parse_special else self._inner, text)
         ids: list[int] = encoding.ids
         added = encoding.special_tokens_mask
+        if not self.closes_text and added[-1:] == [1]:
+            del ids[len(ids) - self._added_after(added) :]
         # The tokenizer added BOS, and the text began with one too.
         if len(ids) > 1 and ids[0] == ids[1] and added[0] and not added[1]:
             return ids[1:]
@@ -75,11 +79,11 @@ class JsonTokenizer(Tokenizer):
         ids: list[int] = self._encode(self._inner, text, add_special_tokens=False).ids
         if [i for i in ids if i in self.special_tokens] == [p for p in parts if isinstance(p, int)]:
             return ids
-        # Some text spells a special token. Encoding the parts one by one would change the spaces at
-        # their edges, so the real special tokens go by aliases in a tokenizer that knows no others.
+        # Some text spells a special token, or a real one was missed. Encoding the parts one by one
+        # would change the spaces at their edges, so the real special tokens go by aliases in a
+        # tokenizer that knows no others.
         marked, token_of = self._marked
-        text = "".join(_alias(p) if isinstance(p, int) else p for p in parts)
-        aliased = self._encode(marked, text, add_special_tokens=False).ids
+        aliased = self._encode(marked, self._with_aliases(parts), add_special_tokens=False).ids
         return [token_of.get(token, token) for token in aliased]
 
     def token_bytes(self, token: int) -> bytes:
@@ -90,13 +94,29 @@ class JsonTokenizer(Tokenizer):
     def missing_ids(self) -> Collection[int]:
         return self._missing
 
-    def without_last(self, special_token: str) -> Tokenizer:
-        last = self._added.get(self.size - 1)
-        if last is None or last.content != special_token:
-            return self
-        state = json.loads(self._inner.to_str())
-        state["added_tokens"] = [t for t in state["added_tokens"] if t["id"] != self.size - 1]
-        return JsonTokenizer(tokenizers.Tokenizer.from_str(json.dumps(state)))
+    def is_added(self, token: int) -> bool:
+        return token in self._added
+
+    def _added_after(self, added: list[int]) -> int:
+        """How many tokens were put after a text. `added` marks those, and those before it."""
+        if all(added):  # an empty text does not show where it stands
+            added = self._encode(self._inner, "a").special_tokens_mask
+        return 0 if all(added) else added[::-1].index(0)
+
+    def _with_aliases(self, parts: Sequence[str | int]) -> str:
+        """Llama 2's normaliser puts a space before a text, and so before the spelling of a
+        `normalized` token. That is then found only after a space, which it swallows."""
+        normaliser, pieces, is_spaced = self._inner.normalizer, [], True
+        prepends = normaliser and normaliser.normalize_str("a").startswith(("▁", " "))
+        for part in parts:
+            if isinstance(part, int):
+                needs_space = prepends and self._added[part].normalized
+                pieces.append(" " * bool(needs_space and not is_spaced) + _alias(part))
+                is_spaced = not needs_space  # after any other, the normaliser starts afresh
+            elif part:
+                pieces.append(part)
+                is_spaced = part.endswith((" ", "▁"))
+        return "".join(pieces)
 
     def _spell(self, token: int) -> bytes:
         piece: str | None = self._inner.id_to_token(token)

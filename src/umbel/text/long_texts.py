@@ -17,14 +17,16 @@ class LongTexts:
         self._turn = threading.Lock()
 
     @contextmanager
-    def turn(self, parts: Sequence[str | int], context: int | None) -> Iterator[None]:
+    def turn(
+        self, parts: Sequence[str | int], context: int | None, *, encoder: bool = False
+    ) -> Iterator[None]:
         """To encode `parts` in. Long ones go one at a time, and only if they may fit `context`."""
         if sum(len(part) if isinstance(part, str) else 1 for part in parts) <= _PIECE:
             yield
             return
         with self._turn:
             if context is not None and self._surely_exceed(parts, context):
-                raise too_long(f"The text has more than {context}", context)
+                raise too_long(f"The text has more than {context}", context, encoder=encoder)
             yield
 
     def _surely_exceed(self, parts: Sequence[str | int], most: int) -> bool:
@@ -38,7 +40,11 @@ class LongTexts:
         return count > most
 
 
-def too_long(what: str, context: int) -> OptionError:
+def too_long(what: str, context: int, *, encoder: bool = False) -> OptionError:
     """`what` ends in a number of tokens."""
+    if encoder:
+        return OptionError(
+            f"{what} tokens, but the model's encoder reads {context} at most. Shorten or split it."
+        )
     way_out = 'Shorten it, or generate with overflow="slide"'
     return OptionError(f"{what} tokens, but the context holds {context}. {way_out}.")

@@ -30,7 +30,8 @@ class SentencePieceTokenizer(Tokenizer):
     def encode(self, text: str, *, parse_special: bool = True) -> list[int]:
         ids = super().encode(text, parse_special=parse_special)
         before = [] if ids[:1] == self._before else self._before
-        return [*before, *ids, *([] if ids[-1:] == self._after else self._after)]
+        after = self._after if self.closes_text and ids[-1:] != self._after else []
+        return [*before, *ids, *after]
 
     def encode_marked(self, parts: Sequence[str | int]) -> list[int]:
         ids: list[int] = []

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from operator import index
 from unicodedata import normalize
 
@@ -17,6 +17,11 @@ class Tokenizer(ABC):
     special_tokens: Mapping[int, str]
     # True where encoding puts a space before the text, as SentencePiece does.
     adds_leading_space = False
+    # False leaves out what it would put after a text, since a decoder is to continue that.
+    closes_text = True
+    # Tokens that swallow the white space before them, and after them.
+    strips_left: Set[int] = frozenset()
+    strips_right: Set[int] = frozenset()
 
     def encode(self, text: str, *, parse_special: bool = True) -> list[int]:
         """A prompt's ids, with BOS if the tokenizer adds one."""
@@ -35,13 +40,20 @@ class Tokenizer(ABC):
         """The ids below `size` that have no token."""
         return ()
 
-    def without_last(self, special_token: str) -> "Tokenizer":
-        """Less its highest id, if that is this token and can be taken out."""
+    def is_added(self, token: int) -> bool:
+        """Whether it is no part of the vocabulary that ordinary text is split into."""
+        return token in self.special_tokens
+
+    @property
+    def for_output(self) -> "Tokenizer":
+        """The one that splits a text as the model writes it. The two have the same ids."""
         return self
 
-    def opens_text(self, prompt: Iterable[int]) -> bool:
+    def opens_text(self, prompt: Sequence[int]) -> bool:
         """Whether the next token has a space before it that is no part of the text."""
-        return self.adds_leading_space and all(token in self.special_tokens for token in prompt)
+        return self.adds_leading_space and (
+            all(token in self.special_tokens for token in prompt) or prompt[-1] in self.strips_right
+        )
 
     def token_for(self, text: str) -> int | None:
         """None unless it is one token."""
@@ -107,15 +119,39 @@ def check_text(text: object) -> str:
     return text
 
 
-def warn_of_losses(tokenizer: Tokenizer, parts: Iterable[str | int], ids: Sequence[int]) -> None:
+def warn_of_losses(tokenizer: Tokenizer, parts: Sequence[str | int], ids: Sequence[int]) -> None:
     """`ids` encode `parts`: plain texts, and the special tokens between them."""
     text = "".join(part for part in parts if isinstance(part, str))
     plain = (token for token in ids if token not in tokenizer.special_tokens)
     kept = b"".join(map(tokenizer.token_bytes, plain)).decode(errors="ignore")
     # A change of case or of Unicode form is the tokenizer's way to read a text, and no loss.
-    if set(text) - set(kept) and (lost := sorted(_characters(text) - _characters(kept + " "))):
-        listed = ", ".join(map(repr, lost[:8])) + " and more" * (len(lost) > 8)
+    lost = _characters(text) - _characters(kept + " ") if set(text) - set(kept) else set()
+    if spaces := set(filter(str.isspace, lost)):
+        lost -= spaces - set(_less_swallowed(tokenizer, parts, set(ids)))
+    if lost:
+        listed = ", ".join(map(repr, sorted(lost)[:8])) + " and more" * (len(lost) > 8)
         warn(f"The tokenizer has no token for {listed}, so the model does not see that.")
+
+
+def _less_swallowed(tokenizer: Tokenizer, parts: Sequence[str | int], used: set[int]) -> str:
+    """The text, without the white space that belongs to the tokens beside it."""
+    text = "".join(p if isinstance(p, str) else tokenizer.special_tokens[p] for p in parts)
+    for token in used & tokenizer.strips_left:
+        *before, last = text.split(name := tokenizer.token_text(token).strip() or " ")
+        text = name.join([*map(str.rstrip, before), last])
+    for token in used & tokenizer.strips_right:
+        first, *after = text.split(name := tokenizer.token_text(token).strip() or " ")
+        text = name.join([first, *map(str.lstrip, after)])
+    return text
+
+
+def check_in_model(tokenizer: Tokenizer, ids: Sequence[int], vocab_size: int) -> None:
+    """A tokenizer may have tokens that the model lacks."""
+    if (token := max(ids, default=0)) >= vocab_size:
+        raise OptionError(
+            f"The text has {tokenizer.token_text(token)!r}, which is the tokenizer's id {token}, "
+            f"but the model has only {vocab_size} tokens. Leave it out."
+        )
 
 
 def _characters(text: str) -> set[str]:

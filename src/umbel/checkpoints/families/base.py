@@ -40,6 +40,9 @@ class TokenIds(Fields):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     decoder_start_token_id: int | None = None
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: int | list[int] | None = None
+    bad_words_ids: list[list[int]] | None = None
 
 
 class Family(TokenIds):

@@ -50,6 +50,7 @@ class T5(Family):
         "head": Stored("lm_head"),
     }
 
+    model_type: str = "t5"
     vocab_size: Size = 32128
     n_positions: Size = 512
     d_model: Size = 512
@@ -73,13 +74,16 @@ class T5(Family):
         given = self.is_gated_act
         return self.feed_forward_proj.startswith("gated-") if given is None else given
 
+    @property
+    def _scales_output(self) -> bool:
+        given = self.scale_decoder_outputs
+        return self.tie_word_embeddings if given is None else given
+
     def place_of(self, name: str) -> Stored:
         place = super().place_of(name)
         return place if self._gated else Stored(place.name.replace(".wi_1.", ".wi."))
 
     def architecture(self) -> Architecture:
-        scaled = self.scale_decoder_outputs
-        scaled = self.tie_word_embeddings if scaled is None else scaled
         size, norm = self.d_model, NormSpec("rms", self.layer_norm_epsilon)
         attention = partial(Attention, size, self.num_heads, self.num_heads, self.d_kv, scale=1.0)
         behind = PositionBias("position_bias", self._buckets("past"))
@@ -90,13 +94,13 @@ class T5(Family):
         writing = Layer(attention(position_bias=behind), mlp, norm, cross=attention(sees="source"))
         reading = Layer(attention(position_bias=around, sees="all"), mlp, norm)
         return Architecture(
-            family="t5",
+            family=self.model_type,
             vocab_size=self.vocab_size,
             context_length=self.n_positions,
             decoder=Stack(size, [writing] * (self.num_decoder_layers or self.num_layers), norm),
             encoder=Stack(size, [reading] * self.num_layers, norm),
             tied=self.tie_word_embeddings,
-            output_scale=size**-0.5 if scaled else 1.0,
+            output_scale=size**-0.5 if self._scales_output else 1.0,
         )
 
     def _activation(self) -> Activation:
