@@ -166,7 +166,8 @@ def test_gemmas_image_token_is_left_out_of_a_text_model(tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     lm = umbel.load(tmp_path)
     assert_same(lm, model)
-    assert max(lm.encode("<image_soft_token>")) < tiny.VOCAB
+    with pytest.raises(umbel.OptionError, match="<image_soft_token>"):
+        lm.encode("<image_soft_token>")
 
 
 def test_a_vocabulary_and_merges_in_place_of_tokenizer_json(tmp_path):

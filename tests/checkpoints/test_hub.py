@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 from tests.support import oracle, tiny
+from tests.support.seq2seq_models import write_marian_tokenizer
 
 COMMIT = "a" * 40
 LISTING = "the list of files"
@@ -118,6 +119,13 @@ def test_a_model_downloads_once_and_then_needs_no_network(hub):
     again = hub.info("acme/tiny")
     assert (again.stdout, again.stderr) == (first.stdout, "")
     assert hub.requests == []
+
+
+@pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
+def test_marians_three_tokenizer_files_download(hub):
+    write_marian_tokenizer(hub.folder)
+    result = hub.info("acme/tiny")
+    assert (result.stderr, "Marian" in result.stdout) == ("", True)
 
 
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "model.safetensors"])

@@ -125,7 +125,6 @@ def test_an_ordinary_token_as_the_end_token_cannot_end_the_text_early(shared_mod
         ({"choices": ["a"], "regex": "a"}, "regex and choices"),
         ({"choices": ["a"], "never_end": True}, "choices.*never_end"),
         ({"choices": ["a"], "ignore_eos": True}, "choices.*ignore_eos"),
-        ({"choices": ["a"], "eos_token_id": []}, "choices.*eos_token_id"),
         ({"choices": ["a"], "min_tokens": 5}, "choices has min_tokens=5"),
         ({"regex": "a", "min_tokens": 5}, "banned by regex and min_tokens"),
         ({"json_schema": pydantic.create_model("M", f=(Callable, ...))}, "json_schema"),

@@ -56,6 +56,7 @@ def test_no_hash_changes(tmp_path, name):
     found = hashes(tmp_path / "m", fixed_models.write(name, tmp_path / "m"), version_1=True)
     for what in "model", "version_1_model", "tokenizer":
         assert found[what] == MODELS[name][what], what
+    assert found["version_1_tokenizer"] == MODELS[name]["tokenizer"]
 
 
 def test_only_what_can_matter_makes_another_model(tmp_path):
@@ -112,6 +113,17 @@ def test_unfinished_jobs_of_version_1_resume(job):
     assert [[c["logprobs"] for c in row] for row in rows] == logprobs
     ours, theirs = (pq.read_metadata(f"{name}.parquet").metadata for name in ("cut", "done"))
     assert ours[b"umbel_job"] == theirs[b"umbel_job"]
+
+
+@pytest.mark.filterwarnings("always::umbel.UmbelWarning")
+def test_version_1_resumes_on_a_model_that_now_has_another_end_token_and_says_so(job):
+    """It hashed the config's end token, and not the tokenizer's."""
+    job("new.jsonl")
+    tiny.edit_json(Path("llama/tokenizer_config.json"), eos_token="<|turn|>")
+    resumed = job("cut.jsonl")
+    assert "Resuming after 2 of 6" in resumed
+    assert "started or ended this model's texts wrongly" in resumed
+    assert "different tokenizer" in job("new.jsonl", status=2)
 
 
 @pytest.mark.parametrize("output", ["done.jsonl", "done.parquet"])

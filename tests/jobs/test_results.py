@@ -310,3 +310,12 @@ def test_a_terminal_gets_a_bar(llama_folder, tmp_path):
     os.close(ours)
     assert b"99 of 99 rows" in shown
     assert b"rows/s, 0:00:00 left" in shown
+
+
+def test_a_row_with_an_image_or_audio_fails_by_name(answered):
+    picture = [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]
+    sound = [{"role": "assistant", "content": "a", "audio": {"id": "1"}}]
+    rows = [{"messages": picture}, {"custom_id": "a", "body": {"messages": sound}}]
+    first, second = answered(rows, status=1)
+    assert "has an image" in str(first["error"])
+    assert "has audio" in str(second["error"])

@@ -203,7 +203,7 @@ def test_a_ragged_batch_shares_its_calls_and_feeds_each_token_once(live):
 def test_another_family_with_an_encoder(live):
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 20}
     sizes = {f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in sizes.items()}
-    config = transformers.BartConfig(vocab_size=tiny.VOCAB, d_model=16, **sizes)
+    config = transformers.MBartConfig(vocab_size=tiny.VOCAB, d_model=16, **sizes)
     config.decoder_start_token_id, config.forced_eos_token_id = 0, None
     module = hub_model(config)
     lm = live(module)

@@ -16,6 +16,7 @@ import torch
 
 import umbel
 from tests.checkpoints.test_families import CONFIGS
+from tests.support import seq2seq_models
 from tests.support.agreement import assert_agree
 from tests.support.batches import Span, batch_of
 from tests.support.hub_models import IDS, save
@@ -37,6 +38,16 @@ def followers(lm):
 @pytest.mark.parametrize("name", ["qwen3, biases", "gemma3", "gpt2, untied", "gpt_neox", "t5"])
 def test_shards_add_up_to_the_model(tmp_path, name, ranks):
     save(CONFIGS[name], tmp_path)
+    assert_shards_add_up(tmp_path, ranks)
+
+
+@pytest.mark.parametrize("family", ["bart", "marian", "mt5"])
+def test_shards_of_other_encoder_decoders(tmp_path, family):
+    seq2seq_models.save(getattr(seq2seq_models, family)(), tmp_path)
+    assert_shards_add_up(tmp_path, 2)
+
+
+def assert_shards_add_up(tmp_path, ranks):
     checkpoint = open_checkpoint(str(tmp_path), LoadOptions())
     model, ranks = (
         checkpoint.architecture,

@@ -99,6 +99,8 @@ def test_a_field_is_refused_by_name(site, path, name, value):
         (TEXT, {"prompt": "a", "regex": "a", "response_format": {"type": "json_object"}}, "one"),
         (TEXT, {"prompt": "a", "length_penalty": 2}, "no use for length_penalty"),
         (CHAT, {"messages": IMAGE}, "image_url"),
+        (CHAT, {"messages": [HI[0] | {"images": ["aGk="]}]}, "an image (images)"),
+        ("/tokenize", {"messages": [HI[0] | {"content": [{"type": "video_url"}]}]}, "video_url"),
         (CHAT, {"messages": HI, "logprobs": False, "top_logprobs": 2}, "needs logprobs"),
         ("/tokenize", {"prompt": ["a"]}, "prompt should be"),
         ("/tokenize", {"messages": HI, "add_generation_prompt": False}, "add_generation_prompt"),

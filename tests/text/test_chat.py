@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from transformers import PreTrainedTokenizerFast
 
@@ -75,6 +77,26 @@ def test_a_template_that_fails(llama_folder, template, words):
 def test_bad_messages(shared_model, messages):
     with pytest.raises(OptionError, match="Message 0"):
         ids(shared_model, messages)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"content": [{"type": "text", "text": "a"}, {"type": "image"}]}, "an image (image)"),
+        ({"content": [{"type": "image_url", "image_url": "data:,"}]}, "an image (image_url)"),
+        ({"content": [{"type": "input_audio", "input_audio": {}}]}, "audio (input_audio)"),
+        ({"content": [{"video": "a.mp4"}]}, "a video (video)"),
+        ({"content": "a", "images": ["a.png"]}, "an image (images)"),
+    ],
+)
+def test_images_audio_and_video_are_refused_by_name(shared_model, fields, words):
+    with pytest.raises(OptionError, match=re.escape(f"Message 1 has {words}")):
+        ids(shared_model, [*user("a"), {"role": "user", **fields}])
+
+
+def test_the_empty_fields_that_a_table_gives_every_message_are_no_images(shared_model):
+    message = {"role": "user", "content": [{"type": "text", "text": "a", "image": None}]}
+    assert ids(shared_model, [message | {"images": []}]) == ids(shared_model, user("a"))
 
 
 def test_no_template(tmp_path):

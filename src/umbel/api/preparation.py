@@ -1,7 +1,7 @@
 """From a call's prompts and options to checked tasks. This runs on the caller's thread."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -90,13 +90,8 @@ class Preparer:
             opens_text = self.tokenizer.opens_text(prompt.tokens)
             constraint = compiled(opens_text=opens_text, lead=first, can_end=bool(ends))
             forced = {} if first is None else {0: first}
-            if (
-                (last := self._rules.last) is not None
-                and last in ends
-                and not constraint
-                and _may_end(options, max_tokens)
-            ):
-                forced[max_tokens - 1] = last
+            if not constraint:  # which would not be met by a text that is cut short
+                forced |= self._forced_last(options, ends, max_tokens)
             size = options.no_repeat_ngram
             ngrams = Ngrams(size, prompt.tokens) if size else None
             tasks.append(task(prompt, index, seed, max_tokens, constraint, ngrams, forced))
@@ -140,6 +135,12 @@ class Preparer:
                 )
             tokens = [self._bos_token_id]
         return Prompt(tuple(tokens))
+
+    def _forced_last(self, options: Options, ends: Set[int], max_tokens: int) -> dict[int, int]:
+        """By its step. A caller's options outrank the model's rule."""
+        last = self._rules.last
+        may_end = not (options.never_end or options.ignore_eos) and options.min_tokens < max_tokens
+        return {max_tokens - 1: last} if may_end and last is not None and last in ends else {}
 
     def _check_source(self, tokens: int) -> None:
         if self._longest_source and tokens > self._longest_source:
@@ -198,11 +199,6 @@ def _max_tokens(options: Options, room: int) -> int:
             "max_tokens=None runs to the context's edge, and the prompt is past it. Give a number."
         )
     return room
-
-
-def _may_end(options: Options, max_tokens: int) -> bool:
-    """Whether the last token may be an end token. A caller's options outrank the model's rule."""
-    return not (options.never_end or options.ignore_eos) and options.min_tokens < max_tokens
 
 
 def _seeds(options: Options, prompts: int) -> list[int]:

@@ -61,13 +61,15 @@ def assemble(
 ) -> Checkpoint:
     """Add the tokenizer, the chat template and the special ids."""
     text = _tokenizer(saved, options.tokenizer, architecture.vocab_size)
-    ids, has_encoder = SpecialIds(saved, text, architecture.vocab_size), bool(architecture.encoder)
-    tokenizer = copy(text.tokenizer)  # a caller's own stays as it is
-    tokenizer.closes_text = has_encoder
-    template = _chat_template(options.chat_template, saved, text._replace(tokenizer=tokenizer))
-    start = ids.decoder_start() if has_encoder else ids.prompt_start()
-    rules = ids.output_rules() if has_encoder else OutputRules()
-    return Checkpoint(saved, architecture, weights, tokenizer, template, ids.ends(), start, rules)
+    ids, tokenizer = SpecialIds(saved, architecture.vocab_size), copy(text.tokenizer)
+    tokenizer.closes_text = bool(architecture.encoder)  # on a copy, since it may be the caller's
+    template = _chat_template(options.chat_template, saved, text)
+    if architecture.encoder:
+        start, rules = ids.decoder_start(), ids.output_rules()
+    else:
+        start, rules = ids.prompt_start(text), OutputRules()
+    ends = ids.ends(text)
+    return Checkpoint(saved, architecture, weights, tokenizer, template, ends, start, rules)
 
 
 def _tokenizer(saved: SavedModel, given: str | None, vocab_size: int) -> TokenizerFiles:

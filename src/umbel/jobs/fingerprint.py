@@ -13,8 +13,9 @@ import numpy as np
 import umbel
 from umbel.api.info import ModelInfo
 from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from umbel.checkpoints.token_ids import OutputRules
 from umbel.errors import OptionError
-from umbel.jobs.version_1 import as_version_1
+from umbel.jobs.version_1 import as_version_1, with_rules_of_version_1
 from umbel.model.weights import HELD_AS, Tensor
 from umbel.options import LoadOptions
 
@@ -35,6 +36,7 @@ def fingerprint(info: ModelInfo, load: dict[str, Any], *, version_1: bool) -> di
         "model": _hash(*_as_stored(checkpoint)),
         **({"version_1_model": _hash(*as_version_1(checkpoint))} if version_1 else {}),
         "tokenizer": _hash(_text_handling(checkpoint), []),
+        **({"version_1_tokenizer": _version_1_tokenizer(checkpoint)} if version_1 else {}),
         "dtype": info.dtype,
         "backend": info.backend,
         "umbel": umbel.__version__,
@@ -62,6 +64,10 @@ def _as_stored(checkpoint: Checkpoint) -> tuple[str, list[Tensor]]:
     return json.dumps(description, sort_keys=True, default=str), tensors
 
 
+def _version_1_tokenizer(checkpoint: Checkpoint) -> str:
+    return _hash(_text_handling(with_rules_of_version_1(checkpoint)), [])
+
+
 def _text_handling(checkpoint: Checkpoint) -> str:
     tokenizer, template = checkpoint.tokenizer, checkpoint.chat_template
     try:
@@ -74,4 +80,5 @@ def _text_handling(checkpoint: Checkpoint) -> str:
     specials = sorted(item for item in tokenizer.special_tokens.items() if item[0] < size)
     conventions = {name: getattr(checkpoint.saved.conventions, name) for name in _CONVENTIONS}
     prompting = checkpoint.bos_token_id, checkpoint.eos_token_ids, conventions
-    return json.dumps([pieces, specials, probed, template and template.source, prompting])
+    rules = [checkpoint.output_rules] if checkpoint.output_rules != OutputRules() else []
+    return json.dumps([pieces, specials, probed, template and template.source, prompting, *rules])

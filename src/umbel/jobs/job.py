@@ -62,7 +62,8 @@ def run_job(
     work = work._replace(version_1=earlier is not None and earlier[0].version == 1)
     with hire(work) as workers:
         settings |= workers.fingerprint
-        old = {"model": settings.pop("version_1_model")} if work.version_1 else {}
+        hashed_otherwise = ("model", "tokenizer") if work.version_1 else ()
+        old = {name: settings.pop(f"version_1_{name}") for name in hashed_otherwise}
         if seed is None and work.recipe.labels:
             seed = 0  # scoring draws nothing, so two runs need not differ
         new = Manifest(fresh_seed() if seed is None else seed, settings)

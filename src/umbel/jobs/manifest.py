@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from umbel.errors import OptionError, warn
 from umbel.jobs.durable import replacing
 
-_VERSION = 2  # version 1 has another hash of the model, and nothing of _BUILD
+_VERSION = 2  # version 1 has other hashes, and nothing of _BUILD
 _HASHED = {"input": "input", "model": "model", "tokenizer": "tokenizer or chat template"}
 _BUILD = {"umbel": "Umbel", "instruction_set": "the instruction set"}  # these may change
 
@@ -39,7 +39,13 @@ class Manifest(NamedTuple):
             for name, what in _BUILD.items()
             if self.settings.get(name) not in (None, settings[name])
         )
-        if self.version == 1:
+        if self.version == 1 and self.settings.get("tokenizer") != settings["tokenizer"]:
+            warn(
+                "The remaining rows may differ from the first: it began with an older Umbel, which "
+                "started or ended this model's texts wrongly. To have them alike, delete the "
+                "output and start again."
+            )
+        elif self.version == 1:
             warn(
                 "The remaining rows may differ from an unbroken run's: it began with an older "
                 "Umbel, which did not record its instruction set "

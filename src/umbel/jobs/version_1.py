@@ -1,13 +1,17 @@
 """A model as version 1 of a job's record hashed it. These names and their order are fixed."""
 
 import json
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from umbel.checkpoints.checkpoint import Checkpoint
+from umbel.checkpoints.token_ids import OutputRules, SpecialIds
 from umbel.model.architecture import Stack
 from umbel.model.attention import Attention
 from umbel.model.mlp import Dense
 from umbel.model.weights import Tensor
+from umbel.text.json_tokenizer import JsonTokenizer
 
 
 def as_version_1(checkpoint: Checkpoint) -> tuple[str, list[Tensor]]:
@@ -46,6 +50,18 @@ def as_version_1(checkpoint: Checkpoint) -> tuple[str, list[Tensor]]:
     # Rounded, since the last bit of a RoPE frequency depends on the machine's maths library.
     rounded = json.loads(json.dumps(fields), parse_float=lambda number: f"{float(number):.6g}")
     return repr(rounded), [weights[name] for name in sorted(weights)]
+
+
+def with_rules_of_version_1(checkpoint: Checkpoint) -> Checkpoint:
+    """It left an end token on any prompt, took end tokens from one file, and forced none."""
+    tokenizer = copy(checkpoint.tokenizer)
+    tokenizer.closes_text = True
+    if isinstance(tokenizer, JsonTokenizer):  # and it spelled a `normalized` token with a ▁
+        pieces = {t: tokenizer._inner.id_to_token(t) or "" for t in tokenizer.special_tokens}
+        tokenizer._bytes = tokenizer._bytes | {t: piece.encode() for t, piece in pieces.items()}
+    own = SpecialIds(checkpoint.saved, checkpoint.architecture.vocab_size).own_ends()
+    ends = own or checkpoint.eos_token_ids
+    return replace(checkpoint, tokenizer=tokenizer, eos_token_ids=ends, output_rules=OutputRules())
 
 
 def _attentions(stack: Stack) -> list[dict[str, Any]]:

@@ -58,8 +58,8 @@ def check_no_media(messages: Sequence[Message]) -> None:
     """A template would drop an image in silence, or write a placeholder that nothing fills."""
     for number, message in enumerate(messages):
         content = message.get("content")
-        parts = content if isinstance(content, list | tuple) else [content]
-        parts = [part for part in parts if isinstance(part, Mapping)]
+        listed = content if isinstance(content, list | tuple) else [content]
+        parts = [part for part in listed if isinstance(part, Mapping)]
         fields = (k for each in (message, *parts) for k, v in each.items() if not _is_empty(v))
         for name in (*(part.get("type") for part in parts), *fields):
             if isinstance(name, str) and (match := _MEDIA_NAME.fullmatch(name)):

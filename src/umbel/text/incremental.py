@@ -13,9 +13,9 @@ class IncrementalDecoder:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._at_start = tokenizer.opens_text(prompt)
-        self._unfinished = b""
+        self._at_start, self._unfinished = False, b""
         self.push(*prompt[-_LONGEST_UNFINISHED:])  # ids may end inside a character
+        self._at_start = tokenizer.opens_text(prompt)
 
     def push(self, *tokens: int) -> str:
         """The characters that these tokens complete."""

@@ -18,6 +18,7 @@ _CHARACTER_OF = {byte: chr(256 + index) for index, byte in enumerate(_OTHERS)}
 
 BYTE_OF = {_CHARACTER_OF.get(byte, chr(byte)): byte for byte in range(256)}
 _SECRET = secrets.token_hex(16)
+_NO_ID = 2**32 - 1
 _LONG_TEXT = 8192  # characters: some milliseconds of work
 
 
@@ -59,31 +60,31 @@ class JsonTokenizer(Tokenizer):
         self._byte_level, self._byte_fallback = "ByteLevel" in kinds, "ByteFallback" in kinds
         self.description = ("byte-level " if self._byte_level else "") + type(inner.model).__name__
         self._bytes: dict[int, bytes] = {}
+        self._before, self._after = self._frame()
         self.adds_leading_space = not self._byte_level and self._drops_leading_space()
 
     def encode(self, text: str, *, parse_special: bool = True) -> list[int]:
         check_text(text)
-        typed = any(special in text for special in self.special_tokens.values())
-        encoding = self._encode(self._plain if typed and not parse_special else self._inner, text)
-        ids: list[int] = encoding.ids
-        added = encoding.special_tokens_mask
-        if not self.closes_text and added[-1:] == [1]:
-            del ids[len(ids) - self._added_after(added) :]
-        # The tokenizer added BOS, and the text began with one too.
-        if len(ids) > 1 and ids[0] == ids[1] and added[0] and not added[1]:
-            return ids[1:]
-        return ids
+        if not self._spells_special(text):
+            ids = self._encode(self._inner, text)
+        elif parse_special:
+            ids = self.encode_marked(self.split_special(text))
+        else:
+            ids = self._encode(self._plain, text)
+        before = [] if ids[:1] == self._before else self._before  # the text may have its own BOS
+        return [*before, *ids, *self._after * self.closes_text]
 
     def encode_marked(self, parts: Sequence[str | int]) -> list[int]:
-        text = "".join(self.special_tokens[p] if isinstance(p, int) else p for p in parts)
-        ids: list[int] = self._encode(self._inner, text, add_special_tokens=False).ids
-        if [i for i in ids if i in self.special_tokens] == [p for p in parts if isinstance(p, int)]:
-            return ids
+        if not any(self._spells_special(part) for part in parts if isinstance(part, str)):
+            text = "".join(self.special_tokens[p] if isinstance(p, int) else p for p in parts)
+            ids, marks = self._encode(self._inner, text), [p for p in parts if isinstance(p, int)]
+            if [token for token in ids if token in self.special_tokens] == marks:
+                return ids
         # Some text spells a special token, or a real one was missed. Encoding the parts one by one
         # would change the spaces at their edges, so the real special tokens go by aliases in a
         # tokenizer that knows no others.
         marked, token_of = self._marked
-        aliased = self._encode(marked, self._with_aliases(parts), add_special_tokens=False).ids
+        aliased = self._encode(marked, self._with_aliases(parts))
         return [token_of.get(token, token) for token in aliased]
 
     def token_bytes(self, token: int) -> bytes:
@@ -97,11 +98,20 @@ class JsonTokenizer(Tokenizer):
     def is_added(self, token: int) -> bool:
         return token in self._added
 
-    def _added_after(self, added: list[int]) -> int:
-        """How many tokens were put after a text. `added` marks those, and those before it."""
-        if all(added):  # an empty text does not show where it stands
-            added = self._encode(self._inner, "a").special_tokens_mask
-        return 0 if all(added) else added[::-1].index(0)
+    def _spells_special(self, text: str) -> bool:
+        return any(special in text for special in self.special_tokens.values())
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that it puts before a text, and after it."""
+        stand_in = self._inner.encode("", add_special_tokens=False)
+        stand_in.pad(1, pad_id=_NO_ID)
+        ids: list[int] = self._inner.post_process(stand_in).ids
+        if ids.count(_NO_ID) != 1:
+            raise CheckpointError(
+                "The tokenizer's post_processor should have one place for the text. Repair its "
+                "file, or get it again."
+            )
+        return ids[: ids.index(_NO_ID)], ids[ids.index(_NO_ID) + 1 :]
 
     def _with_aliases(self, parts: Sequence[str | int]) -> str:
         """Llama 2's normaliser puts a space before a text, and so before the spelling of a
@@ -123,7 +133,7 @@ class JsonTokenizer(Tokenizer):
         if piece is None:
             return b""
         if token in self.special_tokens:
-            return piece.encode()
+            return self.special_tokens[token].encode()  # the piece may be normalised
         if self._byte_level:
             spelled = token not in self._added and all(char in BYTE_OF for char in piece)
             return bytes(BYTE_OF[char] for char in piece) if spelled else piece.encode()
@@ -140,12 +150,13 @@ class JsonTokenizer(Tokenizer):
         return False
 
     @staticmethod
-    def _encode(inner: tokenizers.Tokenizer, text: str, **options: bool) -> tokenizers.Encoding:
+    def _encode(inner: tokenizers.Tokenizer, text: str) -> list[int]:
+        """With nothing put around it."""
         check_text(text)
         try:
             if len(text) > _LONG_TEXT:  # only this form lets go of the GIL
-                return inner.encode_batch([text], **options)[0]
-            return inner.encode(text, **options)
+                return list(inner.encode_batch([text], add_special_tokens=False)[0].ids)
+            return list(inner.encode(text, add_special_tokens=False).ids)
         except Exception as error:  # the library raises nothing narrower
             raise OptionError(f"The tokenizer cannot encode the prompt: {error}.") from error
 
@@ -208,3 +219,12 @@ class ByteLevelTokenizer(JsonTokenizer):
         super().__init__(inner)
         self._bytes |= pieces
         self._missing -= {token for token, piece in pieces.items() if piece}
+
+    def as_barts(self) -> JsonTokenizer:
+        """Texts stand between <s> and </s>, and <mask> takes the space before it."""
+        inner = self._inner
+        id_of = {name: token for token, name in self.special_tokens.items()}
+        ends = ((name, id_of[name]) for name in ("</s>", "<s>"))
+        inner.post_processor = tokenizers.processors.BertProcessing(*ends)
+        inner.add_special_tokens([tokenizers.AddedToken("<mask>", lstrip=True, special=True)])
+        return JsonTokenizer(inner)

@@ -42,9 +42,5 @@ class LongTexts:
 
 def too_long(what: str, context: int, *, encoder: bool = False) -> OptionError:
     """`what` ends in a number of tokens."""
-    if encoder:
-        return OptionError(
-            f"{what} tokens, but the model's encoder reads {context} at most. Shorten or split it."
-        )
-    way_out = 'Shorten it, or generate with overflow="slide"'
+    way_out = "Shorten or split it" if encoder else 'Shorten it, or generate with overflow="slide"'
     return OptionError(f"{what} tokens, but the context holds {context}. {way_out}.")

@@ -1,6 +1,6 @@
 """BART: an encoder and a decoder with learned positions, and a norm after each block."""
 
-from dataclasses import replace
+from functools import partial
 from typing import ClassVar, Literal, Self
 
 import numpy as np
@@ -21,7 +21,7 @@ _NORM = NormSpec("layer", 1e-5, bias=True)
 _FIRST_POSITION = 2
 
 
-def _attention(stack: str, module: str) -> dict[str, Stored]:
+def _attention_places(stack: str, module: str) -> dict[str, Stored]:
     stem = f"{stack}.layers.{{}}.{module}"
     matrices = {role: Stored(f"{stem}.{name}") for role, name in _MATRICES.items()}
     return matrices | {"attention_norm": Stored(f"{stem}_layer_norm")}
@@ -31,7 +31,7 @@ def _stack(stack: str) -> dict[str, Stored]:
     return {
         "positions": Stored(f"{stack}.embed_positions"),
         "embedding_norm": Stored(f"{stack}.layernorm_embedding"),
-        **_attention(stack, "self_attn"),
+        **_attention_places(stack, "self_attn"),
         "up": Stored(f"{stack}.layers.{{}}.fc1"),
         "down": Stored(f"{stack}.layers.{{}}.fc2"),
         "mlp_norm": Stored(f"{stack}.layers.{{}}.final_layer_norm"),
@@ -48,7 +48,9 @@ class Bart(Family):
         "embedding": Stored("shared"),
         **{f"encoder.{role}": place for role, place in _stack("encoder").items()},
         **_stack("decoder"),
-        **{f"cross_{role}": at for role, at in _attention("decoder", "encoder_attn").items()},
+        **{
+            f"cross_{role}": at for role, at in _attention_places("decoder", "encoder_attn").items()
+        },
         "head": Stored("lm_head"),
     }
     embedding_norm: ClassVar[NormSpec | None] = _NORM
@@ -82,9 +84,11 @@ class Bart(Family):
         return self
 
     def architecture(self) -> Architecture:
-        reading = self._layer(self.encoder_attention_heads, self.encoder_ffn_dim, "all")
-        writing = self._layer(self.decoder_attention_heads, self.decoder_ffn_dim, "past")
-        writing = replace(writing, cross=replace(writing.mixer, sees="source"))
+        around = self._attention(self.encoder_attention_heads)
+        behind = self._attention(self.decoder_attention_heads)
+        reading = Layer(around(sees="all"), self._mlp(self.encoder_ffn_dim), _NORM, "post")
+        cross = behind(sees="source")
+        writing = Layer(behind(), self._mlp(self.decoder_ffn_dim), _NORM, "post", cross)
         return Architecture(
             family=self.model_type,
             vocab_size=self.vocab_size,
@@ -113,10 +117,12 @@ class Bart(Family):
             found[name] = tensors[name].rows(_FIRST_POSITION, count)
         return found
 
-    def _layer(self, heads: int, inner: int, sees: Literal["past", "all"]) -> Layer:
-        size, head_size = self.d_model, head_size_of(self.d_model, heads)
-        mixer = Attention(size, heads, heads, head_size, sees=sees, qkv_bias=True, out_bias=True)
-        return Layer(mixer, Dense(size, inner, self.activation_function, bias=True), _NORM, "post")
+    def _attention(self, heads: int) -> partial[Attention]:
+        sizes = self.d_model, heads, heads, head_size_of(self.d_model, heads)
+        return partial(Attention, *sizes, qkv_bias=True, out_bias=True)
+
+    def _mlp(self, inner: int) -> Dense:
+        return Dense(self.d_model, inner, self.activation_function, bias=True)
 
     def _stack_of(self, layers: list[Layer]) -> Stack:
         return Stack(

@@ -1,0 +1,35 @@
+"""SmolLM2 in the folders that fine-tuning leaves."""
+
+import os
+import shutil
+
+import pytest
+from transformers import AutoTokenizer
+
+import umbel
+from tests.support import tiny
+
+pytestmark = pytest.mark.hub
+
+
+def test_a_tokenizer_that_was_saved_with_add_eos_token(smol, tmp_path):
+    closing = AutoTokenizer.from_pretrained(smol.info.folder, add_eos_token=True)
+    closing.save_pretrained(tmp_path)
+    lm, prompt = umbel.load(smol.info.folder, tokenizer=tmp_path), "The capital of France is"
+    assert closing.encode(prompt) == [*lm.encode(prompt), closing.eos_token_id]
+    assert lm.generate(prompt, max_tokens=1).text == " Paris"
+    scores = [each.score for each in lm.score(prompt, [" Paris", " Lisbon"]).completions]
+    assert scores == pytest.approx([-0.76, -12.22], abs=0.02)
+
+
+def test_configs_that_keep_the_base_models_end_token(smol, tmp_path):
+    folder = shutil.copytree(smol.info.folder, tmp_path / "m", copy_function=link_or_copy)
+    for name in "config.json", "generation_config.json":
+        tiny.edit_json(folder / name, eos_token_id=0)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    ours, right = (lm.generate(chat).completions[0] for lm in (umbel.load(folder), smol))
+    assert (ours.text, ours.finish_reason) == (right.text, "stop")
+
+
+def link_or_copy(source, target):
+    (shutil.copy if source.endswith(".json") else os.symlink)(source, target)
