@@ -64,7 +64,8 @@ def encoding():
 def test_ids_are_the_tokenizers_own_and_text_streams_whole(make):
     given = make()
     lm, ids = adopted(given), given.encode(TEXT)
-    assert lm.encode(TEXT) == getattr(ids, "ids", ids)
+    closes = isinstance(given, transformers.ByT5Tokenizer)  # with a </s>, which no prompt keeps
+    assert lm.encode(TEXT) + [1] * closes == getattr(ids, "ids", ids)
     assert lm.tokenizer.decode(lm.encode(TEXT), skip_special=True) == TEXT
     events = lm.stream("a", choices=[" café 猫"], eos_token_id=0)
     assert "".join(event.text for event in events) == " café 猫"

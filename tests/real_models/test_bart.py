@@ -11,7 +11,7 @@ import umbel
 from tests.real_models.test_against_transformers import TEXT
 from tests.support import oracle
 
-pytestmark = pytest.mark.large
+pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("error::umbel.UmbelWarning")]
 
 NAME = "facebook/bart-large-cnn"
 ARTICLE = (

@@ -54,6 +54,7 @@ def _escaped(token: str) -> bytes:
 
 
 _SPELLINGS: tuple[_Spelling, ...] = (_raw, _literal, _gpt2, _latin1, _escaped)
+_UNMERGED = re.compile(rb"<.*>|\[.*\]|madeupword\d{4}")  # marks, and fairseq's padding
 
 
 def read_bpe(
@@ -70,7 +71,7 @@ def read_bpe(
         raise CheckpointError(f"The special tokens {specials!a} are not valid Unicode.") from None
     merges = _read_merges(merges_path, known)
     made |= {left + right for left, right in merges}
-    unmade = [t for t in known - made if len(t) > 1 and not re.fullmatch(rb"<.*>|\[.*\]", t)]
+    unmade = [t for t in known - made if len(t) > 1 and not _UNMERGED.fullmatch(t)]
     if unmade and not merges:
         raise CheckpointError(f"{merges_path} has no merges. Copy or save it again.")
     if unmade:
