@@ -53,6 +53,11 @@ def test_configs_that_are_refused(tmp_path, changes, words):
     assert words in refusal(tmp_path, backend="native")
 
 
+def test_an_embedding_for_each_stack_is_refused(tmp_path):
+    save(bart(tie_word_embeddings=False), tmp_path)
+    assert "share one embedding" in refusal(tmp_path, backend="native")
+
+
 @pytest.mark.parametrize(
     "setting", [{"forced_bos_token_id": 0}, {"force_bos_token_to_be_generated": True}], ids=str
 )

@@ -20,6 +20,7 @@ import umbel
 from tests.jobs import fixed_models
 from tests.jobs.fixed_models import MODELS, RECORDS
 from tests.support import tiny
+from tests.text.test_fine_tuned_tokenizers import framing
 from umbel.backends.native import _kernels
 from umbel.jobs import fingerprint as fingerprints
 from umbel.jobs.job import JobSpec
@@ -57,6 +58,24 @@ def test_no_hash_changes(tmp_path, name):
     for what in "model", "version_1_model", "tokenizer":
         assert found[what] == MODELS[name][what], what
     assert found["version_1_tokenizer"] == MODELS[name]["tokenizer"]
+
+
+@pytest.mark.parametrize(
+    ("change", "recorded"),
+    [
+        (framing("<s> $A </s>"), "b18e1582f8a94b53"),
+        (
+            lambda tokenizer: tokenizer.add_special_tokens(["<image_soft_token>"]),
+            "6800e6480120e7f0",
+        ),
+    ],
+    ids=["add_eos_token", "Gemma's image token"],
+)
+def test_version_1s_hash_of_a_tokenizer_that_is_now_read_otherwise(tmp_path, change, recorded):
+    options = fixed_models.write("llama", folder := tmp_path / "m")
+    change(tokenizer := tiny.Tokenizer.from_file(str(folder / "tokenizer.json")))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert hashes(folder, options, version_1=True)["version_1_tokenizer"].startswith(recorded)
 
 
 def test_only_what_can_matter_makes_another_model(tmp_path):

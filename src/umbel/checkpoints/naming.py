@@ -36,8 +36,12 @@ def bare_tensors(config: Family, tensors: Mapping[str, Tensor], origin: Path) ->
         check_readable(given, tensor, origin)
         name = config.copies.get(name, name)
         if found.setdefault(name, tensor) is not tensor and not _equal(found[name], tensor):
+            is_shared = name in config.copies.values() and config.architecture().encoder
+            advice = (
+                "Umbel's encoder and decoder share one embedding" if is_shared else "Remove one"
+            )
             raise CheckpointError(
-                f"{origin} has {name} twice, once as {given}, and the two differ. Remove one."
+                f"{origin} has {name} twice, once as {given}, and the two differ. {advice}."
             )
     return found
 
