@@ -191,8 +191,9 @@ def test_with_no_end_token_a_match_that_can_grow_does(endless):
         lambda state: state["post_processor"].update(special_tokens={}),
         lambda state: state["post_processor"].update(single=[]),
         lambda state: state.update(normalizer={"type": "Precompiled", "precompiled_charsmap": ""}),
+        lambda state: state["decoder"]["decoders"][-1].update(stop=1),
     ],
-    ids=["merges", "template's token", "template's text", "normaliser"],
+    ids=["merges", "template's token", "template's text", "normaliser", "decoder"],
 )
 def test_a_damaged_tokenizer_is_one_line_and_no_panic(tmp_path, capfd, damage):
     damage(state := json.loads(tiny.sentencepiece_tokenizer()))

@@ -147,9 +147,10 @@ def _try_out(inner: tokenizers.Tokenizer) -> None:
     """Some damage panics only in use. An ordinary error says just that a character is unknown."""
     inner.no_padding()
     inner.no_truncation()
-    for text in "", "A café, 12 猫.\n":
+    for text in "", " ", "A café, 12 猫.\n":
         with suppress(Exception):
-            inner.decode(inner.encode(text).ids)
+            for token in inner.encode(text).ids:
+                inner.decode([token])
 
 
 @contextmanager

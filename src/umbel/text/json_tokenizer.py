@@ -169,7 +169,10 @@ class JsonTokenizer(Tokenizer):
             for token in own:
                 pieces[token][0] = _alias(token)
             state["added_tokens"] = [t for t in state["added_tokens"] if t["id"] not in own]
-        copy = tokenizers.Tokenizer.from_str(json.dumps(state))
+        try:
+            copy = tokenizers.Tokenizer.from_str(json.dumps(state))
+        except Exception as error:  # two pieces had one id, so one was lost
+            raise CheckpointError(f"The tokenizer is damaged ({error}). Get it again.") from None
         copy.encode_special_tokens = True
         return copy
 
