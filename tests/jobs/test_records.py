@@ -20,6 +20,7 @@ import umbel
 from tests.jobs import fixed_models
 from tests.jobs.fixed_models import MODELS, RECORDS
 from tests.support import tiny
+from tests.text.test_fine_tuned_tokenizers import framing
 from umbel.backends.native import _kernels
 from umbel.jobs import fingerprint as fingerprints
 from umbel.jobs.job import JobSpec
@@ -56,6 +57,25 @@ def test_no_hash_changes(tmp_path, name):
     found = hashes(tmp_path / "m", fixed_models.write(name, tmp_path / "m"), version_1=True)
     for what in "model", "version_1_model", "tokenizer":
         assert found[what] == MODELS[name][what], what
+    assert found["version_1_tokenizer"] == MODELS[name]["tokenizer"]
+
+
+@pytest.mark.parametrize(
+    ("change", "recorded"),
+    [
+        (framing("<s> $A </s>"), "b18e1582f8a94b53"),
+        (
+            lambda tokenizer: tokenizer.add_special_tokens(["<image_soft_token>"]),
+            "6800e6480120e7f0",
+        ),
+    ],
+    ids=["add_eos_token", "Gemma's image token"],
+)
+def test_version_1s_hash_of_a_tokenizer_that_is_now_read_otherwise(tmp_path, change, recorded):
+    options = fixed_models.write("llama", folder := tmp_path / "m")
+    change(tokenizer := tiny.Tokenizer.from_file(str(folder / "tokenizer.json")))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert hashes(folder, options, version_1=True)["version_1_tokenizer"].startswith(recorded)
 
 
 def test_only_what_can_matter_makes_another_model(tmp_path):
@@ -112,6 +132,17 @@ def test_unfinished_jobs_of_version_1_resume(job):
     assert [[c["logprobs"] for c in row] for row in rows] == logprobs
     ours, theirs = (pq.read_metadata(f"{name}.parquet").metadata for name in ("cut", "done"))
     assert ours[b"umbel_job"] == theirs[b"umbel_job"]
+
+
+@pytest.mark.filterwarnings("always::umbel.UmbelWarning")
+def test_version_1_resumes_on_a_model_that_now_has_another_end_token_and_says_so(job):
+    """It hashed the config's end token, and not the tokenizer's."""
+    job("new.jsonl")
+    tiny.edit_json(Path("llama/tokenizer_config.json"), eos_token="<|turn|>")
+    resumed = job("cut.jsonl")
+    assert "Resuming after 2 of 6" in resumed
+    assert "started or ended this model's texts wrongly" in resumed
+    assert "different tokenizer" in job("new.jsonl", status=2)
 
 
 @pytest.mark.parametrize("output", ["done.jsonl", "done.parquet"])

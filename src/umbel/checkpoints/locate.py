@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
 from umbel.checkpoints.steps import newest_step
-from umbel.checkpoints.tokenizer_files import MERGES, TOKENIZERS, VOCABULARY, optional_files
+from umbel.checkpoints.tokenizer_files import COMPANIONS, TOKENIZERS, optional_files
 from umbel.checkpoints.weight_files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -65,9 +65,12 @@ def locate_adapter(source: str) -> Path:
     def gather(_: Path, fetch: _Fetch) -> None:
         fetch(*ADAPTER_WEIGHTS)
 
+    def optional(folder: Path) -> list[str]:
+        return [GENERATION_CONFIG, *optional_files(folder)]
+
     if path := local(source):
         return newest_step(path, "Name another as the adapter to choose it.")
-    return _snapshot(source, None, [ADAPTER_CONFIG], optional_files, gather)
+    return _snapshot(source, None, [ADAPTER_CONFIG], optional, gather)
 
 
 def locate_tokenizer(source: str) -> Path:
@@ -75,8 +78,8 @@ def locate_tokenizer(source: str) -> Path:
 
 
 def _gather_tokenizer(_: Path, fetch: _Fetch) -> None:
-    if fetch(*TOKENIZERS) == VOCABULARY:
-        fetch(MERGES)
+    for name in COMPANIONS.get(fetch(*TOKENIZERS), ()):
+        fetch(name)
 
 
 def _snapshot(

@@ -2,6 +2,7 @@
 
 # By model_type: a module of this package, and its class. Only the one in use is imported.
 FAMILIES = {
+    "bart": "bart.Bart",
     "gemma2": "gemma.Gemma2",
     "gemma3_text": "gemma.Gemma3",
     "gemma4_text": "gemma4.Gemma4",
@@ -13,9 +14,11 @@ FAMILIES = {
     "granitemoe": "granite.GraniteMoe",
     "lfm2": "lfm2.Lfm2",
     "llama": "llama.Llama",
+    "marian": "marian.Marian",
     "ministral3": "mistral.Ministral3",
     "mistral": "mistral.Mistral",
     "mixtral": "mistral.Mixtral",
+    "mt5": "mt5.Mt5",
     "olmo2": "olmo.Olmo2",
     "olmo3": "olmo.Olmo3",
     "phi3": "phi3.Phi3",
