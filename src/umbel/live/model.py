@@ -18,17 +18,18 @@ from umbel.api.preparation import Call
 from umbel.api.prompts import AnyPrompts
 from umbel.api.stream import Start, Stream
 from umbel.arguments import GenerateArgs
+from umbel.backends.modules import probing
+from umbel.backends.modules.runner import Dialect, ModuleRunner, device_of, evaluating
 from umbel.backends.pytorch import devices
 from umbel.backends.pytorch.network import TorchRunner
 from umbel.checkpoints.checkpoint import Checkpoint, assemble
 from umbel.checkpoints.naming import match_weights
+from umbel.checkpoints.tokenizer_objects import adopt
 from umbel.decoding.scoring import Snapshot
 from umbel.decoding.task import Prompt
 from umbel.engine.thread import EngineThread
 from umbel.errors import CheckpointError, OptionError, UmbelError, warn
-from umbel.live import probing, recognition
-from umbel.live.runner import Dialect, ModuleRunner, device_of, evaluating
-from umbel.live.tokenizers import adopt
+from umbel.live import recognition
 from umbel.live.weights import LiveTensor, fingerprint, unwrapped, without_peft
 from umbel.options import LoadOptions
 from umbel.protocols import Lease, Runner

@@ -8,11 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from umbel.backends.pytorch.devices import is_out_of_memory
-from umbel.backends.pytorch.layout import PAGE_SIZE
-from umbel.backends.pytorch.network import Network, TorchRunner
-from umbel.errors import CapacityError, OptionError
-from umbel.live.runner import (
+from umbel.backends.modules.runner import (
     Dialect,
     ModuleInputs,
     ModuleRunner,
@@ -22,6 +18,10 @@ from umbel.live.runner import (
     evaluating,
     parameters_of,
 )
+from umbel.backends.pytorch.devices import is_out_of_memory
+from umbel.backends.pytorch.layout import PAGE_SIZE
+from umbel.backends.pytorch.network import Network, TorchRunner
+from umbel.errors import CapacityError, OptionError
 from umbel.model.architecture import Architecture
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, History, PageTables, Sequences

@@ -1,0 +1,1 @@
+"""Someone else's torch module as a back end."""
