@@ -39,5 +39,10 @@ class UmbelWarning(UserWarning):
     """The work goes on, but perhaps not as was meant."""
 
 
+def cause_of(error: BaseException) -> str:
+    """Someone else's error, to quote in a message."""
+    return f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". :")
+
+
 def warn(message: str) -> None:
     warnings.warn(_one_line(message), UmbelWarning, stacklevel=2)

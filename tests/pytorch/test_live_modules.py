@@ -342,6 +342,61 @@ def test_a_stream_that_is_left_early_gives_the_module_back_in_train_mode(live):
     assert modes == {True}
 
 
+class Recurrent(nn.Module):
+    """It has 16 positions, and no attribute that says so."""
+
+    def __init__(self, batch_first=True, last_only=False):
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(tiny.VOCAB, 12), nn.Embedding(16, 12)
+        self.lstm, self.out = nn.LSTM(12, 12, batch_first=batch_first), nn.Linear(12, tiny.VOCAB)
+        self.axis, self.wanted = int(batch_first), -1 if last_only else slice(None)
+
+    def forward(self, ids):
+        places = self.places(torch.arange(ids.shape[self.axis])).unsqueeze(1 - self.axis)
+        return self.out(self.lstm(self.tokens(ids) + places)[0])[:, self.wanted]
+
+
+def test_a_context_that_the_module_does_not_state(live):
+    module, options = randomise(Recurrent()), {"max_tokens": 12, "ignore_eos": True}
+    lm = live(module)
+    with pytest.raises(umbel.OptionError, match=r"on 17 tokens, .* 16 \(Index.*context_length="):
+        lm.generate(IDS[:10], speculate=0, **options)
+    with pytest.raises(umbel.OptionError, match=r"on 70 tokens.*context_length="):
+        lm.generate(IDS)
+    lm, expected = live(module, context_length=16), IDS[:10]
+    for _ in range(12):
+        expected.append(module(torch.tensor([expected[-16:]]))[0, -1].argmax().item())
+    assert lm.context_length == 16
+    assert lm.generate(IDS[:10], **options).completions[0].tokens == expected[10:]
+    with pytest.raises(umbel.OptionError, match="above the model's context, 16"):
+        lm.generate(IDS, context_length=17)
+
+
+@pytest.mark.parametrize("config", [CONFIGS["gpt2"], OTHERS["opt"]])
+def test_a_context_that_is_given_can_only_shorten_a_stated_one(live, config):
+    module = hub_model(config)
+    lm = live(module, context_length=16)
+    lm.refresh()
+    assert len(lm.generate(IDS[:10], ignore_eos=True).completions[0].tokens) == 6
+    with pytest.raises(umbel.OptionError, match=f"own context, {config.max_position_embeddings}"):
+        live(module, context_length=5000)
+
+
+def test_a_time_major_module_is_refused_and_the_advice_works(live):
+    module = Recurrent(batch_first=False)
+    for wrong in module, Recurrent(batch_first=False, last_only=True), Recurrent(False).bfloat16():
+        with pytest.raises(umbel.OptionError, match=r"\[time, batch\].*transposes"):
+            live(wrong)
+    lm = live(lambda ids: module(ids.T).transpose(0, 1))
+    expected = module(torch.tensor(IDS[:9])[:, None])[-1, 0].detach()
+    assert_allclose(lm.prefill([IDS[:9], IDS[9:18]])[0].logits, expected, atol=1e-5)
+
+
+def test_a_function_with_dropout_is_not_taken_for_time_major(live):
+    module = Recurrent()
+    assert live(lambda ids: functional.dropout(module(ids), 0.3)).info.backend == UNCACHED
+
+
 class NeedsMore(nn.Module):
     def forward(self, ids, lengths):
         raise AssertionError
@@ -356,6 +411,7 @@ class NeedsMore(nn.Module):
         (transformers.AutoModel.from_config(CONFIGS["llama"]), {}, "language-model head"),
         ("gpt2", {}, "umbel.load"),
         (WithTimestep(), {"tensor_parallel": 2}, "tensor_parallel"),
+        (WithTimestep(), {"context_length": 0}, "context_length=0"),
         (WithTimestep(), {"adapter": "x"}, "adapter"),
         (WithTimestep(), {"compile": True}, "compile=True.*own forward"),
         (WithTimestep(), {"cache_memory": "1GB"}, "cache_memory"),

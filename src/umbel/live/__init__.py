@@ -3,17 +3,27 @@
 from typing import Any, Unpack
 
 from umbel.api.language_model import LanguageModel
-from umbel.arguments import FromTorchArgs
+from umbel.arguments import FromTorchArgs, Int
 from umbel.errors import OptionError
 from umbel.extras import require
-from umbel.options import LoadOptions
+from umbel.options import LoadOptions, Options
 
 FOR_FILES = "checkpoint", "adapter", "revision", "tensor_parallel"
 
 
-def from_torch(module: Any, tokenizer: Any, **options: Unpack[FromTorchArgs]) -> LanguageModel:
-    """Generate from a live torch module. Each call sees its weights as they are then."""
+def from_torch(
+    module: Any,
+    tokenizer: Any,
+    *,
+    context_length: Int | None = None,
+    **options: Unpack[FromTorchArgs],
+) -> LanguageModel:
+    """Generate from a live torch module. Each call sees its weights as they are then.
+
+    `context_length` is the most tokens that the module can take at once.
+    """
     settings = LoadOptions.parse(options)
+    context = Options.parse({"context_length": context_length}).context_length
     for name in FOR_FILES:
         if getattr(settings, name) != LoadOptions.model_fields[name].default:
             raise OptionError(f"{name} is for umbel.load, not from_torch. Leave it out.")
@@ -25,4 +35,4 @@ def from_torch(module: Any, tokenizer: Any, **options: Unpack[FromTorchArgs]) ->
     require("torch", "from_torch", OptionError)
     from umbel.live.model import LiveModel, LiveModule
 
-    return LiveModel(LiveModule(module, tokenizer, settings))
+    return LiveModel(LiveModule(module, tokenizer, settings, context))

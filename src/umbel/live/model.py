@@ -24,6 +24,7 @@ from umbel.backends.pytorch import devices
 from umbel.backends.pytorch.network import TorchRunner
 from umbel.checkpoints.checkpoint import Checkpoint, assemble
 from umbel.checkpoints.naming import match_weights
+from umbel.checkpoints.saved import SavedModel
 from umbel.checkpoints.tokenizer_objects import adopt
 from umbel.decoding.scoring import Snapshot
 from umbel.decoding.task import Prompt
@@ -31,6 +32,8 @@ from umbel.engine.thread import EngineThread
 from umbel.errors import CheckpointError, OptionError, UmbelError, warn
 from umbel.live import recognition
 from umbel.live.weights import LiveTensor, fingerprint, unwrapped, without_peft
+from umbel.model.architecture import Architecture
+from umbel.model.weights import Weights
 from umbel.options import LoadOptions
 from umbel.protocols import Lease, Runner
 
@@ -38,13 +41,17 @@ from umbel.protocols import Lease, Runner
 class LiveModule:
     """Runs a module on Umbel's forward pass if the logits agree, and else on its own."""
 
-    def __init__(self, module: Any, tokenizer: Any, settings: LoadOptions) -> None:
+    def __init__(
+        self, module: Any, tokenizer: Any, settings: LoadOptions, context: int | None
+    ) -> None:
+        self._context = context
         self.settings, self.name = settings, recognition.name_of(unwrapped(module))
         self._module = module = unwrapped(module)
         self._placement = place(settings, home=str(device_of(module)))
         hub_model = without_peft(module) if recognition.is_hub_model(module) else None
         with self._as_the_engine_would():
             self._plain, self._vocab_size = probing.first_call(module, hub_model)
+            probing.check_batch_first(self._plain, self._vocab_size)
         self._text = adopt(tokenizer, self._vocab_size)
         self._dialect: Dialect | None = None
 
@@ -68,7 +75,8 @@ class LiveModule:
             except (CheckpointError, ValueError) as error:
                 self._must_run_itself(str(error).partition(". ")[0].rstrip("."))
                 return None
-            checkpoint = assemble(saved, self.settings, model, weights)
+            checkpoint = self._assemble(saved, model, weights)
+            model = checkpoint.architecture
             dtype = checkpoint.dtype if checkpoint.dtype in devices.DTYPES else "float32"
             if probing.computes_the_same(self._plain, model, weights, dtype):
                 return checkpoint
@@ -92,8 +100,7 @@ class LiveModule:
         is_module = isinstance(self._module, torch.nn.Module)
         tensors = dict(self._module.named_parameters() if is_module else ()) or {"": torch.empty(0)}
         weights = {name: LiveTensor.of(tensor) for name, tensor in tensors.items()}
-        model = saved.config.architecture()
-        return assemble(saved, self.settings, model, weights)
+        return self._assemble(saved, saved.config.architecture(), weights)
 
     def start_itself(self, checkpoint: Checkpoint) -> LoadedRunner:
         if self._dialect is None:
@@ -110,8 +117,23 @@ class LiveModule:
         backend = "the module" if self._dialect.caches else "the module, with no cache"
         device, threads = devices.describe(device_of(self._module)), self.settings.threads
         where = device, devices.instruction_set(), threads or torch.get_num_threads()
-        runner = ModuleRunner(self._dialect, threads)
+        is_sure = self._context or recognition.is_hub_model(self._module)
+        runner = ModuleRunner(self._dialect, threads, knows_context=bool(is_sure))
         return LoadedRunner(runner, backend, checkpoint.dtype, *where, 0, 0)
+
+    def _assemble(self, saved: SavedModel, model: Architecture, weights: Weights) -> Checkpoint:
+        """With the caller's context, which then is a limit."""
+        if self._context:
+            # Any other length is a guess, from an attribute's name.
+            is_limit = recognition.is_hub_model(self._module) and not saved.conventions.any_length
+            if self._context > model.context_length and (is_limit or model.decoder.positions):
+                raise OptionError(
+                    f"context_length={self._context} is above {self.name}'s own context, "
+                    f"{model.context_length}. Lower it, or leave it out."
+                )
+            model = replace(model, context_length=self._context)
+            saved = replace(saved, conventions=saved.conventions._replace(any_length=False))
+        return assemble(saved, self.settings, model, weights)
 
     def _must_run_itself(self, reason: str) -> None:
         """Refuses the options that only Umbel's forward pass can honour."""

@@ -21,7 +21,7 @@ from umbel.backends.modules.runner import (
 from umbel.backends.pytorch.devices import is_out_of_memory
 from umbel.backends.pytorch.layout import PAGE_SIZE
 from umbel.backends.pytorch.network import Network, TorchRunner
-from umbel.errors import CapacityError, OptionError
+from umbel.errors import CapacityError, OptionError, cause_of
 from umbel.model.architecture import Architecture
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, History, PageTables, Sequences
@@ -51,7 +51,7 @@ def first_call(module: Any, hub_model: Any | None) -> tuple[Dialect, int]:
         with evaluating(module):
             logits = torch.as_tensor(dialect(ModuleInputs(ids, ids, False, source, None, 0, 2))[0])
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
+        cause = cause_of(error)
         raise OptionError(f"Cannot get logits from {name} ({cause}). {_SIGNATURES}.") from error
     if not logits.is_floating_point() or logits.shape[:-1] not in ((3, 2), (3, 1), (3,)):
         raise OptionError(
@@ -59,6 +59,33 @@ def first_call(module: Any, hub_model: Any | None) -> tuple[Dialect, int]:
             f"{_SIGNATURES}."
         )
     return replace(dialect, last_only=logits.shape[:-1] != (3, 2)), logits.shape[-1]
+
+
+def check_batch_first(plain: Dialect, vocab_size: int) -> None:
+    """A time-major module gives logits of the right shape, but reads down the batch."""
+    if isinstance(plain, Transformers):
+        return
+    others, past = (_moved(plain, vocab_size, at)[1, -1] for at in (np.s_[::2], np.s_[1, 0]))
+    # Rounding, dropout and a scale for the whole batch move a row too, but less than its past does.
+    if float(others) > max(4 * float(past), _FLOAT32):
+        raise OptionError(
+            "The module's logits for a sequence follow the batch's other rows, and not its own "
+            "past: it seems to take ids as [time, batch]. Make it batch_first, or wrap it in a "
+            "function that transposes the ids and the logits."
+        )
+
+
+def _moved(plain: Dialect, vocab_size: int, changed: Any) -> torch.Tensor:
+    """How far other ids in some places of a batch of (3, 2) move each place's logits."""
+    ids = torch.full((2, 3, 2), vocab_size // 2, device=device_of(plain.module))
+    ids[1][changed] -= 1
+    with evaluating(plain.module):
+        calls = (ModuleInputs(each, torch.ones_like(each), False, None, None, 0, 2) for each in ids)
+        # Copies, since a module may write each result to the same buffer.
+        before, after = (
+            torch.as_tensor(plain(call)[0]).to(torch.float32, copy=True) for call in calls
+        )
+    return ((after - before).std(-1) / before.std(-1)).reshape(3, -1)
 
 
 def with_its_cache(plain: Dialect, model: Architecture, dtype: str) -> Dialect:

@@ -20,6 +20,7 @@ from umbel.backends.pytorch import devices
 from umbel.backends.pytorch.devices import upload
 from umbel.backends.pytorch.layout import round_up
 from umbel.backends.pytorch.logits import TorchLogits
+from umbel.errors import OptionError, cause_of
 from umbel.protocols import Batch, Limits
 
 _CACHE_NAMES = "cache", "cache_params", "past_key_values"  # transformers' own, newest first
@@ -140,8 +141,11 @@ class ModuleRunner:
     # No page ever fills, so the engine counts on no shared prefix.
     limits = Limits(page_size=1 << 30, page_count=1 << 30, batch_rows=2048)
 
-    def __init__(self, dialect: Dialect, threads: int | None = None) -> None:
-        self.dialect, self._threads = dialect, threads
+    def __init__(
+        self, dialect: Dialect, threads: int | None = None, *, knows_context: bool = True
+    ) -> None:
+        self.dialect, self._threads, self._knows_context = dialect, threads, knows_context
+        self._longest = 0  # of the sequences that the module has taken
         self._cohorts: list[_Cohort] = []
 
     def run(self, batch: Batch) -> TorchLogits:
@@ -206,13 +210,29 @@ class ModuleRunner:
         wanted = -min(back for _, back in picks)
         new = upload(ids, np.int64, device)
         inputs = ModuleInputs(new, mask, any(padding), source, cache, step, wanted)
-        logits, cache = self.dialect(inputs)
+        with self._hinting_at_context(width):
+            logits, cache = self.dialect(inputs)
         if self.dialect.caches:
             keys = {(need.source, need.tokens): row for row, need in enumerate(needs)}
             self._cohorts.append(_Cohort(keys, padding, width, cache, step))
         logits = torch.as_tensor(logits)
         sequences, backs = upload(picks, np.int64, logits.device).T
         return logits.reshape(len(needs), -1, logits.shape[-1])[sequences, backs].float()
+
+    @contextmanager
+    def _hinting_at_context(self, length: int) -> Iterator[None]:
+        """Past its context a module misses a position's row, a shape or an assertion."""
+        try:
+            yield
+        except (IndexError, RuntimeError, AssertionError, ValueError) as error:
+            if self._knows_context or length <= self._longest or devices.is_out_of_memory(error):
+                raise
+            took = f", though it took {self._longest}" if self._longest else ""
+            raise OptionError(
+                f"The module failed on {length} tokens{took} ({cause_of(error)}). If its context "
+                "is shorter, give that as from_torch(module, tokenizer, context_length=...)."
+            ) from error
+        self._longest = max(self._longest, length)
 
 
 def device_of(module: Any) -> torch.device:
