@@ -90,7 +90,7 @@ class FromTorchArgs(TypedDict, total=False):
     chat_template: str | PathLike[str] | None
     dtype: Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"] | None
     device: "str | torch.device | None"
-    backend: Literal["auto", "native", "torch"] | None
+    backend: Literal["auto", "native", "torch", "transformers"] | None
     threads: Int | None
     cache_memory: Int | float | str | None
     compile: bool | None

@@ -27,6 +27,17 @@ class CheckpointError(UmbelError):
     """A model cannot be found, read or run."""
 
 
+class UnsupportedError(CheckpointError, ValueError):
+    """A sound config that Umbel's own families do not implement. transformers may.
+
+    A family may raise it from a validator, or from `architecture` with the `field` at fault.
+    """
+
+    def __init__(self, message: str, field: str | None = None, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.field, self.reason = field, reason or message
+
+
 class CapacityError(UmbelError):
     """One sequence alone does not fit in the KV cache, or a device has run out of memory."""
 

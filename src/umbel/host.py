@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -38,6 +39,20 @@ def memory_bytes(root: Path = Path("/")) -> int:
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdecimal():
             limits.append(int(limit))
+    return min(limits)
+
+
+def swap_bytes(root: Path = Path("/")) -> int:
+    """The most that the process could have beyond `memory_bytes`."""
+    if sys.platform == "darwin":
+        return shutil.disk_usage(root).free  # its swap files grow as they are needed
+    total = re.search(r"^SwapTotal: +(\d+) kB$", _read(root / "proc/meminfo"), re.MULTILINE)
+    limits = [int(total[1]) << 10 if total else 0]
+    for group in _cgroups(root, "memory"):
+        if (limit := _read(group / "memory.swap.max")).isdecimal():
+            limits.append(int(limit))
+        elif (both := _read(group / "memory.memsw.limit_in_bytes")).isdecimal():
+            limits.append(max(int(both) - memory_bytes(root), 0))
     return min(limits)
 
 

@@ -251,8 +251,8 @@ class LoadOptions(_Strict):
         "auto", description="The weights' precision; auto is the checkpoint's own."
     )
     device: str = Field("auto", description="Where to run: cpu, cuda, cuda:N or mps.")
-    backend: Literal["auto", "native", "torch"] = Field(
-        "auto", description="What runs the model: native or torch."
+    backend: Literal["auto", "native", "torch", "transformers"] = Field(
+        "auto", description="What runs the model: native, torch or transformers."
     )
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads. Unset, one for each usable core."

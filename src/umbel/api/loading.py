@@ -10,6 +10,9 @@ from umbel.api.language_model import LanguageModel
 from umbel.arguments import LoadArgs
 from umbel.backends.native.runner import NativeRunner
 from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from umbel.checkpoints.fallback import refuse_options
+from umbel.checkpoints.fallback_config import FallbackConfig
+from umbel.checkpoints.memory import check_memory
 from umbel.errors import CheckpointError, OptionError
 from umbel.extras import require
 from umbel.options import LoadOptions
@@ -29,7 +32,7 @@ def place(options: LoadOptions, home: str | None = None) -> Placement:
         f"device={options.device!r}": options.device not in ("auto", "cpu"),
         f"tensor_parallel={options.tensor_parallel}": options.tensor_parallel > 1,
         "compile=True": options.compile,
-        "backend='torch'": options.backend == "torch",
+        f"backend={options.backend!r}": options.backend in ("torch", "transformers"),
     }
     for_native = {
         "backend='native'": options.backend == "native",
@@ -68,12 +71,36 @@ def load(source: str | os.PathLike[str], **options: Unpack[LoadArgs]) -> Languag
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"source={source!r}: should be a hub name or a path.")
     name, settings = os.fspath(source), LoadOptions.parse(options)
+    if settings.backend == "transformers":
+        refuse_options(settings, "With backend='transformers',")
+        require("transformers", "backend='transformers'", OptionError)
     placement = place(settings)
     if placement.backend == "torch":
         from umbel.api import torch_loading  # only this back end pays for importing PyTorch
 
         torch_loading.check_devices(settings, placement.device)  # before any download
-    checkpoint = open_checkpoint(name, settings)
+    checkpoint = open_checkpoint(name, settings.model_copy(update={"device": placement.device}))
+    config, dtype = checkpoint.saved.config, _dtype(checkpoint, settings)
+    outline = config.outline if isinstance(config, FallbackConfig) else None
+    if settings.backend == "transformers" and not outline:
+        raise OptionError(
+            f"backend='transformers' cannot apply to {name}, which is a training script's "
+            "checkpoint. Leave it out."
+        )
+    gpu = (
+        torch_loading.gpu_memory(settings, placement.device)
+        if placement.backend == "torch"
+        else None
+    )
+    parameters = outline.parameters if outline else checkpoint.architecture.parameters.values()
+    ranks = settings.tensor_parallel
+    check_memory(name, parameters, dtype, quantises=not outline, ranks=ranks, gpu=gpu)
+    if outline:
+        from umbel.api import transformers_loading
+
+        return transformers_loading.start(
+            name, checkpoint, outline, settings, placement.device, dtype
+        )
     loaded = start(name, checkpoint, settings, placement)
     return LanguageModel(checkpoint, loaded.runner, describe(name, checkpoint, settings, loaded))
 
@@ -87,9 +114,7 @@ def start(
     modest: bool = False,
 ) -> LoadedRunner:
     """A `modest` runner leaves most of a GPU's memory to others."""
-    dtype: str = settings.dtype
-    if dtype == "auto":
-        dtype = checkpoint.dtype if checkpoint.dtype in ("bfloat16", "float16") else "float32"
+    dtype = _dtype(checkpoint, settings)
     if placement.backend == "torch":
         from umbel.api import torch_loading
 
@@ -104,3 +129,9 @@ def start(
         ) from None
     sizes = runner.weight_bytes, runner.cache_bytes
     return LoadedRunner(runner, "native", dtype, "cpu", runner.isa, runner.threads, *sizes)
+
+
+def _dtype(checkpoint: Checkpoint, settings: LoadOptions) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    return checkpoint.dtype if checkpoint.dtype in ("bfloat16", "float16") else "float32"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
+from umbel.checkpoints.fallback_config import FallbackConfig
 from umbel.checkpoints.files import read_text
 from umbel.checkpoints.holes import warn_of_holes
 from umbel.checkpoints.named_tokenizers import open_tokenizer
@@ -49,6 +50,11 @@ class Checkpoint:
 def open_checkpoint(source: str, options: LoadOptions, *, again: bool = False) -> Checkpoint:
     """Of the weights only a few rows are read, and none if it is opened `again`."""
     saved = open_saved_model(source, options)
+    if isinstance(saved.config, FallbackConfig):
+        from umbel.checkpoints.transformers_parts import with_parts
+
+        saved = with_parts(saved, saved.config)
+        return assemble(saved, options, saved.config.architecture(), saved.stored[0][1])
     checkpoint = assemble(saved, options, *match_weights(saved.config, saved.tensors, saved.origin))
     if not again:
         warn_of_holes(saved, checkpoint.architecture, checkpoint.tokenizer)

@@ -2,13 +2,13 @@
 
 import json
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from umbel.errors import CheckpointError
+from umbel.errors import CheckpointError, UnsupportedError
 
 
 class Fields(BaseModel):
@@ -85,15 +85,28 @@ def parse_fields(values: object, kind: type[SomeFields], origin: Path) -> SomeFi
     try:
         fields = kind.model_validate(values)
     except ValidationError as error:
-        problem = error.errors()[0]
+        problem = min(error.errors(), key=_is_unsupported)  # damage comes first
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         if problem["type"] == "missing":
             reason = f"{problem['loc'][-1]} is missing"
         elif problem["loc"]:
             reason = f"{problem['loc'][0]} has {reprlib.repr(problem['input'])}, but {reason}"
-        raise CheckpointError(f"Umbel cannot run {origin}: {reason}.") from None
+        message = f"Umbel cannot run {origin}: {reason}."
+        if _is_unsupported(problem) and problem["loc"]:
+            field = str(problem["loc"][0])
+            brief = f"Umbel does not implement {reprlib.repr(problem['input'])} in {field}"
+            raise UnsupportedError(message, field, brief) from None
+        raise CheckpointError(message) from None
     fields._given = values
     return fields
+
+
+def _is_unsupported(problem: Mapping[str, Any]) -> bool:
+    """A value of the right form, outside those that are implemented."""
+    if problem["type"] == "literal_error":
+        return isinstance(problem["input"], str | int | float)
+    cause = problem.get("ctx", {}).get("error")
+    return problem["type"] == "none_required" or isinstance(cause, UnsupportedError)
 
 
 def some(names: Collection[str], shown: int = 3) -> str:

@@ -29,12 +29,18 @@ def local(source: str) -> Path | None:
     return None
 
 
-def locate_model(source: str, revision: str | None, *, with_tokenizer: bool) -> Path:
+def locate_model(
+    source: str,
+    revision: str | None,
+    *,
+    with_tokenizer: bool,
+    check: Callable[[Path], object] = read_config,
+) -> Path:
     """A file or a folder. It may hold an adapter in place of a model."""
 
     def gather(folder: Path, fetch: _Fetch) -> None:
         if (folder / CONFIG).is_file():
-            read_config(folder)  # refuse an unsupported model before fetching its weights
+            check(folder)  # refuse a model that cannot run before fetching its weights
         weights = fetch(*HUB_WEIGHTS, *ADAPTER_WEIGHTS)
         if weights in ADAPTER_WEIGHTS:
             fetch(ADAPTER_CONFIG)

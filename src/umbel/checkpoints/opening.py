@@ -4,7 +4,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
+from umbel.checkpoints.fallback import check_before_download, choose_config
+from umbel.checkpoints.fallback_config import FallbackConfig
+from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG
 from umbel.checkpoints.families.base import TokenIds
 from umbel.checkpoints.files import is_there, read_fields, read_json
 from umbel.checkpoints.locate import ADAPTER_CONFIG, local, locate_adapter, locate_model
@@ -21,7 +23,8 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
             f"checkpoint={options.checkpoint!r} needs a folder, but {source} is not one."
         )
     adapter = locate_adapter(options.adapter) if options.adapter else None
-    path = locate_model(source, options.revision, with_tokenizer=not options.tokenizer)
+    check = partial(check_before_download, source, options)
+    path = locate_model(source, options.revision, with_tokenizer=not options.tokenizer, check=check)
     folder = path if path.is_dir() else path.parent
     if options.checkpoint:
         inside = folder / options.checkpoint
@@ -41,9 +44,9 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
         return _on_its_base(weights, options)
     if has_adapter and adapter is None:
         warn(f"{folder} has a whole model and an adapter. To add that, name it as the adapter.")
-    model = replace(recognise(folder, weights, contents), folder=folder, adapter=adapter)
+    model = replace(recognise(folder, weights, contents, options), folder=folder, adapter=adapter)
     model = replace(model, stored=((model.config, contents.tensors),))
-    if adapter:
+    if adapter and not isinstance(model.config, FallbackConfig):
         from umbel.checkpoints.adapters import adapted  # only an adapter pays for the import
 
         model = adapted(model, adapter)
@@ -68,7 +71,7 @@ def _on_its_base(adapter: Path, options: LoadOptions) -> SavedModel:
         ) from None
 
 
-def recognise(folder: Path, weights: Path, contents: Contents) -> SavedModel:
+def recognise(folder: Path, weights: Path, contents: Contents, options: LoadOptions) -> SavedModel:
     """`folder` is the one that the user named, or else the one that holds `weights`."""
     has_config = is_there(folder / CONFIG)
     is_hub_model = has_config and "model_type" in read_json(folder / CONFIG)
@@ -82,6 +85,6 @@ def recognise(folder: Path, weights: Path, contents: Contents) -> SavedModel:
             f"Nothing says what model {weights} holds: it has no model_args that Umbel knows, and "
             f"{folder} has no {CONFIG}, run_config.json or model_config.json. Add the run's config."
         )
-    config, tokenizer = read_config(folder), partial(read_tokenizer, folder)
+    config, tokenizer = choose_config(folder, options), partial(read_tokenizer, folder)
     ids = read_fields(folder / GENERATION_CONFIG, TokenIds)
     return saved_model(weights, config, contents.tensors, tokenizer, token_ids=ids)

@@ -34,7 +34,7 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
     stored = f", stored as {facts.checkpoint_dtype}" * (facts.checkpoint_dtype != facts.dtype)
     encoder = f" (and {facts.encoder_layers} in the encoder)" if facts.encoder_layers else ""
     split = f", rank 0 of {facts.tensor_parallel}" if facts.tensor_parallel > 1 else ""
-    return {
+    rows: dict[str, object] = {
         "Model": facts.source,
         "Folder": facts.folder,
         **({"Adapter": facts.adapter} if facts.adapter else {}),
@@ -55,6 +55,13 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
         "Threads": facts.threads,
         "KV cache": f"up to {_size(facts.cache_bytes)}, {facts.cache_tokens:,} tokens",
     }
+    if facts.backend == "transformers":
+        rows["KV cache"] = "the model's own, with no limit"
+    if not facts.feed_forward_width:
+        rows["Width"] = facts.width
+    if not facts.heads:
+        del rows["Heads"]
+    return rows
 
 
 def _size(size: int) -> str:

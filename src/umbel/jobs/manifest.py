@@ -9,7 +9,12 @@ from umbel.jobs.durable import replacing
 
 _VERSION = 2  # version 1 has another hash of the model, and nothing of _BUILD
 _HASHED = {"input": "input", "model": "model", "tokenizer": "tokenizer or chat template"}
-_BUILD = {"umbel": "Umbel", "instruction_set": "the instruction set"}  # these may change
+# These may change.
+_BUILD = {
+    "umbel": "Umbel",
+    "instruction_set": "the instruction set",
+    "transformers": "transformers",
+}
 
 
 class Manifest(NamedTuple):
@@ -37,7 +42,7 @@ class Manifest(NamedTuple):
         changes = " and ".join(
             f"{what} {self.settings[name]} (now {settings[name]})"
             for name, what in _BUILD.items()
-            if self.settings.get(name) not in (None, settings[name])
+            if self.settings.get(name) not in (None, settings.get(name))
         )
         if self.version == 1:
             warn(

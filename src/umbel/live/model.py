@@ -49,6 +49,8 @@ class LiveModule:
         self._module = module = unwrapped(module)
         self._placement = place(settings, home=str(device_of(module)))
         hub_model = without_peft(module) if recognition.is_hub_model(module) else None
+        if settings.backend == "transformers" and hub_model is None:
+            self._refuse("backend='transformers'", "it is not a model of transformers")
         with self._as_the_engine_would():
             self._plain, self._vocab_size = probing.first_call(module, hub_model)
             probing.check_batch_first(self._plain, self._vocab_size)
@@ -65,6 +67,9 @@ class LiveModule:
 
         Asked again after each change: at the start of training, unlike models can agree.
         """
+        if self.settings.backend == "transformers":
+            self._must_run_itself("backend='transformers' asks for that")
+            return None
         if self._dialect or not isinstance(self._module, torch.nn.Module):
             self._must_run_itself("it is not a model that Umbel knows")
             return None
@@ -115,6 +120,7 @@ class LiveModule:
                     f"{self.name}'s cache fails or changes its logits, so it runs without: slowly."
                 )
         backend = "the module" if self._dialect.caches else "the module, with no cache"
+        backend = "transformers" if self.settings.backend == "transformers" else backend
         device, threads = devices.describe(device_of(self._module)), self.settings.threads
         where = device, devices.instruction_set(), threads or torch.get_num_threads()
         is_sure = self._context or recognition.is_hub_model(self._module)

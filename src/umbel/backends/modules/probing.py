@@ -75,6 +75,12 @@ def check_batch_first(plain: Dialect, vocab_size: int) -> None:
         )
 
 
+def sees_ahead(plain: Dialect, vocab_size: int) -> bool:
+    """Whether a token's logits follow the next token about as much as the one before."""
+    ahead, past = (_moved(plain, vocab_size, np.s_[1, at])[1, at - 1] for at in (1, 0))
+    return not plain.last_only and float(ahead) > max(float(past) / 4, _FLOAT32)
+
+
 def _moved(plain: Dialect, vocab_size: int, changed: Any) -> torch.Tensor:
     """How far other ids in some places of a batch of (3, 2) move each place's logits."""
     ids = torch.full((2, 3, 2), vocab_size // 2, device=device_of(plain.module))

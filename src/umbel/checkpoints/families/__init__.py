@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from umbel.checkpoints.families.base import Family
 from umbel.checkpoints.families.registry import FAMILIES
 from umbel.checkpoints.files import parse_fields, read_json
-from umbel.errors import CheckpointError
+from umbel.errors import CheckpointError, UnsupportedError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -22,10 +22,13 @@ def read_config(folder: Path) -> Family:
 def hub_config(values: dict[str, Any], origin: Path) -> Family:
     model_type = values.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise CheckpointError(
+        message = (
             f"The architecture {model_type!r} (model_type in {origin}) is not supported. "
             f"Use a model of these families: {', '.join(FAMILIES)}."
         )
+        if isinstance(model_type, str):
+            raise UnsupportedError(message, reason=f"Umbel has no family {model_type!r}")
+        raise CheckpointError(message)
     module, _, name = FAMILIES[model_type].partition(".")
     family: type[Family] = getattr(import_module(f"{__name__}.{module}"), name)
     return parse_config(family, values, origin)
@@ -35,6 +38,9 @@ def parse_config(family: type[SomeFamily], values: object, origin: Path) -> Some
     config = parse_fields(values, family, origin)
     try:
         config.architecture()
+    except UnsupportedError as error:
+        message = f"Umbel cannot run {origin}: {error}."
+        raise UnsupportedError(message, error.field, error.reason) from None
     except (ValueError, ArithmeticError) as error:
         raise CheckpointError(f"Umbel cannot run {origin}: {error}.") from None
     return config

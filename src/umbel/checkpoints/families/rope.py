@@ -9,6 +9,7 @@ from pydantic import AliasChoices, Field, field_validator
 
 from umbel.checkpoints.families.fields import Positive, Size
 from umbel.checkpoints.files import Fields
+from umbel.errors import UnsupportedError
 from umbel.model.ops import Rotary
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -39,7 +40,7 @@ class Rope(Fields):
     @classmethod
     def _fixed(cls, kind: object) -> object:
         if kind in ("dynamic", "longrope", "su"):
-            raise ValueError("that RoPE scaling depends on the sequence's length: not supported")
+            raise UnsupportedError("that RoPE scaling depends on the sequence's length")
         return kind
 
     def rotary(self, theta: float, size: int, context_length: int) -> Rotary:

@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from umbel.checkpoints.families.base import Conventions, Family, Stored
 from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positive, Size
+from umbel.errors import UnsupportedError
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention, PositionBias
 from umbel.model.mlp import Dense
@@ -108,7 +109,8 @@ class T5(Family):
                 name.removeprefix("gated-")
             )
         except ValidationError:
-            raise ValueError(f"feed_forward_proj has {name!r}, which is not supported") from None
+            reason = f"feed_forward_proj has {name!r}, which is not supported"
+            raise UnsupportedError(reason, "feed_forward_proj") from None
 
     def _buckets(self, sees: Literal["past", "all"]) -> tuple[int, ...]:
         """Near distances have a bucket each, and far ones share buckets that widen."""

@@ -1,0 +1,97 @@
+"""Starts a model on transformers' forward pass. Its weights are its own, and never change."""
+
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+
+from umbel.api.info import LoadedRunner, describe
+from umbel.api.language_model import LanguageModel
+from umbel.backends.modules import probing
+from umbel.backends.modules.runner import ModuleRunner
+from umbel.backends.pytorch import devices
+from umbel.checkpoints.checkpoint import Checkpoint
+from umbel.checkpoints.fallback_config import Outline
+from umbel.checkpoints.transformers_models import calling_transformers, load_module
+from umbel.checkpoints.transformers_parts import adapted_module
+from umbel.errors import CheckpointError, OptionError, cause_of, warn
+from umbel.options import LoadOptions
+
+
+def start(
+    source: str,
+    checkpoint: Checkpoint,
+    outline: Outline,
+    settings: LoadOptions,
+    device_name: str,
+    dtype: str,
+) -> LanguageModel:
+    saved, device = checkpoint.saved, devices.find_device(device_name)
+    if dtype == "bfloat16" and not devices.has_bfloat16(device):
+        dtype = "float32"  # float16 could overflow
+    module = hub_model = load_module(outline, saved.origin, devices.DTYPES[dtype])
+    count = hub_model.num_parameters()
+    if saved.adapter:
+        module = adapted_module(hub_model, saved.adapter, outline.vocab_size)
+    with devices.memory_for("the weights", device, "Use a narrower dtype or a smaller model"):
+        # Always copies: a training run may write to the files that the weights are mapped from.
+        for tensor in chain(module.parameters(), module.buffers()):
+            tensor.data = tensor.data.to(device, copy=True)
+    with calling_transformers(f"run {source}"), torch.autocast(device.type, enabled=False):
+        try:
+            plain, vocab_size = probing.first_call(module, hub_model)
+        except OptionError as error:  # its advice is for from_torch
+            raise error.__cause__ or ValueError(cause_of(error)) from None
+        if vocab_size != outline.vocab_size:
+            raise ValueError(f"it gives {vocab_size} logits for {outline.vocab_size} tokens")
+        if not checkpoint.architecture.encoder and probing.sees_ahead(plain, vocab_size):
+            raise CheckpointError(
+                f"In {source} a token attends to later ones, so it cannot write text a token at a "
+                "time. Use a causal language model."
+            )
+        dialect = probing.with_its_cache(plain, checkpoint.architecture, dtype)
+    _give_notice(source, outline.reason, caches=dialect.caches)
+    threads = settings.threads or torch.get_num_threads()
+    where = devices.describe(device), devices.instruction_set(), threads
+    size = sum(parameter.nbytes for parameter in module.parameters())
+    loaded = LoadedRunner(ModuleRunner(dialect, threads), "transformers", dtype, *where, size, 0)
+    info = describe(source, checkpoint, settings, loaded)
+    info = replace(info, parameters=count, **_shape(outline.hub_config))
+    return LanguageModel(checkpoint, loaded.runner, info)
+
+
+def _give_notice(source: str, reason: str | None, *, caches: bool) -> None:
+    if reason:
+        warn(
+            f"{source} runs through transformers, since {reason}. That is slower: it has none of "
+            "Umbel's kernels, each sample or beam copies its prompt's cache, and requests share no "
+            "prefixes. Results may vary with the batch."
+        )
+    if not caches:
+        warn(f"{source}'s cache fails or changes its logits, so it runs without: slowly.")
+
+
+def _shape(config: Any) -> dict[str, Any]:
+    """For `ModelInfo`: 0 where the config has none of the usual names."""
+    text = config if config.is_encoder_decoder else config.get_text_config()
+
+    def size(*names: str) -> int:
+        return next((n for name in names if type(n := getattr(text, name, None)) is int), 0)
+
+    width, heads = size("hidden_size"), size("decoder_attention_heads", "num_attention_heads")
+    one_for_all = getattr(text, "multi_query", 0) and not getattr(
+        text, "new_decoder_architecture", 0
+    )
+    inner = "intermediate_size", "decoder_ffn_dim", "ffn_dim", "ffn_hidden_size", "d_ff", "n_inner"
+    shape = {
+        "layers": size("decoder_layers", "num_decoder_layers", "num_hidden_layers"),
+        "width": width,
+        "feed_forward_width": size(*inner),
+        "heads": heads,
+        "kv_heads": 1 if one_for_all else size("num_key_value_heads", "num_kv_heads") or heads,
+        "head_size": size("head_dim", "d_kv") or (heads and width // heads),
+    }
+    if config.is_encoder_decoder:
+        shape["encoder_layers"] = size("encoder_layers", "num_layers") or 1
+    return shape

@@ -1,0 +1,40 @@
+"""What Umbel knows of a model that transformers runs. This imports neither that nor PyTorch."""
+
+from typing import Any, NamedTuple
+
+from umbel.checkpoints.families.base import Family
+from umbel.model.architecture import Architecture, Stack
+from umbel.model.ops import Parameter
+
+_USUAL_CONTEXT = 2048  # for a model with no limit: BLOOM and Mamba were trained on so many
+
+
+class Outline(NamedTuple):
+    """A model as transformers builds it, with no weights."""
+
+    reason: str | None  # why Umbel cannot run it, unless transformers was asked for
+    model_class: Any
+    hub_config: Any
+    parameters: list[Parameter]
+    embedding: str  # the name of its module
+    vocab_size: int
+    context_length: int | None
+
+
+class FallbackConfig(Family):
+    ignored = ""  # every tensor: placing them is for transformers
+
+    model_type: str
+    _outline: Outline
+
+    @property
+    def outline(self) -> Outline:
+        return self._outline
+
+    def architecture(self) -> Architecture:
+        outline = self._outline
+        context, encoder = outline.context_length or _USUAL_CONTEXT, None
+        if outline.hub_config.is_encoder_decoder:
+            encoder = Stack(0, [], None, learned_positions=outline.context_length or 0)
+        decoder = Stack(0, [], None)
+        return Architecture(self.model_type, outline.vocab_size, context, decoder, False, encoder)
