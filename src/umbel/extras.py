@@ -12,12 +12,10 @@ _PACKAGES = {
     "transformers": {"transformers": "transformers", "torch": "PyTorch"},
     "peft": {"peft": "PEFT"},
 }
-_WITH_NO_EXTRA = {"transformers": "torch transformers", "peft": "peft"}
 
 
 def require(extra: str, purpose: str, error: type[UmbelError] = UmbelError) -> None:
     """Imports nothing: Ray reads its settings as it is imported."""
     for module, name in _PACKAGES[extra].items():
         if find_spec(module) is None:
-            packages = _WITH_NO_EXTRA.get(extra, f"'umbel[{extra}]'")
-            raise error(f"{purpose} needs {name}: pip install {packages}")
+            raise error(f"{purpose} needs {name}: pip install 'umbel[{extra}]'")

@@ -82,6 +82,28 @@ def test_memory_follows_the_cgroup(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("files", "swap"),
+    [
+        ({}, 8192),
+        (V2 | {"sys/fs/cgroup/pod/memory.swap.max": "max"}, 8192),
+        (V2 | {"sys/fs/cgroup/pod/memory.swap.max": "0"}, 0),
+        (
+            {
+                "proc/self/cgroup": "3:memory:/docker/a",
+                "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000",
+                "sys/fs/cgroup/memory/memory.memsw.limit_in_bytes": "7000",
+            },
+            2000,
+        ),
+    ],
+)
+def test_swap_follows_the_cgroup(tmp_path, monkeypatch, files, swap):
+    monkeypatch.setattr(sys, "platform", "linux")
+    total = {"proc/meminfo": "MemTotal:  99 kB\nSwapTotal:      8 kB\nSwapFree:  1 kB"}
+    assert host.swap_bytes(machine(tmp_path, files | total)) == swap
+
+
 def test_the_instruction_set_can_be_forced(isa, llama_folder, monkeypatch):
     monkeypatch.setenv("UMBEL_ISA", isa)
     assert umbel.load(llama_folder).info.instruction_set == isa

@@ -210,9 +210,13 @@ def test_the_advice_for_a_cut_off_file_in_the_cache_works(hub, tmp_path):
     assert hub.info("acme/tiny").returncode == 0
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_download(hub):
-    tiny.edit_json(hub.folder / "config.json", model_type="mamba")
-    assert_fails(hub.info("acme/tiny"), "'mamba'")
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"model_type": "novel"}, "'novel'"), ({"hidden_size": 2**22, "vocab_size": 2**24}, "memory")],
+)
+def test_a_model_that_cannot_run_is_refused_before_its_weights_download(hub, changes, words):
+    tiny.edit_json(hub.folder / "config.json", **changes)
+    assert_fails(hub.info("acme/tiny"), words)
     assert not any("safetensors" in path for path in hub.requests)
 
 

@@ -93,7 +93,7 @@ def test_a_git_lfs_pointer(folder):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "mamba"}, "'mamba'"),
+        ({"model_type": "novel"}, "'novel'"),
         ({"model_type": None}, "gpt2, llama"),
         ({"hidden_size": 40}, "embed_tokens.weight has the shape (351, 42), not (351, 40)"),
         ({"num_hidden_layers": 3}, "lack layers.2.input_layernorm.weight"),
@@ -102,8 +102,9 @@ def test_a_git_lfs_pointer(folder):
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 4}, "does not divide"),
-        ({"hidden_act": "mish"}, "'mish'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ({"hidden_act": "novel"}, "'novel'"),
+        ({"rope_scaling": {"type": "novel", "factor": 2}}, "'novel'"),
+        ({"is_causal": False}, "is_causal"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"quantization_config": {"bits": 4}}, "quantised"),

@@ -10,7 +10,6 @@ from umbel.api.language_model import LanguageModel
 from umbel.arguments import LoadArgs
 from umbel.backends.native.runner import NativeRunner
 from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from umbel.checkpoints.fallback import refuse_options
 from umbel.checkpoints.fallback_config import FallbackConfig
 from umbel.checkpoints.memory import check_memory
 from umbel.errors import CheckpointError, OptionError
@@ -71,36 +70,26 @@ def load(source: str | os.PathLike[str], **options: Unpack[LoadArgs]) -> Languag
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"source={source!r}: should be a hub name or a path.")
     name, settings = os.fspath(source), LoadOptions.parse(options)
-    if settings.backend == "transformers":
-        refuse_options(settings, "With backend='transformers',")
-        require("transformers", "backend='transformers'", OptionError)
-    placement = place(settings)
+    placement, gpu = place(settings), None
     if placement.backend == "torch":
         from umbel.api import torch_loading  # only this back end pays for importing PyTorch
 
-        torch_loading.check_devices(settings, placement.device)  # before any download
+        device = torch_loading.check_devices(settings, placement.device)  # before any download
+        gpu = torch_loading.gpu_memory(device)
     checkpoint = open_checkpoint(name, settings.model_copy(update={"device": placement.device}))
     config, dtype = checkpoint.saved.config, _dtype(checkpoint, settings)
-    outline = config.outline if isinstance(config, FallbackConfig) else None
-    if settings.backend == "transformers" and not outline:
+    if isinstance(config, FallbackConfig):
+        from umbel.api import transformers_loading
+
+        check_memory(name, config.outline.parameters, dtype, gpu=gpu, falls_back=True)
+        return transformers_loading.start(name, checkpoint, settings, placement.device, dtype)
+    if settings.backend == "transformers":
         raise OptionError(
             f"backend='transformers' cannot apply to {name}, which is a training script's "
             "checkpoint. Leave it out."
         )
-    gpu = (
-        torch_loading.gpu_memory(settings, placement.device)
-        if placement.backend == "torch"
-        else None
-    )
-    parameters = outline.parameters if outline else checkpoint.architecture.parameters.values()
-    ranks = settings.tensor_parallel
-    check_memory(name, parameters, dtype, quantises=not outline, ranks=ranks, gpu=gpu)
-    if outline:
-        from umbel.api import transformers_loading
-
-        return transformers_loading.start(
-            name, checkpoint, outline, settings, placement.device, dtype
-        )
+    parameters = checkpoint.architecture.parameters.values()
+    check_memory(name, parameters, dtype, gpu=gpu, ranks=settings.tensor_parallel)
     loaded = start(name, checkpoint, settings, placement)
     return LanguageModel(checkpoint, loaded.runner, describe(name, checkpoint, settings, loaded))
 

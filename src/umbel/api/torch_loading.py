@@ -39,9 +39,8 @@ def check_devices(settings: LoadOptions, name: str) -> torch.device:
     return device
 
 
-def gpu_memory(settings: LoadOptions, name: str) -> tuple[str, int] | None:
+def gpu_memory(device: torch.device) -> tuple[str, int] | None:
     """A CUDA device's name and free bytes. The others use the host's memory."""
-    device = check_devices(settings, name)
     return (str(device), devices.free_bytes(device)) if device.type == "cuda" else None
 
 

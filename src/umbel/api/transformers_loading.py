@@ -12,7 +12,7 @@ from umbel.backends.modules import probing
 from umbel.backends.modules.runner import ModuleRunner
 from umbel.backends.pytorch import devices
 from umbel.checkpoints.checkpoint import Checkpoint
-from umbel.checkpoints.fallback_config import Outline
+from umbel.checkpoints.fallback_config import FallbackConfig
 from umbel.checkpoints.transformers_models import calling_transformers, load_module
 from umbel.checkpoints.transformers_parts import adapted_module
 from umbel.errors import CheckpointError, OptionError, cause_of, warn
@@ -22,12 +22,13 @@ from umbel.options import LoadOptions
 def start(
     source: str,
     checkpoint: Checkpoint,
-    outline: Outline,
     settings: LoadOptions,
     device_name: str,
     dtype: str,
 ) -> LanguageModel:
     saved, device = checkpoint.saved, devices.find_device(device_name)
+    assert isinstance(saved.config, FallbackConfig)
+    outline = saved.config.outline
     if dtype == "bfloat16" and not devices.has_bfloat16(device):
         dtype = "float32"  # float16 could overflow
     module = hub_model = load_module(outline, saved.origin, devices.DTYPES[dtype])
@@ -80,9 +81,8 @@ def _shape(config: Any) -> dict[str, Any]:
         return next((n for name in names if type(n := getattr(text, name, None)) is int), 0)
 
     width, heads = size("hidden_size"), size("decoder_attention_heads", "num_attention_heads")
-    one_for_all = getattr(text, "multi_query", 0) and not getattr(
-        text, "new_decoder_architecture", 0
-    )
+    old_falcon = not getattr(text, "new_decoder_architecture", False)
+    one_for_all = old_falcon and getattr(text, "multi_query", False)
     inner = "intermediate_size", "decoder_ffn_dim", "ffn_dim", "ffn_hidden_size", "d_ff", "n_inner"
     shape = {
         "layers": size("decoder_layers", "num_decoder_layers", "num_hidden_layers"),

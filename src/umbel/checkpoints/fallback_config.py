@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from pydantic import AliasChoices, Field
+
 from umbel.checkpoints.families.base import Family
+from umbel.checkpoints.families.fields import LayerCount
 from umbel.model.architecture import Architecture, Stack
 from umbel.model.ops import Parameter
 
@@ -25,6 +28,10 @@ class FallbackConfig(Family):
     ignored = ""  # every tensor: placing them is for transformers
 
     model_type: str
+    # A damaged count would keep transformers building layers for hours.
+    layers: LayerCount | None = Field(
+        None, validation_alias=AliasChoices("num_hidden_layers", "n_layer", "num_layers")
+    )
     _outline: Outline
 
     @property

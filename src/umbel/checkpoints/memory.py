@@ -1,15 +1,14 @@
-"""Refuses a model whose weights alone cannot fit. The sizes are floors, so none is refused wrongly."""
+"""Refuses a model whose weights alone cannot fit. Sizes are floors, so no refusal is wrong."""
 
 from collections.abc import Collection
 from math import prod
 
 from umbel import host
-from umbel.errors import CapacityError, CheckpointError
+from umbel.errors import CapacityError, CheckpointError, warn
 from umbel.model.ops import Parameter
 
 # Widest first. Every 32 integers have a scale of 16 bits.
 _BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8.5, "int4": 4.5}
-_INTEGERS = "int8", "int4"
 _COMFORTABLE = 0.85  # of the memory: the cache and the work need the rest
 
 
@@ -23,34 +22,41 @@ def check_memory(
     parameters: Collection[Parameter],
     dtype: str,
     *,
-    quantises: bool,
-    ranks: int = 1,
     gpu: tuple[str, int] | None = None,
+    ranks: int = 1,
+    falls_back: bool = False,
+    warns: bool = True,
 ) -> None:
     """`gpu` is its name and its free bytes. Without one, the weights go to the host."""
-    sizes = {each: weight_bytes(parameters, each) // ranks for each in (dtype, *_BITS)}
+    size = weight_bytes(parameters, dtype) // ranks
     memory = gpu[1] if gpu else host.memory_bytes()
-    if sizes[dtype] <= memory or sizes[dtype] <= (
-        most := memory + (0 if gpu else host.swap_bytes())
-    ):
+    if size <= memory:
         return
-    choices = [each for each in _BITS if (quantises and not gpu) or each not in _INTEGERS]
-    limits = _COMFORTABLE * memory, memory, most
-    if fits := next((each for limit in limits for each in choices if sizes[each] <= limit), None):
-        where = ", on the native back end" * (fits in _INTEGERS)
-        way_out = f"They would fit with dtype={fits!r} ({_shown(sizes[fits])}){where}."
-    else:
-        others = 'device="cpu", tensor_parallel or ' if quantises else 'device="cpu" or '
-        way_out = (
-            f"Even {choices[-1]} takes {_shown(sizes[choices[-1]])}: "
-            f"use {others if gpu else ''}a smaller model."
-        )
-    swap = f" and {_shown(most - memory)} of swap" * (most > memory)
     room = f"{gpu[0]} has {_shown(memory)} free" if gpu else f"the memory here is {_shown(memory)}"
-    raise (CapacityError if gpu else CheckpointError)(
-        f"The weights of {source} take {_shown(sizes[dtype])} in {dtype}"
-        f"{' on each rank' * (ranks > 1)}, and {room}{swap}. {way_out}"
+    problem = (
+        f"The weights of {source} take {_shown(size)} in {dtype}{' on each rank' * (ranks > 1)}, "
+        f"and {room}"
     )
+    quantises = not (gpu or falls_back or ranks > 1)  # only the native back end does
+    choices = [each for each in _BITS if quantises or "float" in each]
+    way_out = _way_out({each: weight_bytes(parameters, each) // ranks for each in choices}, memory)
+    if gpu:
+        others = "device='cpu'" if falls_back else "device='cpu' and tensor_parallel"
+        raise CapacityError(f"{problem}. {way_out} See also {others}.")
+    if size > memory + host.swap_bytes():
+        raise CheckpointError(f"{problem}. {way_out}")
+    if warns:
+        warn(f"{problem}, so they will be swapped, which is very slow. {way_out}")
+
+
+def _way_out(sizes: dict[str, int], memory: int) -> str:
+    """The widest dtype that leaves some room, or else that fits at all."""
+    for limit in _COMFORTABLE * memory, memory:
+        for dtype, size in sizes.items():
+            if size <= limit:
+                return f"They would fit with dtype={dtype!r} ({_shown(size)})."
+    dtype = min(sizes, key=sizes.__getitem__)
+    return f"No dtype fits, since {dtype} takes {_shown(sizes[dtype])}: use a smaller model."
 
 
 def _shown(size: int) -> str:

@@ -118,7 +118,8 @@ def _hub_config(values: dict[str, Any], path: Path, unsupported: UnsupportedErro
         )
     kind, values = transformers.CONFIG_MAPPING[model_type], _without_code(values)
     # transformers ignores a field that it does not know, and the model would talk nonsense.
-    if unsupported and unsupported.field and not hasattr(kind(), unsupported.field):
+    field = unsupported and unsupported.field
+    if field and not any(hasattr(each, field) for each in (kind(), kind().get_text_config())):
         raise CheckpointError(f"{unsupported} {_LIBRARY} does not implement it either.")
     text = values.get("text_config") or values
     if rope := text.get("rope_parameters"):
@@ -154,13 +155,10 @@ def _model_class(config: Any, path: Path) -> Any:
 
 
 def _context_length(config: Any) -> int | None:
-    rope = getattr(config, "rope_scaling", None) or {}
-    original = rope.get("original_max_position_embeddings")
-    if rope.get("rope_type", rope.get("type")) == "longrope":  # past it, cached keys would go stale
-        original = getattr(config, "original_max_position_embeddings", original)
-    else:
-        original = None
-    lengths = original, *(getattr(config, name, None) for name in _CONTEXT)
+    lengths = [getattr(config, name, None) for name in _CONTEXT]
+    rope, original = getattr(config, "rope_scaling", None) or {}, "original_max_position_embeddings"
+    if rope.get("rope_type", rope.get("type")) == "longrope":  # past that, cached keys go stale
+        lengths.insert(0, getattr(config, original, rope.get(original)))
     return next((length for length in lengths if type(length) is int and length > 0), None)
 
 

@@ -32,18 +32,20 @@ _IRRELEVANT = re.compile(
 def fingerprint(info: ModelInfo, load: dict[str, Any], *, version_1: bool) -> dict[str, str]:
     """Of the model that `umbel.load(info.source, **load)` gave, and of what runs it."""
     checkpoint = open_checkpoint(info.source, LoadOptions.parse(load), again=True)
-    falls_back = info.backend == "transformers"
-    old = ("", []) if falls_back or not version_1 else as_version_1(checkpoint)
-    return {
+    hashes = {
         "model": _hash(*_as_stored(checkpoint)),
-        **({"version_1_model": _hash(*old)} if version_1 else {}),
         "tokenizer": _hash(_text_handling(checkpoint), []),
         "dtype": info.dtype,
         "backend": info.backend,
         "umbel": umbel.__version__,
         "instruction_set": info.instruction_set,
-        **({"transformers": sys.modules["transformers"].__version__} if falls_back else {}),
     }
+    falls_back = info.backend == "transformers"
+    if falls_back:
+        hashes["transformers"] = sys.modules["transformers"].__version__
+    if version_1:  # which had no fallback, so no hash can match
+        hashes["version_1_model"] = "" if falls_back else _hash(*as_version_1(checkpoint))
+    return hashes
 
 
 def _hash(description: str, tensors: list[Tensor]) -> str:

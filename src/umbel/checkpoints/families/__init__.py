@@ -29,6 +29,11 @@ def hub_config(values: dict[str, Any], origin: Path) -> Family:
         if isinstance(model_type, str):
             raise UnsupportedError(message, reason=f"Umbel has no family {model_type!r}")
         raise CheckpointError(message)
+    if values.get("is_causal") is False:  # transformers honours it in any family
+        raise CheckpointError(
+            f"{origin} turns is_causal off, so the model cannot write text a token at a time. "
+            "Use a causal language model."
+        )
     module, _, name = FAMILIES[model_type].partition(".")
     family: type[Family] = getattr(import_module(f"{__name__}.{module}"), name)
     return parse_config(family, values, origin)

@@ -109,7 +109,7 @@ class T5(Family):
                 name.removeprefix("gated-")
             )
         except ValidationError:
-            reason = f"feed_forward_proj has {name!r}, which is not supported"
+            reason = f"Umbel does not implement {name!r} in feed_forward_proj"
             raise UnsupportedError(reason, "feed_forward_proj") from None
 
     def _buckets(self, sees: Literal["past", "all"]) -> tuple[int, ...]:
