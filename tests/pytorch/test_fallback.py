@@ -18,7 +18,7 @@ from tests.checkpoints.test_adapters import train
 from tests.server.serving import CHAT, HI, in_thread
 from tests.support import oracle, tiny
 from tests.support.agreement import RAGGED
-from tests.support.hub_models import IDS, assert_same, llama_like, save, t5
+from tests.support.hub_models import IDS, assert_same, llama_like, randomise, save, t5
 from tests.support.refusals import refusal
 from umbel import OptionError, UmbelWarning, extras
 from umbel.cli.main import main
@@ -38,12 +38,20 @@ def both_stacks(**sizes):
 
 
 SIZES = {"hidden_size": 36, "num_hidden_layers": 2, "num_attention_heads": 3}
+SMALL = {"head_dim": 6, "num_key_value_heads": 1, "intermediate_size": 20}
+STATE = {"state_size": 5, "n_groups": 1, "chunk_size": 8}
 CONFIGS = {
     "falcon": config_of("falcon", **SIZES),
     "bloom": config_of("bloom", hidden_size=36, n_head=3),
     "opt": config_of("opt", ffn_dim=51, word_embed_proj_dim=20, **SIZES),
     "mamba": config_of("mamba", hidden_size=18, num_hidden_layers=2, state_size=5),
-    "olmoe": llama_like("olmoe", num_hidden_layers=1, num_experts=5, num_experts_per_tok=2),
+    # Its config has an infinity.
+    "mamba2": config_of(
+        "mamba2", hidden_size=18, num_hidden_layers=1, num_heads=4, head_dim=9, **STATE
+    ),
+    "olmoe": config_of(
+        "olmoe", intermediate_size=20, num_experts=5, num_experts_per_tok=2, **SIZES
+    ),
     "pegasus": config_of(
         "pegasus",
         d_model=36,
@@ -99,7 +107,7 @@ def test_against_transformers(tmp_path, name):
     [
         (llama_like(hidden_act="mish"), "'mish' in hidden_act"),
         (llama_like(rope_scaling={"rope_type": "dynamic", "factor": 2.0}), "'dynamic' in rope_"),
-        (t5(feed_forward_proj="mish"), "'mish' in feed_forward_proj"),
+        (t5(feed_forward_proj="mish"), "'mish' in dense_act_fn"),
     ],
 )
 def test_a_field_that_a_family_does_not_implement(tmp_path, config, reason):
@@ -107,6 +115,34 @@ def test_a_field_that_a_family_does_not_implement(tmp_path, config, reason):
     with pytest.warns(UmbelWarning, match=reason):
         assert_same(umbel.load(tmp_path), model)
     assert reason in refusal(tmp_path, OptionError, backend="native")
+
+
+def test_a_mistral_with_windows_in_some_layers(tmp_path):
+    windows = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+    model = save(config_of("ministral", **SIZES | windows | SMALL), tmp_path)
+    tiny.edit_json(tmp_path / "config.json", model_type="mistral")
+    assert_same(umbel.load(tmp_path, backend="transformers"), model)
+
+
+def test_an_encoder_decoder_that_starts_with_bos_and_keeps_its_cache(tmp_path, recwarn):
+    stack = {"vocab_size": tiny.VOCAB, "bos_token_id": 2, "sliding_window": 9} | SIZES | SMALL
+    config = transformers.T5GemmaConfig(encoder=stack, decoder=stack, vocab_size=tiny.VOCAB)
+    model = save(config, tmp_path)
+    lm = umbel.load(tmp_path)
+    assert not [each for each in recwarn if "runs without" in str(each.message)]
+    oracle.assert_same_beams(lm, model, IDS[:20], width=3, n=3, max_tokens=12, ends=[1])
+
+
+def test_the_text_tower_of_a_model_that_takes_images(tmp_path):
+    text = llama_like(eos_token_id=7)
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, intermediate_size=8, **SIZES)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text)
+    model = randomise(transformers.LlavaForConditionalGeneration(config)).eval()
+    model.save_pretrained(tiny.write_tokenizer(tmp_path))
+    (tmp_path / "generation_config.json").unlink()
+    lm = umbel.load(tmp_path)
+    assert 7 in lm.eos_token_ids
+    assert_same(lm, model)
 
 
 def test_a_family_of_umbels_own_can_be_sent_there(llama_folder, recwarn):
@@ -137,7 +173,9 @@ def test_the_other_options_are_honoured(opt, llama_folder):
     for name in "model.safetensors", "tokenizer.json":
         (opt / name).write_text("damaged")
     files = {"checkpoint": "other.bin", "tokenizer": llama_folder}
-    lm = umbel.load(opt, dtype="bfloat16", device="cpu", threads=1, chat_template="{{ 1 }}", **files)
+    lm = umbel.load(
+        opt, dtype="bfloat16", device="cpu", threads=1, chat_template="{{ 1 }}", **files
+    )
     assert (lm.info.dtype, lm.info.device, lm.info.threads) == ("bfloat16", "cpu", 1)
     assert lm.info.weight_bytes == 2 * model.num_parameters()
     assert lm.encode(HI) == lm.encode("1")

@@ -1,5 +1,6 @@
 """Starts a model on transformers' forward pass. Its weights are its own, and never change."""
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -78,7 +79,11 @@ def _shape(config: Any) -> dict[str, Any]:
     text = config if config.is_encoder_decoder else config.get_text_config()
 
     def size(*names: str) -> int:
-        return next((n for name in names if type(n := getattr(text, name, None)) is int), 0)
+        for name in names:
+            with suppress(AttributeError, RuntimeError):  # the second if it varies by layer
+                if type(value := getattr(text, name)) is int:
+                    return value
+        return 0
 
     width, heads = size("hidden_size"), size("decoder_attention_heads", "num_attention_heads")
     old_falcon = not getattr(text, "new_decoder_architecture", False)

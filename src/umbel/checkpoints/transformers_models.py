@@ -74,6 +74,7 @@ def read_fallback_config(path: Path, unsupported: UnsupportedError | None) -> Fa
         embedding = next(name for name, part in module.named_modules() if part is table)
         text = hub_config if hub_config.is_encoder_decoder else hub_config.get_text_config()
         sizes = text.vocab_size, _context_length(text)
+        _fill_token_ids(config, hub_config)
     config._outline = Outline(reason, kind, hub_config, parameters, embedding, *sizes)
     return config
 
@@ -116,7 +117,9 @@ def _hub_config(values: dict[str, Any], path: Path, unsupported: UnsupportedErro
             f"The architecture {model_type!r} (model_type in {path}) is not supported by Umbel or "
             f"by {_LIBRARY}.{code} Try {_UPGRADE}, or use one of these: {', '.join(FAMILIES)}."
         )
-    kind, values = transformers.CONFIG_MAPPING[model_type], _without_code(values)
+    if model_type == "mistral" and "layer_types" in values:  # Mistral's class would ignore them
+        model_type = "ministral"
+    kind, values = transformers.CONFIG_MAPPING[model_type], _cleaned(values)
     # transformers ignores a field that it does not know, and the model would talk nonsense.
     field = unsupported and unsupported.field
     if field and not any(hasattr(each, field) for each in (kind(), kind().get_text_config())):
@@ -130,9 +133,15 @@ def _hub_config(values: dict[str, Any], path: Path, unsupported: UnsupportedErro
     return kind.from_dict(values)
 
 
-def _without_code(values: dict[str, Any]) -> dict[str, Any]:
-    kept = {name: value for name, value in values.items() if not _NAMES_CODE.fullmatch(name)}
-    return {name: _without_code(v) if isinstance(v, dict) else v for name, v in kept.items()}
+def _cleaned(value: Any) -> Any:
+    """Without the fields that name code, and with the floats that JSON lacks, such as infinity."""
+    if isinstance(value, list):
+        return [_cleaned(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if "__float__" in value:
+        return float(value["__float__"])
+    return {name: _cleaned(v) for name, v in value.items() if not _NAMES_CODE.fullmatch(name)}
 
 
 def _model_class(config: Any, path: Path) -> Any:
@@ -152,6 +161,14 @@ def _model_class(config: Any, path: Path) -> Any:
             "from text. Use a causal language model, or one with an encoder and a decoder."
         )
     return next((kind for kind in kinds if kind.__name__ in (config.architectures or ())), kinds[0])
+
+
+def _fill_token_ids(config: FallbackConfig, hub_config: Any) -> None:
+    """transformers also finds them in an inner config, and starts a decoder with BOS by default."""
+    ids = transformers.GenerationConfig.from_model_config(hub_config)
+    config.bos_token_id, config.eos_token_id = ids.bos_token_id, ids.eos_token_id
+    start = ids.decoder_start_token_id
+    config.decoder_start_token_id = ids.bos_token_id if start is None else start
 
 
 def _context_length(config: Any) -> int | None:

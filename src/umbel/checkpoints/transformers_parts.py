@@ -11,6 +11,7 @@ import transformers
 from umbel.checkpoints.fallback_config import FallbackConfig
 from umbel.checkpoints.files import Fields, is_there, parse_fields, read_json, some
 from umbel.checkpoints.locate import ADAPTER_CONFIG
+from umbel.checkpoints.naming import check_readable
 from umbel.checkpoints.saved import SavedModel
 from umbel.checkpoints.tokenizer_files import TOKENIZER, TokenizerFiles, read_tokenizer
 from umbel.checkpoints.tokenizer_objects import adopt
@@ -22,6 +23,9 @@ from umbel.extras import require
 
 def with_parts(saved: SavedModel, config: FallbackConfig) -> SavedModel:
     """Nothing of the weights is read yet."""
+    for name, tensor in saved.stored[0][1].items():
+        if name.endswith("weight"):  # transformers would take integers for floats
+            check_readable(name, tensor, saved.origin)
     conventions = saved.conventions._replace(any_length=not config.outline.context_length)
     saved = replace(saved, conventions=conventions)
     if not is_there(saved.folder / TOKENIZER):

@@ -90,7 +90,12 @@ class Transformers(Dialect):
         elif encoded is None:
             arguments |= {"input_ids": call.source, "decoder_input_ids": call.ids}
         else:
-            arguments |= {"encoder_outputs": (encoded,), "decoder_input_ids": call.ids}
+            from transformers.modeling_outputs import BaseModelOutput  # not all take a tuple
+
+            arguments |= {
+                "encoder_outputs": BaseModelOutput(encoded),
+                "decoder_input_ids": call.ids,
+            }
         if call.padded:
             arguments["attention_mask"] = call.mask
         if call.padded and "position_ids" in self.takes:
