@@ -53,7 +53,8 @@ def start(
                 "time. Use a causal language model."
             )
         dialect = probing.with_its_cache(plain, checkpoint.architecture, dtype)
-    _give_notice(source, outline.reason, caches=dialect.caches)
+    is_slow = devices.multiplies_slowly(devices.DTYPES[dtype], device)
+    _give_notice(source, outline.reason, caches=dialect.caches, slow_dtype=is_slow)
     threads = settings.threads or torch.get_num_threads()
     where = devices.describe(device), devices.instruction_set(), threads
     size = sum(parameter.nbytes for parameter in module.parameters())
@@ -63,12 +64,13 @@ def start(
     return LanguageModel(checkpoint, loaded.runner, info)
 
 
-def _give_notice(source: str, reason: str | None, *, caches: bool) -> None:
+def _give_notice(source: str, reason: str | None, *, caches: bool, slow_dtype: bool) -> None:
     if reason:
         warn(
             f"{source} runs through transformers, since {reason}. That is slower: it has none of "
             "Umbel's kernels, each sample or beam copies its prompt's cache, and requests share no "
             "prefixes. Results may vary with the batch."
+            + " On this CPU, dtype='float32' reads prompts faster." * slow_dtype
         )
     if not caches:
         warn(f"{source}'s cache fails or changes its logits, so it runs without: slowly.")
