@@ -27,15 +27,12 @@ class CheckpointError(UmbelError):
     """A model cannot be found, read or run."""
 
 
-class UnsupportedError(CheckpointError, ValueError):
-    """A sound config that Umbel's own families do not implement. transformers may.
+class UnsupportedError(CheckpointError):
+    """A sound config that Umbel's own families do not implement. transformers may."""
 
-    A family may raise it from a validator, or from `architecture` with the `field` at fault.
-    """
-
-    def __init__(self, message: str, field: str | None = None, reason: str | None = None) -> None:
+    def __init__(self, message: str, reason: str | None = None) -> None:
         super().__init__(message)
-        self.field, self.reason = field, reason or message
+        self.reason = reason or message  # a clause that names what is not implemented
 
 
 class CapacityError(UmbelError):

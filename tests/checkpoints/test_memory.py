@@ -4,7 +4,9 @@ import os
 import re
 
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import umbel
 from tests.support import tiny
@@ -64,6 +66,23 @@ def test_the_fallback_is_advised_no_integers(tmp_path, machine):
     assert umbel.load(tmp_path, dtype="bfloat16").info.weight_bytes == 2 * model.num_parameters()
     machine(1.5 * model.num_parameters())
     assert "No dtype fits, since bfloat16" in refusal(tmp_path)
+
+
+def test_mxfp4_counts_as_it_is_loaded_and_not_as_it_is_stored(tmp_path, machine):
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "head_dim": 8, "num_local_experts": 8}
+    model, path = save(llama_like("gpt_oss", **sizes), tmp_path), tmp_path / "model.safetensors"
+    tensors = load_file(path)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        groups = experts, outputs, inputs // 32
+        tensors[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.full(groups, 120, dtype=torch.uint8)
+    save_file(tensors, path)
+    machine(memory := 1.7 * model.num_parameters())
+    assert path.stat().st_size < memory
+    size = f"{2 * model.num_parameters() / 1e6:.1f} MB"
+    assert re.search(f"{size} in bfloat16.*dtype='int8'", refusal(tmp_path))
+    assert umbel.load(tmp_path, dtype="int8", cache_memory="1MB").info.weight_bytes <= memory
 
 
 def test_every_expert_counts_and_the_router_stays_wide():

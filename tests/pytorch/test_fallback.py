@@ -145,6 +145,12 @@ def test_the_text_tower_of_a_model_that_takes_images(tmp_path):
     assert_same(lm, model)
 
 
+def test_a_cap_on_attention_scores_is_kept(tmp_path):
+    save(config_of("vaultgemma", attn_logit_softcapping=0.1, **SIZES | SMALL), tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    assert_same(umbel.load(tmp_path), model)
+
+
 def test_a_family_of_umbels_own_can_be_sent_there(llama_folder, recwarn):
     lm = umbel.load(llama_folder, backend="transformers")
     assert not [each for each in recwarn if each.category is UmbelWarning]

@@ -81,7 +81,7 @@ def load(source: str | os.PathLike[str], **options: Unpack[LoadArgs]) -> Languag
     if isinstance(config, FallbackConfig):
         from umbel.api import transformers_loading
 
-        check_memory(name, config.outline.parameters, dtype, gpu=gpu, falls_back=True)
+        check_memory(name, config.blueprint.parameters, dtype, gpu=gpu, falls_back=True)
         return transformers_loading.start(name, checkpoint, settings, placement.device, dtype)
     if settings.backend == "transformers":
         raise OptionError(

@@ -29,13 +29,13 @@ def start(
 ) -> LanguageModel:
     saved, device = checkpoint.saved, devices.find_device(device_name)
     assert isinstance(saved.config, FallbackConfig)
-    outline = saved.config.outline
+    blueprint = saved.config.blueprint
     if dtype == "bfloat16" and not devices.has_bfloat16(device):
         dtype = "float32"  # float16 could overflow
-    module = hub_model = load_module(outline, saved.origin, devices.DTYPES[dtype])
+    module = hub_model = load_module(blueprint, saved.origin, devices.DTYPES[dtype])
     count = hub_model.num_parameters()
     if saved.adapter:
-        module = adapted_module(hub_model, saved.adapter, outline.vocab_size)
+        module = adapted_module(hub_model, saved.adapter, blueprint.vocab_size)
     with devices.memory_for("the weights", device, "Use a narrower dtype or a smaller model"):
         # Always copies: a training run may write to the files that the weights are mapped from.
         for tensor in chain(module.parameters(), module.buffers()):
@@ -45,8 +45,8 @@ def start(
             plain, vocab_size = probing.first_call(module, hub_model)
         except OptionError as error:  # its advice is for from_torch
             raise error.__cause__ or ValueError(cause_of(error)) from None
-        if vocab_size != outline.vocab_size:
-            raise ValueError(f"it gives {vocab_size} logits for {outline.vocab_size} tokens")
+        if vocab_size != blueprint.vocab_size:
+            raise ValueError(f"it gives {vocab_size} logits for {blueprint.vocab_size} tokens")
         if not checkpoint.architecture.encoder and probing.sees_ahead(plain, vocab_size):
             raise CheckpointError(
                 f"In {source} a token attends to later ones, so it cannot write text a token at a "
@@ -54,13 +54,13 @@ def start(
             )
         dialect = probing.with_its_cache(plain, checkpoint.architecture, dtype)
     is_slow = devices.multiplies_slowly(devices.DTYPES[dtype], device)
-    _give_notice(source, outline.reason, caches=dialect.caches, slow_dtype=is_slow)
+    _give_notice(source, blueprint.reason, caches=dialect.caches, slow_dtype=is_slow)
     threads = settings.threads or torch.get_num_threads()
     where = devices.describe(device), devices.instruction_set(), threads
     size = sum(parameter.nbytes for parameter in module.parameters())
     loaded = LoadedRunner(ModuleRunner(dialect, threads), "transformers", dtype, *where, size, 0)
     info = describe(source, checkpoint, settings, loaded)
-    info = replace(info, parameters=count, **_shape(outline.hub_config))
+    info = replace(info, parameters=count, **_shape(blueprint.hub_config))
     return LanguageModel(checkpoint, loaded.runner, info)
 
 
@@ -70,7 +70,8 @@ def _give_notice(source: str, reason: str | None, *, caches: bool, slow_dtype: b
             f"{source} runs through transformers, since {reason}. That is slower: it has none of "
             "Umbel's kernels, each sample or beam copies its prompt's cache, and requests share no "
             "prefixes. Results may vary with the batch."
-            + " On this CPU, dtype='float32' reads prompts faster." * slow_dtype
+            + " On this CPU, dtype='float32' reads prompts faster."
+            * slow_dtype
         )
     if not caches:
         warn(f"{source}'s cache fails or changes its logits, so it runs without: slowly.")

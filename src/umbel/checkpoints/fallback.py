@@ -13,18 +13,18 @@ from umbel.options import LoadOptions
 
 def choose_config(folder: Path, options: LoadOptions) -> Family:
     """A `FallbackConfig` if transformers is to run the model."""
-    path, unsupported, subject = folder / CONFIG, None, "backend='transformers'"
+    path, reason, subject = folder / CONFIG, None, "backend='transformers'"
     if options.backend != "transformers":
         try:
             return read_config(folder)
         except UnsupportedError as error:
-            unsupported = error
-            subject = f"{error.reason}, and its fallback for {path}"
+            reason = error.reason
+            subject = f"{reason}, and its fallback for {path}"
     _refuse_options(options, subject)
     require("transformers", subject, CheckpointError)
     from umbel.checkpoints.transformers_models import read_fallback_config
 
-    return read_fallback_config(path, unsupported)
+    return read_fallback_config(path, reason)
 
 
 def check_before_download(source: str, options: LoadOptions, folder: Path) -> None:
@@ -34,7 +34,7 @@ def check_before_download(source: str, options: LoadOptions, folder: Path) -> No
         return
     dtype = "bfloat16" if options.dtype == "auto" else options.dtype  # the least that it may be
     if isinstance(config, FallbackConfig):
-        check_memory(source, config.outline.parameters, dtype, falls_back=True, warns=False)
+        check_memory(source, config.blueprint.parameters, dtype, falls_back=True, warns=False)
     else:
         parameters = config.architecture().parameters.values()
         check_memory(source, parameters, dtype, ranks=options.tensor_parallel, warns=False)

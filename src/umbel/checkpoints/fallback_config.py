@@ -12,7 +12,7 @@ from umbel.model.ops import Parameter
 _USUAL_CONTEXT = 2048  # for a model with no limit: BLOOM and Mamba were trained on so many
 
 
-class Outline(NamedTuple):
+class Blueprint(NamedTuple):
     """A model as transformers builds it, with no weights."""
 
     reason: str | None  # why Umbel cannot run it, unless transformers was asked for
@@ -32,16 +32,16 @@ class FallbackConfig(Family):
     layers: LayerCount | None = Field(
         None, validation_alias=AliasChoices("num_hidden_layers", "n_layer", "num_layers")
     )
-    _outline: Outline
+    _blueprint: Blueprint
 
     @property
-    def outline(self) -> Outline:
-        return self._outline
+    def blueprint(self) -> Blueprint:
+        return self._blueprint
 
     def architecture(self) -> Architecture:
-        outline = self._outline
-        context, encoder = outline.context_length or _USUAL_CONTEXT, None
-        if outline.hub_config.is_encoder_decoder:
-            encoder = Stack(0, [], None, learned_positions=outline.context_length or 0)
+        blueprint = self._blueprint
+        context, encoder = blueprint.context_length or _USUAL_CONTEXT, None
+        if blueprint.hub_config.is_encoder_decoder:
+            encoder = Stack(0, [], None, learned_positions=blueprint.context_length or 0)
         decoder = Stack(0, [], None)
-        return Architecture(self.model_type, outline.vocab_size, context, decoder, False, encoder)
+        return Architecture(self.model_type, blueprint.vocab_size, context, decoder, False, encoder)

@@ -93,20 +93,21 @@ def parse_fields(values: object, kind: type[SomeFields], origin: Path) -> SomeFi
             reason = f"{problem['loc'][0]} has {reprlib.repr(problem['input'])}, but {reason}"
         message = f"Umbel cannot run {origin}: {reason}."
         if _is_unsupported(problem) and problem["loc"]:
-            field = str(problem["loc"][0])
-            brief = f"Umbel does not implement {reprlib.repr(problem['input'])} in {field}"
-            raise UnsupportedError(message, field, brief) from None
+            what = f"{reprlib.repr(problem['input'])} in {problem['loc'][0]}"
+            raise UnsupportedError(message, f"Umbel does not implement {what}") from None
         raise CheckpointError(message) from None
     fields._given = values
     return fields
 
 
 def _is_unsupported(problem: Mapping[str, Any]) -> bool:
-    """A value of the right form, outside those that are implemented."""
-    if problem["type"] == "literal_error":
-        return isinstance(problem["input"], str | int | float)
-    cause = problem.get("ctx", {}).get("error")
-    return problem["type"] == "none_required" or isinstance(cause, UnsupportedError)
+    """A name outside those that are implemented, such as an activation's.
+
+    transformers implements such a name or fails on it. A switch it might ignore, so none counts.
+    """
+    if problem["type"] != "literal_error":
+        return False
+    return isinstance(problem["input"], str) and problem["ctx"]["expected"].startswith("'")
 
 
 def some(names: Collection[str], shown: int = 3) -> str:

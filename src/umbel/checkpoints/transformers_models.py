@@ -17,18 +17,19 @@ import transformers
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging
 
-from umbel.checkpoints.fallback_config import FallbackConfig, Outline
+from umbel.checkpoints.fallback_config import Blueprint, FallbackConfig
 from umbel.checkpoints.families.registry import FAMILIES
 from umbel.checkpoints.files import parse_fields, read_json, some
 from umbel.checkpoints.naming import bare_name
 from umbel.checkpoints.weight_files import shards_of
-from umbel.errors import CheckpointError, UmbelError, UnsupportedError, cause_of, warn
+from umbel.errors import CheckpointError, UmbelError, cause_of, warn
 from umbel.model.ops import Parameter
 
 _LIBRARY = f"transformers {transformers.__version__}"
 _UPGRADE = "pip install -U transformers"
 _CONTEXT = "max_position_embeddings", "n_positions", "max_seq_len"
 _NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation.*")  # such as a hub's kernel
+_CAP = re.compile(r'"attn_logit_softcapping": \d')
 # Tables that older versions saved, and the value head of a run of TRL.
 _NOT_WEIGHTS = re.compile(
     r"(\.|^)(masked_bias|causal_mask|inv_freq|position_ids|_float_tensor|version)$"
@@ -58,12 +59,13 @@ def calling_transformers(what: str) -> Iterator[None]:
             raise CheckpointError(f"{_LIBRARY} cannot {what} ({cause_of(error)}).") from error
 
 
-def read_fallback_config(path: Path, unsupported: UnsupportedError | None) -> FallbackConfig:
-    values, reason = read_json(path), unsupported.reason if unsupported else None
+def read_fallback_config(path: Path, reason: str | None) -> FallbackConfig:
+    """`reason` is why Umbel cannot run it itself."""
+    values = read_json(path)
     config = parse_fields(values, FallbackConfig, path)
     nor = f", and nor can Umbel: {reason}" if reason else ""
     with calling_transformers(f"run {path}{nor}"):
-        hub_config = _hub_config(values, path, unsupported)
+        hub_config = _hub_config(values, path)
         kind = _model_class(hub_config, path)
         if kind.config_class is hub_config.sub_configs.get("text_config"):
             hub_config = hub_config.get_text_config()
@@ -75,21 +77,25 @@ def read_fallback_config(path: Path, unsupported: UnsupportedError | None) -> Fa
         text = hub_config if hub_config.is_encoder_decoder else hub_config.get_text_config()
         sizes = text.vocab_size, _context_length(text)
         _fill_token_ids(config, hub_config)
-    config._outline = Outline(reason, kind, hub_config, parameters, embedding, *sizes)
+    config._blueprint = Blueprint(reason, kind, hub_config, parameters, embedding, *sizes)
     return config
 
 
-def load_module(outline: Outline, weights: Path, dtype: torch.dtype) -> Any:
+def load_module(blueprint: Blueprint, weights: Path, dtype: torch.dtype) -> Any:
     """On the CPU. Its tensors may still be mapped from the files."""
     with calling_transformers(f"load {weights}"):
         files = [load_state_dict(str(shard), weights_only=True) for shard in shards_of(weights)]
         tensors = {bare_name(name): tensor for file in files for name, tensor in file.items()}
         _warn_of_zeros(weights, tensors)
-        module, report = outline.model_class.from_pretrained(
+        module, report = blueprint.model_class.from_pretrained(
             None,
-            config=deepcopy(outline.hub_config),
+            config=deepcopy(blueprint.hub_config),
             state_dict=tensors,
             dtype=dtype,
+            # The default attention leaves out a cap on the scores.
+            attn_implementation="eager"
+            if _CAP.search(blueprint.hub_config.to_json_string(False))
+            else None,
             use_kernels=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the report names them
@@ -109,7 +115,7 @@ def load_module(outline: Outline, weights: Path, dtype: torch.dtype) -> Any:
     return module
 
 
-def _hub_config(values: dict[str, Any], path: Path, unsupported: UnsupportedError | None) -> Any:
+def _hub_config(values: dict[str, Any], path: Path) -> Any:
     model_type = values["model_type"]
     if model_type not in transformers.CONFIG_MAPPING:
         code = " Umbel never runs the code that comes with a model." * ("auto_map" in values)
@@ -120,10 +126,6 @@ def _hub_config(values: dict[str, Any], path: Path, unsupported: UnsupportedErro
     if model_type == "mistral" and "layer_types" in values:  # Mistral's class would ignore them
         model_type = "ministral"
     kind, values = transformers.CONFIG_MAPPING[model_type], _cleaned(values)
-    # transformers ignores a field that it does not know, and the model would talk nonsense.
-    field = unsupported and unsupported.field
-    if field and not any(hasattr(each, field) for each in (kind(), kind().get_text_config())):
-        raise CheckpointError(f"{unsupported} {_LIBRARY} does not implement it either.")
     text = values.get("text_config") or values
     if rope := text.get("rope_parameters"):
         if _LIBRARY.startswith("transformers 4"):

@@ -26,7 +26,7 @@ def with_parts(saved: SavedModel, config: FallbackConfig) -> SavedModel:
     for name, tensor in saved.stored[0][1].items():
         if name.endswith("weight"):  # transformers would take integers for floats
             check_readable(name, tensor, saved.origin)
-    conventions = saved.conventions._replace(any_length=not config.outline.context_length)
+    conventions = saved.conventions._replace(any_length=not config.blueprint.context_length)
     saved = replace(saved, conventions=conventions)
     if not is_there(saved.folder / TOKENIZER):
         saved = replace(saved, find_tokenizer=partial(_tokenizer, saved.folder, config))
@@ -64,7 +64,7 @@ def adapted_module(module: Any, adapter: Path, vocab_size: int) -> Any:
 
 def _tokenizer(folder: Path, config: FallbackConfig) -> TokenizerFiles:
     """With no tokenizer.json, only the tokenizer's class says what the other files mean."""
-    hub_config = config.outline.hub_config
+    hub_config = config.blueprint.hub_config
     with calling_transformers(f"read a tokenizer in {folder}; name one with the tokenizer option"):
         given = transformers.AutoTokenizer.from_pretrained(
             folder, config=hub_config, local_files_only=True, trust_remote_code=False
@@ -72,7 +72,7 @@ def _tokenizer(folder: Path, config: FallbackConfig) -> TokenizerFiles:
         files = given.vocab_files_names.values()
         if files and not any(is_there(folder / name) for name in files):  # it makes an empty one
             raise FileNotFoundError(f"no {TOKENIZER}")
-        return adopt(given, config.outline.vocab_size)._replace(origin=folder)
+        return adopt(given, config.blueprint.vocab_size)._replace(origin=folder)
 
 
 def _with_adapter(saved: SavedModel, config: FallbackConfig, adapter: Path) -> SavedModel:
@@ -88,9 +88,9 @@ def _with_adapter(saved: SavedModel, config: FallbackConfig, adapter: Path) -> S
     tensors = read_weights(weights).tensors
     stored = *saved.stored, (parse_fields(read_json(path), Fields, path), tensors)
     for leaf in "weight", "base_layer.weight":  # an adapter with new tokens has the whole table
-        table = tensors.get(f"base_model.model.{config.outline.embedding}.{leaf}")
+        table = tensors.get(f"base_model.model.{config.blueprint.embedding}.{leaf}")
         if table and table.shape:
-            config._outline = config.outline._replace(vocab_size=table.shape[0])
+            config._blueprint = config.blueprint._replace(vocab_size=table.shape[0])
     if is_there(folder / TOKENIZER):
         saved = replace(saved, find_tokenizer=partial(read_tokenizer, folder))
     return replace(saved, stored=stored)

@@ -45,9 +45,6 @@ def parse_config(family: type[SomeFamily], values: object, origin: Path) -> Some
     config = parse_fields(values, family, origin)
     try:
         config.architecture()
-    except UnsupportedError as error:
-        message = f"Umbel cannot run {origin}: {error}."
-        raise UnsupportedError(message, error.field, error.reason) from None
     except (ValueError, ArithmeticError) as error:
         raise CheckpointError(f"Umbel cannot run {origin}: {error}.") from None
     return config

@@ -46,7 +46,8 @@ class TokenIds(Fields):
 class Family(TokenIds):
     """A model's config. Defaults are those of its own code, which leaves them out of some files.
 
-    A field that would change the arithmetic and is not implemented has a `Literal` type.
+    A field that would change the arithmetic and is not implemented has a `Literal` type. A
+    name outside it sends the model to transformers, and any other value is refused.
     """
 
     prefix: ClassVar[str | tuple[str, ...]] = ""  # on the body's tensors, in some files

@@ -9,7 +9,6 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from umbel.checkpoints.families.fields import Positive, Size
 from umbel.checkpoints.files import Fields
-from umbel.errors import UnsupportedError
 from umbel.model.ops import Rotary
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -40,9 +39,7 @@ class Rope(Fields):
 
     @field_validator("kind", mode="before")
     @classmethod
-    def _fixed(cls, kind: object) -> object:
-        if kind == "dynamic":
-            raise UnsupportedError("that RoPE scaling depends on the sequence's length")
+    def _by_its_new_name(cls, kind: object) -> object:
         return "longrope" if kind == "su" else kind
 
     def rotary(self, theta: float, size: int, context_length: int) -> Rotary:

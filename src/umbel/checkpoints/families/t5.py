@@ -109,8 +109,9 @@ class T5(Family):
                 name.removeprefix("gated-")
             )
         except ValidationError:
-            reason = f"Umbel does not implement {name!r} in feed_forward_proj"
-            raise UnsupportedError(reason, "feed_forward_proj") from None
+            raise UnsupportedError(
+                f"Umbel does not implement {name!r} in feed_forward_proj"
+            ) from None
 
     def _buckets(self, sees: Literal["past", "all"]) -> tuple[int, ...]:
         """Near distances have a bucket each, and far ones share buckets that widen."""
