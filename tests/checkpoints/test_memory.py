@@ -69,7 +69,7 @@ def test_the_fallback_is_advised_no_integers(tmp_path, machine):
 
 
 def test_mxfp4_counts_as_it_is_loaded_and_not_as_it_is_stored(tmp_path, machine):
-    sizes = {"hidden_size": 64, "intermediate_size": 256, "head_dim": 8, "num_local_experts": 8}
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 8, "num_local_experts": 4}
     model, path = save(llama_like("gpt_oss", **sizes), tmp_path), tmp_path / "model.safetensors"
     tensors = load_file(path)
     for name in [name for name in tensors if name.endswith("_proj")]:

@@ -250,7 +250,7 @@ def test_code_that_comes_with_a_model_is_never_run(opt):
         ({"ffn_dim": 50}, "another shape to model.decoder.layers.0.fc1"),
         ({"tie_word_embeddings": False}, "they lack lm_head.weight"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"is_causal": False}, "Use a causal language model"),
+        ({"is_causal": False}, "is_causal"),
         ({"model_type": "bert"}, "does not write text"),
         ({"model_type": "vit"}, "does not write text"),
     ],
@@ -258,6 +258,11 @@ def test_code_that_comes_with_a_model_is_never_run(opt):
 def test_a_config_that_would_talk_nonsense(opt, changes, words):
     tiny.edit_json(opt / "config.json", **changes)
     assert words in refusal(opt)
+
+
+def test_a_model_that_attends_to_later_tokens(tmp_path):
+    save(config_of("bert-generation", intermediate_size=9, **SIZES), tmp_path)
+    assert "attends to later ones" in refusal(tmp_path)
 
 
 def test_damaged_weights(opt):

@@ -171,7 +171,7 @@ OTHERS = {
         num_attention_heads=3,
     ),
     "bloom": transformers.BloomConfig(vocab_size=tiny.VOCAB, hidden_size=24, n_head=3),
-    "gemma2": llama_like("gemma2", head_dim=8, sliding_window=9, num_hidden_layers=2),
+    "starcoder2": llama_like("starcoder2", head_dim=8, sliding_window=9, num_hidden_layers=2),
     "mamba": transformers.MambaConfig(vocab_size=tiny.VOCAB, hidden_size=16, num_hidden_layers=1),
 }
 

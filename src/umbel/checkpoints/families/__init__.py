@@ -22,6 +22,11 @@ def read_config(folder: Path) -> Family:
 
 def hub_config(values: dict[str, Any], origin: Path) -> Family:
     values = text_config(values)
+    if values.get("is_causal") is False:  # transformers honours it in any family
+        raise CheckpointError(
+            f"{origin} turns is_causal off, so the model cannot write text a token at a time. "
+            "Use a causal language model."
+        )
     model_type = values.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         message = (
@@ -31,11 +36,6 @@ def hub_config(values: dict[str, Any], origin: Path) -> Family:
         if isinstance(model_type, str):
             raise UnsupportedError(message, reason=f"Umbel has no family {model_type!r}")
         raise CheckpointError(message)
-    if values.get("is_causal") is False:  # transformers honours it in any family
-        raise CheckpointError(
-            f"{origin} turns is_causal off, so the model cannot write text a token at a time. "
-            "Use a causal language model."
-        )
     module, _, name = FAMILIES[model_type].partition(".")
     family: type[Family] = getattr(import_module(f"{__name__}.{module}"), name)
     return parse_config(family, values, origin)
