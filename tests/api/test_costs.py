@@ -9,6 +9,7 @@ import pytest
 import umbel
 from tests.support import tiny
 from tests.support.spy import Spy
+from umbel.decoding.task import Task
 
 PAGE = 32
 METHODS = [
@@ -53,12 +54,42 @@ def test_a_stream_has_its_steps_between_the_calls_of_a_slow_processor(lm, method
     assert min(later - earlier for earlier, later in itertools.pairwise(steps)) >= 8
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda lm, ids: lm.generate(ids, max_tokens=0, prompt_logprobs=True, top_logprobs=2),
+        lambda lm, ids: lm.score(ids[:1], [ids[1:]], top_logprobs=2),
+    ],
+    ids=["prompt", "continuation"],
+)
+def test_a_stream_has_its_steps_while_a_scored_text_gets_its_alternatives(lm, monkeypatch, call):
+    spy, steps, real = Spy(lm), [], Task.alternatives
+    lm._thread.engine.shared.clock = lambda: 0.1 * (len(steps) + len(spy.batches))
+
+    def slow(task, top):
+        steps.extend([len(spy.batches)] * bool(top))
+        return real(task, top)
+
+    monkeypatch.setattr(Task, "alternatives", slow)
+    with lm.stream("a", max_tokens=10**9, ignore_eos=True, overflow="slide", context_stride=99):
+        call(lm, tiny.random_ids(41))
+    assert len(steps) == 40
+    assert len(set(steps)) >= 20
+
+
 def test_a_mask_that_takes_too_long_fails_its_own_request(lm, monkeypatch):
     monkeypatch.setattr(time, "thread_time", itertools.count(step=0.3).__next__)
     other = lm.submit("a", max_tokens=200, ignore_eos=True)
     with pytest.raises(umbel.OptionError, match=r"regex cannot be used: .* limit of 0.25 seconds"):
         lm.generate("a", regex="b+")
     assert len(other.result().completions[0].tokens) == 200
+
+
+def test_one_slow_mask_is_forgiven(lm, monkeypatch):
+    """The first grammar that spells a special token has the tokenizer copied within a mask."""
+    expected = lm.generate("a", regex="b{9}").text
+    monkeypatch.setattr(time, "thread_time", itertools.chain([0], itertools.repeat(9)).__next__)
+    assert lm.generate("a", regex="b{9}").text == expected
 
 
 def peak_bytes(work):

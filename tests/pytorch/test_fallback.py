@@ -89,6 +89,7 @@ def test_against_transformers(tmp_path, name):
         lm = umbel.load(tmp_path)
     assert (lm.info.backend, lm.info.family) == ("transformers", name)
     assert lm.info.parameters == model.num_parameters()
+    assert (lm.info.experts, lm.info.experts_per_token) == ((5, 2) if name == "olmoe" else (0, 0))
     assert_same(lm, model)
     samples = lm.generate(RAGGED[:4], n=3, temperature=1.0, seed=0, max_tokens=6, ignore_eos=True)
     for prompt, result in zip(RAGGED, samples, strict=False):

@@ -65,13 +65,12 @@ def start(
 
 
 def _give_notice(source: str, reason: str | None, *, caches: bool, slow_dtype: bool) -> None:
+    hint = " On this CPU, dtype='float32' reads prompts faster." if slow_dtype else ""
     if reason:
         warn(
             f"{source} runs through transformers, since {reason}. That is slower: it has none of "
             "Umbel's kernels, each sample or beam copies its prompt's cache, and requests share no "
-            "prefixes. Results may vary with the batch."
-            + " On this CPU, dtype='float32' reads prompts faster."
-            * slow_dtype
+            f"prefixes. Results may vary with the batch.{hint}"
         )
     if not caches:
         warn(f"{source}'s cache fails or changes its logits, so it runs without: slowly.")
@@ -96,6 +95,8 @@ def _shape(config: Any) -> dict[str, Any]:
         "layers": size("decoder_layers", "num_decoder_layers", "num_hidden_layers"),
         "width": width,
         "feed_forward_width": size(*inner),
+        "experts": size("num_local_experts", "num_experts", "n_routed_experts"),
+        "experts_per_token": size("num_experts_per_tok"),
         "heads": heads,
         "kv_heads": 1 if one_for_all else size("num_key_value_heads", "num_kv_heads") or heads,
         "head_size": size("head_dim", "d_kv") or (heads and width // heads),
