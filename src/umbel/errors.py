@@ -27,6 +27,14 @@ class CheckpointError(UmbelError):
     """A model cannot be found, read or run."""
 
 
+class UnsupportedError(CheckpointError):
+    """A sound config that Umbel's own families do not implement. transformers may."""
+
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason or message  # a clause that names what is not implemented
+
+
 class CapacityError(UmbelError):
     """One sequence alone does not fit in the KV cache, or a device has run out of memory."""
 
@@ -37,6 +45,11 @@ class DeviceMemoryError(CapacityError):
 
 class UmbelWarning(UserWarning):
     """The work goes on, but perhaps not as was meant."""
+
+
+def cause_of(error: BaseException) -> str:
+    """Someone else's error, to quote in a message."""
+    return f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(". :")
 
 
 def warn(message: str) -> None:

@@ -9,6 +9,8 @@ _PACKAGES = {
     "serve": {"fastapi": "FastAPI", "uvicorn": "uvicorn", "prometheus_client": "prometheus-client"},
     "parquet": {"pyarrow": "pyarrow"},
     "ray": {"ray": "Ray", "pyarrow": "pyarrow"},
+    "transformers": {"transformers": "transformers", "torch": "PyTorch"},
+    "peft": {"peft": "PEFT"},
 }
 
 

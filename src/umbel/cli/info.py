@@ -37,7 +37,7 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
     recurrent = f" ({facts.recurrent_layers} recurrent)" if facts.recurrent_layers else ""
     experts = f"{facts.experts}, of which a token takes {facts.experts_per_token}"
     states = f" and {facts.cache_states:,} recurrent states" if facts.cache_states else ""
-    return {
+    rows: dict[str, object] = {
         "Model": facts.source,
         "Folder": facts.folder,
         **({"Adapter": facts.adapter} if facts.adapter else {}),
@@ -59,6 +59,13 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
         "Threads": facts.threads,
         "KV cache": f"up to {_size(facts.cache_bytes)}, {facts.cache_tokens:,} tokens{states}",
     }
+    if facts.backend == "transformers":
+        rows["KV cache"] = "the model's own, with no limit"
+    if not facts.feed_forward_width:
+        rows["Width"] = facts.width
+    if not facts.heads:
+        del rows["Heads"]
+    return rows
 
 
 def _size(size: int) -> str:

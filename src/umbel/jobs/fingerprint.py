@@ -6,6 +6,7 @@ Records on users' disks hold these hashes, so a change to what goes into them ne
 import hashlib
 import json
 import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,8 @@ _IRRELEVANT = re.compile(
 def fingerprint(info: ModelInfo, load: dict[str, Any], *, version_1: bool) -> dict[str, str]:
     """Of the model that `umbel.load(info.source, **load)` gave, and of what runs it."""
     checkpoint = open_checkpoint(info.source, LoadOptions.parse(load), again=True)
-    return {
+    hashes = {
         "model": _hash(*_as_stored(checkpoint)),
-        **({"version_1_model": _hash(*as_version_1(checkpoint))} if version_1 else {}),
         "tokenizer": _hash(_text_handling(checkpoint), []),
         **({"version_1_tokenizer": _version_1_tokenizer(checkpoint)} if version_1 else {}),
         "dtype": info.dtype,
@@ -42,6 +42,12 @@ def fingerprint(info: ModelInfo, load: dict[str, Any], *, version_1: bool) -> di
         "umbel": umbel.__version__,
         "instruction_set": info.instruction_set,
     }
+    falls_back = info.backend == "transformers"
+    if falls_back:
+        hashes["transformers"] = sys.modules["transformers"].__version__
+    if version_1:  # which had no fallback, so no hash can match
+        hashes["version_1_model"] = "" if falls_back else _hash(*as_version_1(checkpoint))
+    return hashes
 
 
 def _hash(description: str, tensors: list[Tensor]) -> str:

@@ -39,9 +39,7 @@ class Rope(Fields):
 
     @field_validator("kind", mode="before")
     @classmethod
-    def _fixed(cls, kind: object) -> object:
-        if kind == "dynamic":
-            raise ValueError("that RoPE scaling depends on the sequence's length: not supported")
+    def _by_its_new_name(cls, kind: object) -> object:
         return "longrope" if kind == "su" else kind
 
     def rotary(self, theta: float, size: int, context_length: int) -> Rotary:

@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from umbel.checkpoints.families.base import Conventions, Family, Stored
 from umbel.checkpoints.families.fields import HubActivation, LayerCount, Positive, Size
+from umbel.errors import UnsupportedError
 from umbel.model.architecture import Architecture, Layer, Stack
 from umbel.model.attention import Attention, PositionBias
 from umbel.model.mlp import Dense
@@ -112,7 +113,9 @@ class T5(Family):
                 name.removeprefix("gated-")
             )
         except ValidationError:
-            raise ValueError(f"feed_forward_proj has {name!r}, which is not supported") from None
+            raise UnsupportedError(
+                f"Umbel does not implement {name!r} in feed_forward_proj"
+            ) from None
 
     def _buckets(self, sees: Literal["past", "all"]) -> tuple[int, ...]:
         """Near distances have a bucket each, and far ones share buckets that widen."""
