@@ -12,7 +12,7 @@ demo: .venv/.built
 		-n 4 --temperature 0.8 --top-p 0.9 --max-tokens 100 --stats
 
 test: .venv/.built .venv/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-large: .venv/.built .venv/.test
 	$(BIN)/python -m pytest -m large $(ARGS)

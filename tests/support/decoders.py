@@ -2,7 +2,13 @@
 
 import transformers
 
-from tests.support.hub_models import llama_like
+from tests.support import hub_models
+
+
+def llama_like(kind, **changes):
+    """None beside a transformers that is too old for it."""
+    return hub_models.llama_like(kind, **changes) if kind in transformers.CONFIG_MAPPING else None
+
 
 WINDOW = {"sliding_window": 9}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}
@@ -103,7 +109,7 @@ RECURRENT = {
         "lfm2", full_attn_idxs=[0], conv_bias=True, conv_L_cache=5, block_auto_adjust_ff_dim=False
     ),
 }
-DECODERS = DENSE | EXPERTS | RECURRENT
+DECODERS = {name: config for name, config in (DENSE | EXPERTS | RECURRENT).items() if config}
 
 
 def wrapped(kind):

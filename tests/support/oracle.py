@@ -16,7 +16,8 @@ def load(source, dtype="float32"):
     config = transformers.AutoConfig.from_pretrained(source)
     # Its default attention leaves out the cap on scores.
     options = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
-    if any("experts" in name for name in config.get_text_config().to_dict()):
+    has_experts = any("experts" in name for name in config.get_text_config().to_dict())
+    if has_experts and hasattr(config, "_experts_implementation"):
         options["experts_implementation"] = "eager"  # the default refuses odd sizes
     return auto_class(config).from_pretrained(source, dtype=dtype, **options).eval()
 

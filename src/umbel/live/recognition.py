@@ -21,7 +21,7 @@ from umbel.checkpoints.training.run_directory import RunModel
 from umbel.checkpoints.training.run_names import by_role
 from umbel.checkpoints.weight_files import Contents
 from umbel.errors import CheckpointError
-from umbel.live.weights import live_weights, saved_buffers, without_peft
+from umbel.live.weights import LiveTensor, live_weights, without_peft
 from umbel.model.architecture import Architecture, Stack
 from umbel.model.weights import Tensor
 
@@ -56,9 +56,14 @@ def recognise(module: torch.nn.Module, text: TokenizerFiles) -> SavedModel:
         return replace(_trained(model, tensors, origin, text), find_tokenizer=lambda: text)
     if (kind := text_config(values := model.config.to_dict())["model_type"]) not in FAMILIES:
         raise CheckpointError(f"Umbel has no family {kind!r}.")
-    config, tensors = hub_config(values, origin), tensors | saved_buffers(model)
-    if config.architecture().context_length < config.raw.get("max_position_embeddings", 0):
+    config = hub_config(values, origin)
+    architecture = config.architecture()
+    if architecture.context_length < config.raw.get("max_position_embeddings", 0):
         raise CheckpointError("its positions change with the length.")  # only its own code follows
+    needed = {config.place_of(name).name for name in architecture.parameters}
+    for name, buffer in model.named_buffers():  # some families keep a few weights in these
+        if bare_name(name, config.prefix) in needed:
+            tensors[name] = LiveTensor.of(buffer)
     return saved_model(origin, config, tensors, lambda: text, token_ids=_generation_ids(model))
 
 

@@ -88,12 +88,6 @@ def live_weights(module: torch.nn.Module) -> dict[str, Tensor]:
     }
 
 
-def saved_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
-    """Some families keep numbers in buffers, which a checkpoint then has beside the weights."""
-    saved = module.state_dict().keys()
-    return {name: LiveTensor.of(buffer) for name, buffer in module.named_buffers() if name in saved}
-
-
 def fingerprint(module: torch.nn.Module) -> list[object]:
     """An update through `.data` or a fused optimiser leaves no trace but in the values, so they are
     all summed, as bits. That takes about as long as one token."""
