@@ -266,6 +266,9 @@ class Tree(Protocol):
     def spare_rows(self) -> int:
         """How many more tokens each branch could bring to the next step at little cost."""
 
+    def can_guess(self) -> bool:
+        """Whether a wrong guess is cheap to undo. With recurrent layers, that takes a state."""
+
     def is_overdue(self) -> bool:
         """Whether the request has had its share of the engine's thread for now."""
 

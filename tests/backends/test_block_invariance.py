@@ -85,3 +85,15 @@ def test_a_second_turn_computes_at_most_a_page_of_the_first(folder, reply, rewri
     second = lm.generate(turn, max_tokens=1)
     assert sum(spy.rows) - before <= 20 + spy.limits.page_size
     assert second.completions == umbel.load(folder).generate(turn, max_tokens=1).completions
+
+
+@pytest.mark.parametrize("speculate", ["auto", 4])
+def test_wrong_guesses_cost_little_with_few_states(tmp_path, speculate):
+    """With no state to return to, each would compute its sequence again from the start."""
+    save(DECODERS["qwen3_5"], tmp_path)
+    spy = Spy(lm := umbel.load(tmp_path, cache_memory="240KB"))
+    assert lm.info.cache_states == 2
+    options = OPTIONS | {"max_tokens": 60, "logit_bias": {5: 30, 6: 30}}
+    expected = umbel.load(tmp_path).generate(PROMPT[:20], **options).completions
+    assert lm.generate(PROMPT[:20], speculate=speculate, **options).completions == expected
+    assert sum(spy.rows) < 2 * (20 + 3 * 60)

@@ -193,3 +193,11 @@ def test_a_method_that_asks_for_nothing_fails_and_the_engine_lives_on():
     bad, good = finish(engine_on(EchoRunner()), idle, grow(prompt(9), 9))
     assert "without asking" in str(bad.exception())
     assert good.result() == grown(prompt(9), 9)
+
+
+@pytest.mark.parametrize(("prompts", "samples"), [(9, 1), (1, 9)])
+@pytest.mark.parametrize("slots", [2, 5])
+def test_sequences_wait_for_a_state_and_compute_nothing_twice(slots, prompts, samples):
+    engine = engine_on(runner := EchoRunner(page_count=200, state_count=slots))
+    finish(engine, *(grow(prompt(10, first=20 * i), 15, samples) for i in range(prompts)))
+    assert runner.rows_run == prompts * (10 + 15 * samples)

@@ -74,7 +74,8 @@ class _Sample:
             guesses.clear()
         task.follow(branch, text.tokens)
         self.requests = [self._sampler.request(text, self._seed)]
-        if proposed := self._proposer.propose(text.tokens, self._tree.spare_rows()):
+        proposed = self._proposer.propose(text.tokens, self._tree.spare_rows())
+        if proposed and self._tree.can_guess():
             self._look_ahead(branch, proposed)
         branch.ask(self.requests)
         return True

@@ -106,6 +106,11 @@ class PagePool:
                 del self._cached[page]
                 self._freed.append(page)
 
+    def make_writable(self, page: int) -> None:
+        """Take a page out of the index, unless it has several holders."""
+        if self._holders[page] == 1 and page in self._digest_of:
+            self.unpublish(self._digest_of[page])
+
     def _retire(self, page: int) -> None:
         if page in self._digest_of:
             self._cached[page] = None

@@ -64,8 +64,8 @@ class RecurrentBranch(PagedBranch):
         return super().pages_alone() + 2 * self._pool.total // self._states.total
 
     def fits(self) -> bool:
-        if not self._states.available:  # then it gives up the state that it kept to come back to
-            self._release([length for length in self.slots if length != self.computed])
+        if not self._states.available:
+            self._give_up_snapshots()
         return super().fits() and (self._owns_its_state() or self._states.available > 0)
 
     def reserve(self) -> list[tuple[int, int]]:
@@ -121,6 +121,12 @@ class RecurrentBranch(PagedBranch):
         self._recent[length] = digest
         if len(self._recent) > 2:
             self._states.unpublish(self._recent.pop(min(self._recent)))
+
+    def _give_up_snapshots(self) -> None:
+        """Losing these costs less than evicting another branch, which would start from nothing."""
+        self._release([length for length in self.slots if length != self.computed])
+        if not self._states.available and (slot := self.slots.get(self.computed)) is not None:
+            self._states.make_writable(slot)
 
     def _owns_its_state(self) -> bool:
         """Then a step may change it in place. It must outlast the step if guesses follow it."""

@@ -110,6 +110,11 @@ class Request:
         free, branches = self._shared.free_rows, self._shared.last_branches
         return 0 if branches >= free else max(free // max(branches, len(self.branches)) - 1, 0)
 
+    def can_guess(self) -> bool:
+        states = self._shared.states
+        held = states.total - states.available
+        return not states.total or 2 * max(held, len(self.branches)) <= states.total
+
     def is_overdue(self) -> bool:
         return self._shared.clock() >= self._shared.deadline
 
