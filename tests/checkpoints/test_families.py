@@ -149,6 +149,8 @@ def test_a_config_as_transformers_4_wrote_it(tmp_path, name):
         ("phi3", {"rope_scaling": {"type": "yarn", "factor": 2}}, "longrope"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
+        ("gemma2", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "kind of layer"),
+        ("gemma3", {"rope_parameters": {"rope_type": "default"}}, "only full_attention"),
         ("qwen3", {"layer_types": ["linear_attention"] * 3}, "linear_attention"),
         ("t5", {"feed_forward_proj": "mish", "dense_act_fn": None}, "mish"),
     ],

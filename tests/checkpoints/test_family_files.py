@@ -98,6 +98,31 @@ def test_gemma_4_as_it_was_published(tmp_path):
     assert_same(umbel.load(tmp_path), model)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("olmo3", lambda rope: {"rope_parameters": rope["full_attention"]}),
+        ("gemma4", lambda rope: {"rope_parameters": rope | {"rope_type": "default"}}),
+        ("gpt_oss", lambda _: {"rope_parameters": None}),
+        ("gemma4, experts", lambda _: {"vocab_size_per_layer_input": 0}),
+    ],
+)
+def test_a_config_as_other_versions_wrote_it(tmp_path, name, changes):
+    model = save(DECODERS[name], tmp_path)
+    tiny.edit_json(tmp_path / "config.json", **changes(model.config.rope_parameters))
+    assert_same(umbel.load(tmp_path), model)
+
+
+def test_qwen_3_5_with_its_prefix_three_times(tmp_path):
+    model = save(wrapped("qwen3_5"), tmp_path)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    thrice = {n.replace("language_model.", "language_model." * 3): t for n, t in tensors.items()}
+    save_file(
+        {n.replace(".visual.", ".language_model.visual."): t for n, t in thrice.items()}, file
+    )
+    assert_same(umbel.load(tmp_path), model)
+
+
 def test_longrope_ends_where_its_factors_would_change(tmp_path):
     model = save(DECODERS["phi3, longrope"], tmp_path)
     lm, ids = umbel.load(tmp_path), IDS + IDS[:20]

@@ -58,7 +58,7 @@ class Gemma4(Gemma):
     attention_k_eq_v: bool = False
     num_kv_shared_layers: _Count = 0
     use_double_wide_mlp: bool = False  # in those layers
-    vocab_size_per_layer_input: Size = 262144
+    vocab_size_per_layer_input: _Count = 262144
     hidden_size_per_layer_input: _Count | None = 256
     enable_moe_block: bool = False
     num_experts: Annotated[int, Field(ge=1, le=4096)] | None = None

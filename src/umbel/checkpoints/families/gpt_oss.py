@@ -9,7 +9,7 @@ from umbel.checkpoints.families.base import Stored
 from umbel.checkpoints.families.experts import ExpertCount, WithExperts, with_experts_stacked
 from umbel.checkpoints.families.fields import LayerCount, Positive, Size
 from umbel.checkpoints.families.llama import LayerType, Llama
-from umbel.checkpoints.families.rope import Rope
+from umbel.checkpoints.families.rope import Rope, first_rope
 from umbel.model.architecture import Layer
 from umbel.model.weights import Tensor
 
@@ -33,7 +33,6 @@ class GptOss(WithExperts, Llama):
     attention_bias: bool = True
     sliding_window: Size | None = 128
     layer_types: list[LayerType] | None = None
-    rope_parameters: Rope | None = Rope.model_validate(_YARN)
     rope_theta: Positive = 150000.0
     num_local_experts: ExpertCount = 128
     num_experts_per_tok: Size = 4
@@ -46,6 +45,10 @@ class GptOss(WithExperts, Llama):
         """MXFP4 is widened as the file is read."""
         if not isinstance(value, dict) or value.get("quant_method") != "mxfp4":
             super()._not_quantised(value)
+
+    @property
+    def rope(self) -> Rope:
+        return first_rope(super().rope, Rope.model_validate(_YARN))
 
     def windows(self) -> list[int | None]:
         return self.alternating(self.layer_types, self.sliding_window, 2)

@@ -18,7 +18,8 @@ LayerType = Literal["full_attention", "sliding_attention"]
 
 
 class LlamaLayout(Family):
-    prefix = "model.", "language_model.", "model."  # the last two in a multimodal wrapper
+    # The last two are in a multimodal wrapper.
+    prefix: ClassVar[tuple[str, ...]] = "model.", "language_model.", "model."
     ignored = rf"rotary_emb\.inv_freq$|{NOT_TEXT}"
     places: ClassVar[dict[str, Stored]] = {
         "embedding": Stored("embed_tokens"),

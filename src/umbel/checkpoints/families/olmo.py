@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import ClassVar
 
+from pydantic import field_validator
+
 from umbel.checkpoints.families.base import Stored
 from umbel.checkpoints.families.fields import Positive, Size
 from umbel.checkpoints.families.llama import LayerType, Llama
-from umbel.checkpoints.families.rope import RopeByLayer
+from umbel.checkpoints.families.rope import LAYER_TYPES, RopeByLayer
 from umbel.model.architecture import Layer
 from umbel.model.attention import Attention
 from umbel.model.ops import Rotary
@@ -33,6 +35,14 @@ class Olmo3(Olmo2):
     layer_types: list[LayerType] | None = None
     rope_parameters: RopeByLayer | None = None
     rope_theta: Positive = 5e5
+
+    @field_validator("rope_parameters", mode="before")
+    @classmethod
+    def _by_layer(cls, rope: object) -> object:
+        """Early versions of transformers 5 wrote one for all. Its scaling is for the full layers."""
+        if not isinstance(rope, dict) or LAYER_TYPES & rope.keys():
+            return rope
+        return {"full_attention": rope, "sliding_attention": {"rope_theta": rope.get("rope_theta")}}
 
     def windows(self) -> list[int | None]:
         return self.alternating(self.layer_types, self.sliding_window, 4)

@@ -32,6 +32,8 @@ _PLACES = {
 
 
 class Qwen35(Llama):
+    # Some versions of transformers 5 saved the wrapper's prefix three times.
+    prefix = "model.", *["language_model."] * 3, "model."
     places: ClassVar[dict[str, Stored]] = _PLACES
     turns_part_of_a_head = True
 

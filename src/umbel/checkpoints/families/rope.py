@@ -12,6 +12,7 @@ from umbel.checkpoints.files import Fields
 from umbel.model.ops import Rotary
 
 Share = Annotated[float, Field(ge=0, le=1)]
+LAYER_TYPES = {"full_attention", "sliding_attention"}
 _Frequencies = NDArray[np.float32]
 _LARGEST_HEAD = 65536  # a damaged config must not cost gigabytes before it is refused
 
@@ -41,6 +42,13 @@ class Rope(Fields):
     @classmethod
     def _by_its_new_name(cls, kind: object) -> object:
         return "longrope" if kind == "su" else kind
+
+    @model_validator(mode="before")
+    @classmethod
+    def _for_all_layers(cls, values: object) -> object:
+        if isinstance(values, dict) and LAYER_TYPES & (values.keys() - cls.model_fields.keys()):
+            raise ValueError("it cannot differ by the kind of layer")
+        return values
 
     def rotary(self, theta: float, size: int, context_length: int) -> Rotary:
         """`size` elements of each head turn. `theta` is for a config that has it elsewhere."""
@@ -119,7 +127,12 @@ class RopeByLayer(Rope):
 
     @model_validator(mode="after")
     def _only_by_layer(self) -> Self:
-        if self.model_fields_set - {"full_attention", "sliding_attention"}:
+        others = self.model_fields_set - LAYER_TYPES
+        if (
+            self.full_attention and self.sliding_attention
+        ):  # some versions leave defaults beside them
+            others &= self.model_dump(exclude_defaults=True).keys()
+        if others:
             raise ValueError("it may have only full_attention and sliding_attention")
         return self
 
