@@ -297,6 +297,14 @@ def test_a_tokenizer_that_only_its_class_can_read(opt):
     assert expected[0] == tiny.BOS
 
 
+def test_a_trainers_step_takes_the_tokenizer_above_it(opt):
+    expected = umbel.load(opt).encode(tiny.TEXT)
+    (step := opt / "checkpoint-3").mkdir()
+    for name in "config.json", "model.safetensors":
+        (opt / name).rename(step / name)
+    assert umbel.load(step).encode(tiny.TEXT) == expected
+
+
 def test_the_context(saved_opt, tmp_path):
     with pytest.raises(OptionError, match="above the model's context, 2048"):
         umbel.load(saved_opt).generate(IDS, context_length=2049)

@@ -12,6 +12,7 @@ from umbel.checkpoints.fallback_config import FallbackConfig
 from umbel.checkpoints.files import Fields, is_there, parse_fields, read_json, some
 from umbel.checkpoints.naming import check_readable
 from umbel.checkpoints.saved import SavedModel
+from umbel.checkpoints.steps import tokenizer_folder
 from umbel.checkpoints.tokenizer_files import TOKENIZER, TokenizerFiles, read_tokenizer
 from umbel.checkpoints.tokenizer_objects import adopt
 from umbel.checkpoints.transformers_models import calling_transformers
@@ -27,8 +28,8 @@ def with_parts(saved: SavedModel, config: FallbackConfig) -> SavedModel:
             check_readable(name, tensor, saved.origin)
     conventions = saved.conventions._replace(any_length=not config.blueprint.context_length)
     saved = replace(saved, conventions=conventions)
-    if not is_there(saved.folder / TOKENIZER):
-        saved = replace(saved, find_tokenizer=partial(_tokenizer, saved.folder, config))
+    if not is_there((folder := tokenizer_folder(saved.folder)) / TOKENIZER):
+        saved = replace(saved, find_tokenizer=partial(_tokenizer, folder, config))
     return _with_adapter(saved, config, saved.adapter) if saved.adapter else saved
 
 
