@@ -128,6 +128,14 @@ def test_marians_three_tokenizer_files_download(hub):
     assert (result.stderr, "Marian" in result.stdout) == ("", True)
 
 
+def test_a_multimodal_models_template_in_a_file_of_its_own(hub):
+    config = json.loads((hub.folder / "config.json").read_text())
+    tiny.edit_json(hub.folder / "config.json", model_type="mistral3", text_config=config)
+    tiny.edit_json(hub.folder / "tokenizer_config.json", chat_template=None)
+    (hub.folder / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    assert json.loads(hub.info("acme/tiny").stdout)["has_chat_template"]
+
+
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "model.safetensors"])
 def test_an_interrupted_download_is_finished_next_time(hub, file):
     hub.refused = {file: NOT_FOUND}

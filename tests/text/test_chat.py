@@ -103,3 +103,15 @@ def test_no_template(tmp_path):
     tiny.write_tokenizer(tiny.write_llama(tmp_path), chat_template=None)
     with pytest.raises(OptionError, match="no chat template"):
         ids(umbel.load(tmp_path), user("a"))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}",
+        "{{ m.content[0].text.strip() }}",
+    ],
+)
+def test_a_template_that_reads_only_lists_of_parts(folder, body):
+    lm = umbel.load(folder, chat_template="{% for m in messages %}" + body + "{% endfor %}")
+    assert lm.tokenizer.decode(ids(lm, user("Once"))) == "Once"

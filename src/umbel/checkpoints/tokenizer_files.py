@@ -15,6 +15,7 @@ from umbel.checkpoints.files import is_there, parse_json, read_bytes, read_json,
 from umbel.checkpoints.pickles import is_pickle, read_plain_pickle
 from umbel.checkpoints.tokenizer_settings import (
     ADDED,
+    PROCESSOR_TEMPLATE,
     SETTINGS_FILES,
     added_specials,
     chat_template,
@@ -47,7 +48,8 @@ def optional_files(folder: Path) -> list[str]:
     """Those that would matter to the tokenizer in `folder`, if they exist."""
     has_json, *others = (is_there(folder / name) for name in TOKENIZERS)
     added = [ADDED] if any(others) and not has_json else []
-    return [TOKENIZER, *SETTINGS_FILES, *added]
+    is_multimodal = "text_config" in _config_in(folder)
+    return [TOKENIZER, *SETTINGS_FILES, *added, *[PROCESSOR_TEMPLATE] * is_multimodal]
 
 
 def read_tokenizer(path: Path, special_tokens: Sequence[str] | None = None) -> TokenizerFiles:
@@ -180,7 +182,11 @@ def _bpe(vocabulary: Path, merges: Path, special_tokens: Sequence[str] | None) -
 
 
 def _holds_bart(folder: Path) -> bool:
-    return is_there(folder / CONFIG) and read_json(folder / CONFIG).get("model_type") == "bart"
+    return _config_in(folder).get("model_type") == "bart"
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    return read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
 
 
 def _sentencepiece(path: Path) -> Tokenizer:

@@ -9,6 +9,7 @@ from umbel.checkpoints.files import Fields, is_there, read_fields, read_text
 
 _CONFIG, _SPECIALS = "tokenizer_config.json", "special_tokens_map.json"
 _TEMPLATE, ADDED = "chat_template.jinja", "added_tokens.json"
+PROCESSOR_TEMPLATE = "chat_template.json"  # of a multimodal model; Mistral Small 3.1 has no other
 SETTINGS_FILES = _CONFIG, _SPECIALS, _TEMPLATE
 _NAMED = ("bos_token", "eos_token", "pad_token", "unk_token")
 
@@ -63,8 +64,10 @@ def named_tokens(folder: Path) -> dict[str, str]:
 
 
 def chat_template(folder: Path) -> str | None:
-    path = folder / _TEMPLATE
-    return read_text(path) if is_there(path) else read_settings(folder).chat_template
+    if is_there(path := folder / _TEMPLATE):
+        return read_text(path)
+    own = read_settings(folder).chat_template
+    return own or read_fields(folder / PROCESSOR_TEMPLATE, Settings).chat_template
 
 
 def added_specials(folder: Path) -> dict[int, str] | None:

@@ -38,7 +38,7 @@ class ChatTemplate:
 
         disguised = [_map_strings(_checked(m, i), disguise) for i, m in enumerate(messages)]
         try:
-            text = self._render(messages=disguised, add_generation_prompt=True, **self._variables)
+            text = self._render(_in_parts(disguised) if self._needs_parts else disguised)
         except Exception as error:  # a template is a program, and can raise anything
             raise OptionError(
                 f"The chat template failed: {reveal(str(error))}. "
@@ -47,8 +47,25 @@ class ChatTemplate:
         marked = self._tokenizer.split_special(text)
         return [part if isinstance(part, int) else reveal(part) for part in marked]
 
+    def _render(self, messages: Sequence[Message]) -> str:
+        return self._compiled(messages=messages, add_generation_prompt=True, **self._variables)
+
     @cached_property
-    def _render(self) -> Callable[..., str]:
+    def _needs_parts(self) -> bool:
+        """Some multimodal models' templates read only a list of parts, and drop a string."""
+        text = secrets.token_hex(16)
+
+        def keeps_text(messages: Sequence[Message]) -> bool:
+            try:
+                return text in self._render(messages)
+            except Exception:  # the real messages will show the error
+                return False
+
+        trial = [{"role": "user", "content": text}]
+        return not keeps_text(trial) and keeps_text(_in_parts(trial))
+
+    @cached_property
+    def _compiled(self) -> Callable[..., str]:
         from umbel.text.sandbox import compile_template  # only chats pay for importing Jinja
 
         return compile_template(self.source)
@@ -84,6 +101,10 @@ def _checked(message: Message, number: int) -> dict[str, Any]:
             '{"role": "user", "content": "Hi"}.'
         )
     return {**message, "content": content}
+
+
+def _in_parts(messages: Sequence[Message]) -> list[Message]:
+    return [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
 
 
 def _is_text_part(part: object) -> bool:

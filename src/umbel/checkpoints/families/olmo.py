@@ -39,7 +39,7 @@ class Olmo3(Olmo2):
     @field_validator("rope_parameters", mode="before")
     @classmethod
     def _by_layer(cls, rope: object) -> object:
-        """Early versions of transformers 5 wrote one for all. Its scaling is for the full layers."""
+        """Early versions of transformers 5 wrote one for all. Only full layers are scaled."""
         if not isinstance(rope, dict) or LAYER_TYPES & rope.keys():
             return rope
         return {"full_attention": rope, "sliding_attention": {"rope_theta": rope.get("rope_theta")}}
