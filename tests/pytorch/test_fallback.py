@@ -197,14 +197,15 @@ def test_an_adapter(saved_opt, tmp_path, settings):
     assert_same(umbel.load(tmp_path), model)
 
 
-def test_an_adapter_with_new_tokens(saved_opt, tmp_path):
+@pytest.mark.parametrize("step", ["", "checkpoint-3"])
+def test_an_adapter_with_new_tokens(saved_opt, tmp_path, step):
     base = oracle.load(saved_opt)
     base.resize_token_embeddings(tiny.VOCAB + 1)
-    model = train(base, tmp_path, {}, save_embedding_layers=True)
+    model = train(base, tmp_path / step, {}, save_embedding_layers=True)
     tokenizer = tiny.Tokenizer.from_str(tiny.byte_level_tokenizer())
     tokenizer.add_special_tokens(["<new>"])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    lm = umbel.load(tmp_path)
+    lm = umbel.load(tmp_path / step)
     assert lm.encode("<new>") == [tiny.VOCAB]
     assert_same(lm, model)
 

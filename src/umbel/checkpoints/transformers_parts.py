@@ -91,8 +91,8 @@ def _with_adapter(saved: SavedModel, config: FallbackConfig, adapter: Path) -> S
         table = tensors.get(f"base_model.model.{config.blueprint.embedding}.{leaf}")
         if table and table.shape:
             config._blueprint = config.blueprint._replace(vocab_size=table.shape[0])
-    if is_there(folder / TOKENIZER):
-        saved = replace(saved, find_tokenizer=partial(read_tokenizer, folder))
+    if is_there((text := tokenizer_folder(folder)) / TOKENIZER):
+        saved = replace(saved, find_tokenizer=partial(read_tokenizer, text))
     return replace(saved, stored=stored)
 
 
