@@ -110,8 +110,9 @@ def test_no_template(tmp_path):
     [
         "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}",
         "{{ m.content[0].text.strip() }}",
+        "{{ m.content[:4] }}",
     ],
 )
-def test_a_template_that_reads_only_lists_of_parts(folder, body):
+def test_a_template_gets_a_list_of_parts_only_if_it_needs_one(folder, body):
     lm = umbel.load(folder, chat_template="{% for m in messages %}" + body + "{% endfor %}")
     assert lm.tokenizer.decode(ids(lm, user("Once"))) == "Once"

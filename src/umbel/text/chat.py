@@ -53,7 +53,7 @@ class ChatTemplate:
     @cached_property
     def _needs_parts(self) -> bool:
         """Some multimodal models' templates read only a list of parts, and drop a string."""
-        text = secrets.token_hex(16)
+        text = "two\nlines"  # a list that is merely printed would have the line break escaped
 
         def keeps_text(messages: Sequence[Message]) -> bool:
             try:

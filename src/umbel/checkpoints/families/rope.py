@@ -128,9 +128,7 @@ class RopeByLayer(Rope):
     @model_validator(mode="after")
     def _only_by_layer(self) -> Self:
         others = self.model_fields_set - LAYER_TYPES
-        if (
-            self.full_attention and self.sliding_attention
-        ):  # some versions leave defaults beside them
+        if self.full_attention and self.sliding_attention:  # some savers leave defaults beside them
             others &= self.model_dump(exclude_defaults=True).keys()
         if others:
             raise ValueError("it may have only full_attention and sliding_attention")
