@@ -19,7 +19,7 @@ from umbel.model.weights import Tensor, joined
 _SETTINGS = "hyperparameters.yaml"
 
 
-class _Settings(Fields, extra="allow"):
+class _Hyperparameters(Fields, extra="allow"):
     checkpoint_dir: str = ""
     lora_r: Size = 8
     lora_alpha: float = 16
@@ -29,7 +29,7 @@ class _Settings(Fields, extra="allow"):
 
 
 def base_of(path: Path) -> str:
-    given = read_yaml(path.with_name(_SETTINGS), _Settings).checkpoint_dir
+    given = read_yaml(path.with_name(_SETTINGS), _Hyperparameters).checkpoint_dir
     for folder in given, f"checkpoints/{given}":  # litgpt downloads into checkpoints/
         for base in files_near(path.parent, f"{folder}/{LITGPT_WEIGHTS}"):
             return str(base.absolute())
@@ -40,7 +40,7 @@ def base_of(path: Path) -> str:
 
 
 def adapted(model: SavedModel, path: Path) -> SavedModel:
-    settings = read_yaml(path.with_name(_SETTINGS), _Settings)
+    settings = read_yaml(path.with_name(_SETTINGS), _Hyperparameters)
     config = read_yaml(path.with_name(LITGPT_CONFIG), LitConfig)
     adapter, stored = Adapter(path), read_weights(path).tensors
     for key, tensor in stored.items():
@@ -61,7 +61,7 @@ def adapted(model: SavedModel, path: Path) -> SavedModel:
     return replace(model, tensors=tensors, stored=(*model.stored, (settings, stored)))
 
 
-def _change(adapter: Adapter, name: str, config: LitConfig, settings: _Settings) -> Tensor:
+def _change(adapter: Adapter, name: str, config: LitConfig, settings: _Hyperparameters) -> Tensor:
     """Of queries, keys and values, each that was trained has its own rows of A and of B."""
     a, b, rank = adapter.need(name, "lora_A"), adapter.need(name, "lora_B"), settings.lora_r
     roles = [(rows, True) for rows in b.shape[:1]]
