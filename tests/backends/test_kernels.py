@@ -100,9 +100,8 @@ def test_norm(isa, rng, width, kind):
     x[0] = 0
     gain, bias = np.float32(rng.normal(size=(2, width)))
     rig = Rig(isa, {"x": x, "n": gain} | ({"n.bias": bias} if kind == "layer" else {}))
-    norm = Norm(
-        NormSpec(kind, 1e-2), rig.table("n"), rig.table("n.bias") if kind == "layer" else None
-    )
+    offsets = rig.table("n.bias") if kind == "layer" else None
+    norm = Norm(NormSpec(kind, 1e-2), width, rig.table("n"), offsets)
     y = rig.rows(rig.ops.norm(rig.feed(x), norm), range(40))
     centred = np.float64(x) - (kind == "layer") * np.float64(x).mean(1, keepdims=True)
     expected = centred / np.sqrt((centred**2).mean(1, keepdims=True) + 1e-2) * gain
