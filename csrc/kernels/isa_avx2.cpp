@@ -3,6 +3,7 @@
 
 #define UMBEL_VECTOR_BYTES 32
 #define UMBEL_HAS_PAIR_DOT
+#define UMBEL_HAS_ADD_PRODUCT
 #include "kernels/types.h"
 
 namespace umbel {
@@ -12,6 +13,12 @@ namespace {
 constexpr int kTileRows = 6, kTileVectors = 2;
 
 UMBEL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// In place. Left to itself, the compiler moves a tile's sums about and spills one.
+UMBEL_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
 
 UMBEL_INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 

@@ -18,7 +18,11 @@ struct Float32 {
   static UMBEL_INLINE Floats weights(const Word* words, int) { return load(words); }
   static UMBEL_INLINE Floats input(const Input* terms, int part) { return splat(terms[part]); }
   static UMBEL_INLINE Floats accumulate(Floats input, Floats weights, Floats sum) {
+#ifdef UMBEL_HAS_ADD_PRODUCT
+    return add_product(input, weights, sum);
+#else
     return multiply_add(input, weights, sum);
+#endif
   }
 };
 

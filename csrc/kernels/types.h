@@ -10,6 +10,7 @@
 //   kWeightOffset             128 if the bytes of b are unsigned, else 0
 //   kNarrowPairs              whether add_quads needs each pair of products to fit 16 bits
 // With UMBEL_HAS_PAIR_DOT, it defines add_pairs(a, b, c) too, for two signed 16-bit integers.
+// With UMBEL_HAS_ADD_PRODUCT, add_product(a, b, c) is the multiply_add for the sums of a tile.
 #pragma once
 
 #include "kernels/kernels.h"
