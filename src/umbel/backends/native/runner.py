@@ -22,7 +22,6 @@ from umbel.protocols import Batch, Limits, SamplerOutput, SamplingBatch, Samplin
 BATCH_ROWS = 256
 # Until about so many, the wait for the weights is much of a step.
 FREE_ROWS = 12
-_FREE_ROWS_WITH_EXPERTS = 4  # each row then reads some weights of its own
 _SMALLEST = 10**8  # weights: a smaller model's steps are short however long the context
 
 
@@ -79,8 +78,7 @@ class NativeRunner:
         )
         slots = host.slots_in(memory, slot_bytes)
         pages = host.pages_in(memory - slots * slot_bytes, layout.page_bytes, _kernels.PAGE_SIZE)
-        free_rows = _FREE_ROWS_WITH_EXPERTS if model.find(Experts) else FREE_ROWS
-        pages, rows = min(pages, _kernels.MAX_SIZE), (BATCH_ROWS, free_rows)
+        pages, rows = min(pages, _kernels.MAX_SIZE), (BATCH_ROWS, FREE_ROWS)
         self.limits = Limits(_kernels.PAGE_SIZE, pages, *rows, _heavy_context(model), slots)
         self.cache_bytes = pages * layout.page_bytes + slots * slot_bytes
         try:
