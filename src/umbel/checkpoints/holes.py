@@ -14,6 +14,7 @@ from umbel.errors import warn
 from umbel.model.architecture import Architecture
 from umbel.model.block import Sublayer
 from umbel.model.ops import Norm
+from umbel.model.quantised import as_stored
 from umbel.model.weights import Tensor
 from umbel.text.tokenizer import Tokenizer
 
@@ -52,7 +53,7 @@ def _in_model(saved: SavedModel, model: Architecture, tokenizer: Tokenizer) -> l
     unmerged = {bare_name(name, saved.config.prefix): t for name, t in saved.stored[0][1].items()}
     whole, partial = [], []
     for name, merged in saved.tensors.items():
-        tensor = unmerged.get(name, merged)
+        tensor = as_stored(unmerged.get(name, merged))
         if name not in gains and (len(tensor.shape) < 2 or name.endswith("bias")):
             continue
         rows = tensor.shape[0]

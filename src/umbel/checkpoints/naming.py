@@ -15,7 +15,8 @@ from umbel.errors import CheckpointError
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
 from umbel.model.ops import Parameter
-from umbel.model.weights import HELD_AS, Tensor, Weights
+from umbel.model.quantised import READABLE, as_stored
+from umbel.model.weights import Tensor, Weights
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # left by torch.compile and DDP
 
@@ -47,7 +48,7 @@ def bare_tensors(config: Family, tensors: Mapping[str, Tensor], origin: Path) ->
 
 
 def check_readable(name: str, tensor: Tensor, origin: Path) -> None:
-    if tensor.dtype not in HELD_AS:
+    if tensor.dtype not in READABLE:
         raise CheckpointError(
             f"{name} in {origin} has the type {tensor.dtype}. Use an unquantised checkpoint."
         )
@@ -113,6 +114,8 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     if a is b:
         return True
     if a.shape != b.shape or len(a.shape) != 2 or 0 in a.shape or a.sliceable != b.sliceable:
+        return False
+    if (a := as_stored(a)).shape != (b := as_stored(b)).shape:
         return False
     return all(np.array_equal(x, y) for (_, x), (_, y) in zip(a.slices(), b.slices(), strict=True))
 

@@ -17,7 +17,8 @@ from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from umbel.checkpoints.token_ids import OutputRules
 from umbel.errors import OptionError
 from umbel.jobs.version_1 import as_version_1, with_rules_of_version_1
-from umbel.model.weights import HELD_AS, Tensor
+from umbel.model.quantised import READABLE, as_stored
+from umbel.model.weights import Tensor
 from umbel.options import LoadOptions
 
 _PROBE = "The 2 naïve owls'  wings,\n\tand 1234 猫."  # shows how a tokenizer splits and normalises
@@ -34,7 +35,7 @@ def fingerprint(info: ModelInfo, load: dict[str, Any], *, version_1: bool) -> di
     """Of the model that `umbel.load(info.source, **load)` gave, and of what runs it."""
     checkpoint = open_checkpoint(info.source, LoadOptions.parse(load), again=True)
     hashes = {
-        "model": _hash(*_as_stored(checkpoint)),
+        "model": _hash(*_files(checkpoint)),
         "tokenizer": _hash(_text_handling(checkpoint), []),
         **({"version_1_tokenizer": _version_1_tokenizer(checkpoint)} if version_1 else {}),
         "dtype": info.dtype,
@@ -58,15 +59,15 @@ def _hash(description: str, tensors: list[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _as_stored(checkpoint: Checkpoint) -> tuple[str, list[Tensor]]:
+def _files(checkpoint: Checkpoint) -> tuple[str, list[Tensor]]:
     """An adapter counts unmerged, since the last bits of a merge depend on the machine."""
     description, tensors = [], []
     for config, stored in checkpoint.saved.stored:
         settings = {k: v for k, v in config.raw.items() if not _IRRELEVANT.fullmatch(str(k))}
         # A tensor that is empty, a scalar or not of floats is a buffer that nothing reads.
-        names = sorted(n for n, t in stored.items() if t.dtype in HELD_AS and min(t.shape or [0]))
+        names = sorted(n for n, t in stored.items() if t.dtype in READABLE and min(t.shape or [0]))
         description.append([settings, {n: (stored[n].dtype, stored[n].shape) for n in names}])
-        tensors += [stored[name] for name in names]
+        tensors += [as_stored(stored[name]) for name in names]
     return json.dumps(description, sort_keys=True, default=str), tensors
 
 

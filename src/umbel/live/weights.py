@@ -32,7 +32,8 @@ class LiveTensor(Tensor):
         return _live(tuple(like.shape), dtype, value or like.detach, sliceable=value is None)
 
     def transposed(self) -> Tensor:
-        return _live(self.shape[::-1], self.dtype, lambda: self.resident().T, self.sliceable)
+        shape = *self.shape[:-2], *self.shape[:-3:-1]
+        return _live(shape, self.dtype, lambda: self.resident().mT, self.sliceable)
 
     def rows(self, first: int, count: int) -> Tensor:
         shape, which = (count, *self.shape[1:]), slice(first, first + count)
@@ -45,9 +46,6 @@ class LiveTensor(Tensor):
     def mapped(self, change: Callable[[Any], Any]) -> Tensor:
         shape = super().mapped(change).shape
         return _live(shape, self.dtype, lambda: change(self.resident()), self.sliceable)
-
-    def edited(self, edit: Callable[[NDArray[np.float32], slice], NDArray[Any]]) -> Tensor:
-        return Tensor(self.shape, self.dtype, self.read, self.sliceable).edited(edit)
 
 
 def _live(

@@ -1,7 +1,7 @@
 """Weights that are read only when a back end asks, a slice at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, TypeAlias
 
@@ -39,7 +39,7 @@ def convert(values: NDArray[Any], dtype: str) -> NDArray[Any]:
 @dataclass(frozen=True)
 class Tensor:
     shape: tuple[int, ...]
-    dtype: str  # as stored: a key of `precision.HELD_AS`, if Umbel can read it
+    dtype: str  # as stored: one of `quantised.READABLE`, if Umbel can read it
     read: Callable[[int, int], NDArray[Any]]  # rows [start, stop); in float32 if they were edited
     sliceable: bool = True  # False if a slice costs as much to read as the whole
     narrow: Callable[[int, int], "Tensor"] | None = None  # `columns`, without reading the others
@@ -50,18 +50,33 @@ class Tensor:
         return self.read(0, self.shape[0])
 
     def transposed(self) -> "Tensor":
+        """With its last two axes swapped."""
+
         def narrow(first: int, count: int) -> Tensor:
             return self.rows(first, count).transposed()
 
-        return Tensor(self.shape[::-1], self.dtype, lambda a, b: self.whole().T[a:b], False, narrow)
+        if len(self.shape) > 2:
+            swapped = self.mapped(lambda x: x.swapaxes(-1, -2))
+            return _Transposed(swapped.shape, self.dtype, swapped.read, original=self)
+        shape, read = self.shape[::-1], lambda a, b: self.whole().T[a:b]
+        return _Transposed(shape, self.dtype, read, False, narrow, original=self)
 
     def rows(self, first: int, count: int) -> "Tensor":
-        return replace(
-            self,
-            shape=(count, *self.shape[1:]),
-            read=lambda a, b: self.read(first + a, first + b),
-            narrow=lambda *which: self.columns(*which).rows(first, count),
+        return Tensor(
+            (count, *self.shape[1:]),
+            self.dtype,
+            lambda a, b: self.read(first + a, first + b),
+            self.sliceable,
+            lambda *which: self.columns(*which).rows(first, count),
         )
+
+    def item(self, index: int) -> "Tensor":
+        """One matrix of a stack."""
+
+        def read(start: int, stop: int) -> NDArray[Any]:
+            return self.read(index, index + 1)[0, start:stop]
+
+        return Tensor(self.shape[1:], self.dtype, read, sliceable=False)
 
     def columns(self, first: int, count: int) -> "Tensor":
         """Of a matrix."""
@@ -71,8 +86,15 @@ class Tensor:
         return Tensor(shape, self.dtype, lambda a, b: self.read(a, b)[:, which], self.sliceable)
 
     def take(self, rows: NDArray[np.intp]) -> "Tensor":
-        shape = (len(rows), *self.shape[1:])
-        return Tensor(shape, self.dtype, lambda a, b: self.whole()[rows[a:b]], False)
+        """Quick if no row moves far."""
+
+        def read(start: int, stop: int) -> NDArray[Any]:
+            first, last = (
+                (rows[start:stop].min(), rows[start:stop].max()) if stop > start else (0, -1)
+            )
+            return self.read(int(first), int(last) + 1)[rows[start:stop] - first]
+
+        return Tensor((len(rows), *self.shape[1:]), self.dtype, read, self.sliceable)
 
     def mapped(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> "Tensor":
         """`change` moves or picks elements along the axes after the first."""
@@ -86,11 +108,11 @@ class Tensor:
 
     def edited(self, edit: Callable[[NDArray[np.float32], slice], NDArray[Any]]) -> "Tensor":
         """`edit` gets some rows in float32, and which they are."""
-        return replace(
-            self,
-            read=lambda a, b: edit(convert(self.read(a, b), "float32"), slice(a, b)),
-            narrow=None,
-        )
+
+        def read(start: int, stop: int) -> NDArray[Any]:
+            return edit(convert(self.read(start, stop), "float32"), slice(start, stop))
+
+        return Tensor(self.shape, self.dtype, read, self.sliceable)
 
     def slices(self) -> Iterator[tuple[int, NDArray[Any]]]:
         """(first row, rows), a few megabytes at a time."""
@@ -101,6 +123,16 @@ class Tensor:
             yield start, self.read(start, min(start + step, self.shape[0]))
 
 
+@dataclass(frozen=True)
+class _Transposed(Tensor):
+    """Transposing it again gives the original, with whatever that can do."""
+
+    original: Tensor = field(kw_only=True)
+
+    def transposed(self) -> Tensor:
+        return self.original
+
+
 def joined(tensors: Sequence[Tensor]) -> Tensor:
     """The rows of one after those of another."""
 
@@ -109,6 +141,18 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
 
     shape = sum(tensor.shape[0] for tensor in tensors), *tensors[0].shape[1:]
     return Tensor(shape, tensors[0].dtype, read, sliceable=False)
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """Along a new first axis."""
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        items = [tensor.whole() for tensor in tensors[start:stop]]
+        if len({item.dtype for item in items}) > 1:  # an adapter has changed only some
+            items = [convert(item, "float32") for item in items]
+        return np.stack(items)
+
+    return Tensor((len(tensors), *tensors[0].shape), tensors[0].dtype, read)
 
 
 # By the names of `Architecture.parameters`.

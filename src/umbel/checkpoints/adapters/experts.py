@@ -42,17 +42,10 @@ def with_experts_apart(stacked: Weights) -> dict[str, Tensor]:
     for name, tensor in stacked.items():
         if (match := _STACK.fullmatch(name)) and len(tensor.shape) == 3:
             for expert in range(tensor.shape[0]):
-                found[f"{match[1]}.{expert}.{match[2]}"] = _matrix(tensor, expert)
+                found[f"{match[1]}.{expert}.{match[2]}"] = tensor.item(expert)
         else:
             found[name] = tensor
     return found
-
-
-def _matrix(stack: Tensor, expert: int) -> Tensor:
-    def read(start: int, stop: int) -> NDArray[Any]:
-        return stack.read(expert, expert + 1)[0, start:stop]
-
-    return Tensor(stack.shape[1:], stack.dtype, read, sliceable=False)
 
 
 def _change(adapter: PeftAdapter, name: str, transposed: bool) -> Tensor:

@@ -2,17 +2,17 @@
 
 import re
 from collections import defaultdict
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
 from umbel.checkpoints.families.base import Stored
 from umbel.checkpoints.families.fields import Size
 from umbel.checkpoints.families.llama import LlamaLayout
 from umbel.model.experts import Experts
-from umbel.model.weights import Tensor, convert
+from umbel.model.quantised import combined
+from umbel.model.weights import Tensor, stacked
 
 ExpertCount = Annotated[
     int, Field(ge=1, le=4096, validation_alias=AliasChoices("num_local_experts", "num_experts"))
@@ -68,7 +68,7 @@ def with_experts_stacked(tensors: dict[str, Tensor], *, paired: bool = False) ->
             apart[f"{layer}.experts.{role}.weight"][int(expert)] = tensor
         elif (match := FUSED.fullmatch(name)) and len(tensor.shape) == (2 if match[3] else 3):
             layer, role, bias, old_role = match.groups()
-            tensor = tensor.mapped(lambda x: x.swapaxes(1, -1)) if paired else tensor
+            tensor = tensor.transposed() if paired and not bias else tensor
             is_down = (role or old_role) in ("down", "output")
             for part, each in ({"down": tensor} if is_down else _halves(tensor, paired)).items():
                 found[f"{layer}.experts.{part}_proj.{'bias' if bias else 'weight'}"] = each
@@ -90,11 +90,4 @@ def _stacked(name: str, experts: dict[int, Tensor]) -> Tensor:
         raise ValueError(f"they lack expert {min(lacking)} of {name}")
     if len({tensor.shape for tensor in experts.values()}) > 1:
         raise ValueError(f"the experts of {name} differ in shape")
-
-    def read(start: int, stop: int) -> NDArray[Any]:
-        matrices = [experts[expert].whole() for expert in range(start, stop)]
-        if len({matrix.dtype for matrix in matrices}) > 1:  # an adapter has changed only some
-            matrices = [convert(matrix, "float32") for matrix in matrices]
-        return np.stack(matrices)
-
-    return Tensor((len(experts), *experts[0].shape), experts[0].dtype, read)
+    return combined(stacked, [experts[expert] for expert in range(len(experts))])
