@@ -20,6 +20,8 @@ from umbel.checkpoints.weight_files import (
     LITGPT_LORA,
     LITGPT_WEIGHTS,
     Contents,
+    gguf_in,
+    is_gguf,
     read_weights,
 )
 from umbel.errors import CheckpointError, OptionError, warn
@@ -38,20 +40,26 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
     has_adapter = is_there(folder / ADAPTER_CONFIG)
     if has_adapter and (weights is None or _is_no_model(weights, folder)):
         return _on_its_base(folder, options)
-    if weights is None:
+    if (weights := weights or gguf_in(folder)) is None:
         raise CheckpointError(
             f"{folder} has no weights, such as model.safetensors or latest.pt. "
             "Give the folder of a saved model, or its weights file."
         )
-    contents = read_weights(weights)
-    if has_adapter and not contents.tensors:  # a value head alone
-        return _on_its_base(folder, options)
-    if "lora_args" in contents.fields or weights.name == LITGPT_LORA:
-        return _on_its_base(weights, options)
+    if is_gguf(weights):
+        from umbel.checkpoints.gguf.model import open_gguf
+
+        model = open_gguf(weights, options)
+    else:
+        contents = read_weights(weights)
+        if has_adapter and not contents.tensors:  # a value head alone
+            return _on_its_base(folder, options)
+        if "lora_args" in contents.fields or weights.name == LITGPT_LORA:
+            return _on_its_base(weights, options)
+        model = recognise(folder, weights, contents, options)
+        model = replace(model, stored=((model.config, contents.tensors),))
     if has_adapter and adapter is None:
         warn(f"{folder} has a whole model and an adapter. To add that, name it as the adapter.")
-    model = replace(recognise(folder, weights, contents, options), folder=folder, adapter=adapter)
-    model = replace(model, stored=((model.config, contents.tensors),))
+    model = replace(model, folder=folder, adapter=adapter)
     if adapter and not isinstance(model.config, FallbackConfig):
         from umbel.checkpoints.adapters import adapted  # only an adapter pays for the import
 

@@ -2,15 +2,12 @@
 
 import json
 import os
-import weakref
-from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from umbel.checkpoints.tensor_file import TensorFile
 from umbel.errors import CheckpointError
 from umbel.model.weights import HELD_AS, Tensor
 
@@ -19,59 +16,22 @@ _READ_AS = HELD_AS | {"U8": np.uint8}  # bytes hold quantised weights
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
-    return _File(path).tensors()
-
-
-class _File:
-    """The library checks the file. Rows are then read directly: its slices read the whole tensor,
-    and a memory map would count the file against the process a second time."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-            with safe_open(path, framework="numpy"):
-                pass
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
-        except SafetensorError as error:
-            raise CheckpointError(
-                f"{path} is cut off or is not a safetensors file ({error}). "
-                # In the hub's cache the path is a link, and deleting that would change nothing.
-                f"Delete {path.resolve() if path.is_symlink() else 'it'}, and get it again."
-            ) from None
-
-    def tensors(self) -> dict[str, Tensor]:
-        length = int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
-        header = json.loads(os.pread(self._descriptor, length, 8))
-        header.pop("__metadata__", None)
-        return {name: self._tensor(entry, 8 + length) for name, entry in header.items()}
-
-    def _tensor(self, entry: dict[str, Any], data_start: int) -> Tensor:
-        shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"], entry["dtype"])
-
-        def fill(values: NDArray[Any], element: int) -> NDArray[Any]:
-            offset = data_start + entry["data_offsets"][0] + element * values.itemsize
-            unread = values.reshape(-1).view(np.uint8).data
-            while unread:
-                count = os.preadv(self._descriptor, [unread], offset)
-                if count == 0:
-                    raise CheckpointError(f"{self._path} shrank as it was read. Load it again.")
-                unread, offset = unread[count:], offset + count
-            return values
-
-        def read(start: int, stop: int) -> NDArray[Any]:
-            rows = np.empty((stop - start, *shape[1:]), _READ_AS[dtype])
-            return fill(rows, start * prod(shape[1:]))
-
-        def narrow(first: int, count: int) -> Tensor:
-            def read_part(start: int, stop: int) -> NDArray[Any]:
-                rows = np.empty((stop - start, count), _READ_AS[dtype])
-                for index, row in enumerate(rows, start):
-                    fill(row, index * shape[1] + first)
-                return rows
-
-            return Tensor((shape[0], count), dtype, read_part)
-
-        return Tensor(shape, dtype, read, narrow=narrow)
+    """The library only checks the file, since its slices read the whole tensor."""
+    file = TensorFile(path)
+    try:
+        with safe_open(path, framework="numpy"):
+            pass
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except SafetensorError as error:
+        raise CheckpointError(
+            f"{path} is cut off or is not a safetensors file ({error}). {file.remedy}"
+        ) from None
+    length = int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
+    header, tensors = json.loads(os.pread(file.descriptor, length, 8)), {}
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        offset, dtype = entry["data_offsets"][0], _DTYPES.get(entry["dtype"], entry["dtype"])
+        held_as = _READ_AS.get(dtype, np.void)  # any other type is refused before it is read
+        tensors[name] = file.tensor(8 + length + offset, tuple(entry["shape"]), dtype, held_as)
+    return tensors

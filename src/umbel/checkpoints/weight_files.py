@@ -1,5 +1,6 @@
 """Which files of a folder hold the weights, and what is in them, whatever their format."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 LITGPT_CONFIG, LITGPT_WEIGHTS = "model_config.yaml", "lit_model.pth"
 LITGPT_LORA = f"{LITGPT_WEIGHTS}.lora"
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+GGUF_MAGIC = b"GGUF"
+GGUF_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")  # in the name of a part of a split file
 _TRAINING_WEIGHTS = (
     "latest.pt",
     "ckpt.pt",
@@ -30,6 +33,8 @@ _TRAINING_WEIGHTS = (
 )
 _TRAINER_STATE = ("optimizer", "rng_state", "scaler", "scheduler", "training_args")
 _NOT_WEIGHTS = (".", "adapter_model", "tok", "value_head", *_TRAINER_STATE)
+# Beside a model lie its tower for images, and the statistics with which it was quantised.
+_NOT_A_GGUF_MODEL = re.compile(r"^\.|mmproj|(^|[-._])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
 # TRL's critic, which is trained beside the model and takes no part in writing text.
 _VALUE_HEAD = ("v_head.", "base_model.model.v_head.")
 
@@ -57,6 +62,25 @@ def weights_in(folder: Path) -> Path | None:
             "index. Choose one with the checkpoint option, or restore the index of the shards."
         )
     return next(iter(found), None)
+
+
+def gguf_in(folder: Path) -> Path | None:
+    """The folder's one GGUF model, or the first of its parts."""
+    models: dict[str, Path] = {}
+    for path in sorted(folder.glob("*.gguf")):
+        if not _NOT_A_GGUF_MODEL.search(path.name):
+            models.setdefault(GGUF_PART.sub("", path.name), path)
+    if len(models) > 1:
+        names = some([path.name for path in models.values()], 8)
+        raise CheckpointError(
+            f"{folder} has several GGUF models ({names}). Choose one with the checkpoint option."
+        )
+    return next(iter(models.values()), None)
+
+
+def is_gguf(path: Path) -> bool:
+    """Ollama's files have no suffix."""
+    return read_bytes(path, 32).startswith(GGUF_MAGIC) or path.suffix == ".gguf"
 
 
 def shards_of(path: Path) -> list[Path]:
@@ -91,9 +115,12 @@ def _read_file(path: Path) -> Contents:
         return Contents(*read_torch_file(path))
     if is_safetensors or path.suffix == ".safetensors":
         return Contents(read_safetensors(path), {})
-    if start.startswith(b"GGUF"):
-        raise CheckpointError(f"{path} is a GGUF file. Give the model that it was made from.")
+    if start.startswith(GGUF_MAGIC):
+        raise CheckpointError(
+            f"{path} is a GGUF file, which Umbel reads only as a whole model. "
+            "Give an adapter as PEFT saved it."
+        )
     raise CheckpointError(
-        f"{path} is neither a safetensors file nor one that torch.save wrote. "
+        f"{path} is neither a safetensors file nor one that torch.save wrote, nor GGUF. "
         "Give the model's folder, or its weights file."
     )
