@@ -125,7 +125,7 @@ def _tokenizer_json(path: Path) -> Tokenizer | None:
     """None if it is some other JSON."""
     text = read_text(path)
     try:
-        with _without_stderr():
+        with without_stderr():
             inner = tokenizers.Tokenizer.from_str(text)
             _try_out(inner)
     except (KeyboardInterrupt, SystemExit):
@@ -156,7 +156,7 @@ def _try_out(inner: tokenizers.Tokenizer) -> None:
 
 
 @contextmanager
-def _without_stderr() -> Iterator[None]:
+def without_stderr() -> Iterator[None]:
     """Rust prints a panic before Python gets it. The library holds the GIL, so little is lost."""
     with _STDERR_LOCK, ExitStack() as undo:
         with suppress(OSError):  # a daemon may have closed it

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -38,7 +38,8 @@ def _decoder_kinds(decoder: dict[str, Any]) -> Iterator[str]:
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+    def __init__(self, inner: tokenizers.Tokenizer, ids: Iterable[int] | None = None) -> None:
+        """`ids` are those of all its tokens. To ask the library takes 0.3 seconds for Gemma."""
         # A file may carry the padding and truncation of its training run.
         inner.no_padding()
         inner.no_truncation()
@@ -47,7 +48,7 @@ class JsonTokenizer(Tokenizer):
         self.special_tokens = {i: t.content for i, t in sorted(self._added.items()) if t.special}
         self.strips_left = {i for i, token in self._added.items() if token.lstrip}
         self.strips_right = {i for i, token in self._added.items() if token.rstrip}
-        ids = set(inner.get_vocab().values())
+        ids = set(inner.get_vocab().values() if ids is None else ids)
         self.size = max(ids, default=-1) + 1
         if self.size > 2 * len(ids) + 2**18:  # listing the gaps could take all memory
             raise CheckpointError(
