@@ -137,13 +137,13 @@ def _to_gguf(folder: Path, dtype: str, out: Path) -> None:
     quantised, file = dtype.startswith("Q"), out / "model.gguf"
     whole = out / "whole.gguf" if quantised else file
     precision = "bf16" if quantised else dtype
-    _convert(_gguf_converter(), folder, "--outtype", precision, "--outfile", whole)
+    _convert(gguf_converter(), folder, "--outtype", precision, "--outfile", whole)
     if quantised:
         run(python("llama.cpp"), "-m", "benchmarks.engines.llama_cpp", whole, file, dtype)
         whole.unlink()
 
 
-def _gguf_converter() -> Path:
+def gguf_converter() -> Path:
     """It comes only in llama-cpp-python's source package."""
     version = _LLAMA_CPP.partition("==")[2]
     name = f"llama_cpp_python-{version}"

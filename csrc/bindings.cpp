@@ -203,7 +203,7 @@ NB_MODULE(_kernels, m) {
       .def(nb::init<Activation, int, bool>())
       .def("add", &Experts::add);
   nb::class_<Convolution>(m, "NativeConvolution").def(nb::init<int, Vector, Vector, bool>());
-  nb::class_<DeltaRule>(m, "NativeDeltaRule").def(nb::init<int, int, int, Vector, Vector>());
+  nb::class_<DeltaRule>(m, "NativeDeltaRule").def(nb::init<int, int, int, Vector, Vector, bool>());
   nb::class_<StateCache>(m, "StateCache").def(nb::init<size_t, int>());
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Cpu>, std::shared_ptr<KvCache>>())

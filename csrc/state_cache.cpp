@@ -18,14 +18,15 @@ Convolution::Convolution(int channels, std::vector<float> by_tap, std::vector<fl
 }
 
 DeltaRule::DeltaRule(int key_head_count, int key_width, int value_width, std::vector<float> rates,
-                     std::vector<float> shifts)
+                     std::vector<float> shifts, bool in_turn)
     : heads(checked_size(rates.size())),
       key_heads(checked_size(key_head_count)),
       key_size(checked_size(key_width)),
       value_size(checked_size(value_width)),
       strips(divide_up(value_size, kDeltaStrip)),
       log_rates(std::move(rates)),
-      offsets(std::move(shifts)) {
+      offsets(std::move(shifts)),
+      tiled(in_turn) {
   require(heads % key_heads == 0 && offsets.size() == log_rates.size() &&
               size_t{1} * heads * std::max(key_size, value_size) <= kMaxSize,
           "a delta rule has the wrong shape");
@@ -81,7 +82,7 @@ void StateCache::delta_rule(Cpu& cpu, const Step& step, const DeltaRule& layer, 
 
   cpu.share_out((step.starts.size() - 1) * layer.heads, [&](int task, int thread, bool) {
     const int sequence = task / layer.heads, head = task % layer.heads;
-    const int key_head = head / (layer.heads / layer.key_heads);
+    const int key_head = layer.tiled ? head % layer.key_heads : head / (layer.heads / layer.key_heads);
     float *running = scratch + thread * own_floats, *query = running + head_floats;
     float* key = query + size;
     const auto state_in = [&](int slot) {

@@ -22,13 +22,14 @@ struct Convolution {
 // The gated delta rule. Its state is [heads][strips][key_size][kDeltaStrip].
 struct DeltaRule {
   DeltaRule(int key_heads, int key_size, int value_size, std::vector<float> log_rates,
-            std::vector<float> offsets);
+            std::vector<float> offsets, bool tiled);
   size_t floats() const { return checked_product(size_t{1} * heads * strips, strip_floats()); }
   size_t strip_floats() const { return size_t{1} * key_size * kDeltaStrip; }
 
   int heads, key_heads, key_size, value_size, strips;
   std::vector<float> log_rates,
       offsets;  // [heads]: decay = exp(-exp(log_rate) softplus(a + offset))
+  bool tiled;  // heads take the key heads in turn, and not each in a run
 };
 
 class StateCache {

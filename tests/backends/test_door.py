@@ -196,7 +196,7 @@ def test_bad_columns(change):
 
 STATES = k.StateCache(64, 3)
 CONVOLUTION = k.NativeConvolution(4, [0.5] * 12, [], True)
-DELTA = k.NativeDeltaRule(1, 1, 2, [0.0], [0.0])
+DELTA = k.NativeDeltaRule(1, 1, 2, [0.0], [0.0], False)
 
 
 def experts(count, top_k=2):
@@ -229,8 +229,8 @@ def test_bad_slots(reads, writes):
         lambda: k.NativeConvolution(0, [], [], False),
         lambda: k.NativeConvolution(4, [0.5] * 7, [], False),
         lambda: k.NativeConvolution(1, [0.5] * 17, [], False),
-        lambda: k.NativeDeltaRule(2, 1, 2, [0.0] * 3, [0.0] * 3),
-        lambda: k.NativeDeltaRule(1, 1, 2, [0.0], []),
+        lambda: k.NativeDeltaRule(2, 1, 2, [0.0] * 3, [0.0] * 3, False),
+        lambda: k.NativeDeltaRule(1, 1, 2, [0.0], [], False),
         lambda: program().convolve(0, (1, 0, 4), CONVOLUTION, STATES, 57),
         lambda: program().convolve(0, (1, 0, 3), CONVOLUTION, STATES, 0),
         lambda: program().delta_rule(0, (1, 0, 3), (1, 0, 1), (1, 0, 1), DELTA, STATES, 0),

@@ -44,21 +44,22 @@ def test_convolution(isa, width, taps, silu):
 
 
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "key_size", "value_size"),
-    [(1, 1, 1, 1), (6, 2, 11, 19), (2, 2, 64, 131)],
+    ("heads", "key_heads", "key_size", "value_size", "tiled"),
+    [(1, 1, 1, 1, False), (6, 2, 11, 19, False), (6, 2, 11, 19, True), (2, 2, 64, 131, False)],
 )
-def test_delta_rule(isa, heads, key_heads, key_size, value_size):
+def test_delta_rule(isa, heads, key_heads, key_size, value_size, tiled):
     shapes = (key_heads, key_size), (key_heads, key_size), (heads, value_size), (heads,), (heads,)
     q, k, v, a, b = (RNG(seed).normal(size=(TOKENS, *shape)) for seed, shape in enumerate(shapes))
     arrays = {"log_rate": np.float32(a[0] - 1), "offset": np.float32(b[0])}
     spec = StateSpec("", (heads, key_size, value_size))
     rig = Rig(isa, arrays, states=[StateSpec("another", (3, 5)), spec])
     inputs = np.hstack([each.reshape(TOKENS, -1) for each in (q, k, v)]), a, b
-    delta = DeltaSpec(spec, key_heads, *map(rig.table, arrays))
+    delta = DeltaSpec(spec, key_heads, *map(rig.table, arrays), tiled)
     out = rig.ops.delta_rule(*map(rig.feed, inputs), delta)
 
     q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
-    q, k = (x.repeat(heads // key_heads, 1) for x in (q, k))
+    own = np.arange(heads) % key_heads if tiled else np.arange(heads) // (heads // key_heads)
+    q, k = q[:, own], k[:, own]
     decays = np.exp(-np.exp(arrays["log_rate"]) * np.logaddexp(0, a + arrays["offset"]))
     state, expected = np.zeros(spec.shape), []
     for t in range(TOKENS):

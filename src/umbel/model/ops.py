@@ -139,6 +139,7 @@ class DeltaSpec:
     key_heads: int
     log_rate: Parameter
     offset: Parameter
+    tiled: bool = False  # heads take the key heads in turn (0 1 0 1), and not in runs (0 0 1 1)
 
 
 class Ops(Protocol[Value]):

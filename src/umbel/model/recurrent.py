@@ -41,6 +41,7 @@ class DeltaNet(Sublayer):
     value_size: int
     taps: int
     norm: NormSpec
+    tiled: bool = False  # as in `DeltaSpec`
 
     def __post_init__(self) -> None:
         if self.heads % self.key_heads:
@@ -55,8 +56,8 @@ class DeltaNet(Sublayer):
         self.rates = Linear([Parameter(name + role, shape, least="bfloat16") for role in "ab"])
         self.convolution = _convolution(scope, mixed, self.taps, bias=False, silu=True)
         state = StateSpec(name, (self.heads, self.key_size, self.value_size))
-        by_head = (Parameter(name + role, (self.heads,)) for role in ("log_rate", "offset"))
-        self.spec = DeltaSpec(state, self.key_heads, *by_head)
+        rate, offset = (Parameter(name + role, (self.heads,)) for role in ("log_rate", "offset"))
+        self.spec = DeltaSpec(state, self.key_heads, rate, offset, self.tiled)
         self.head_norm = scope.named_norm("delta_norm", self.norm, self.value_size)
         self.out = scope.row_parallel("mixer_out", range(values), hidden, bias=False)
 

@@ -95,6 +95,7 @@ class NativeDeltaRule:
         value_size: int,
         log_rates: _Vector,
         offsets: _Vector,
+        tiled: bool,
         /,
     ) -> None: ...
 

@@ -135,7 +135,8 @@ class Recorder:
         heads, key_size, value_size = spec.state.shape
         out = self._new(heads * value_size, selected=False)
         rates, offsets = (self._weights.vector([each]) for each in (spec.log_rate, spec.offset))
-        layer = _kernels.NativeDeltaRule(spec.key_heads, key_size, value_size, rates, offsets)
+        sizes = spec.key_heads, key_size, value_size
+        layer = _kernels.NativeDeltaRule(*sizes, rates, offsets, spec.tiled)
         views = qkv.view, a.view, b.view
         self._program.delta_rule(out.buffer.number, *views, layer, *self._place_of(spec.state))
         return out

@@ -162,7 +162,7 @@ class TorchOps:
         steps = functional.softplus(a + self._tensors[spec.offset.name])
         gates = -self._tensors[spec.log_rate.name].exp() * steps, b.float().sigmoid()
         pool = self._caches[spec.state]
-        return recurrent.delta_rule(qkv, *gates, spec.key_heads, pool, self._scan)
+        return recurrent.delta_rule(qkv, *gates, spec, pool, self._scan)
 
     def multiply(
         self, a: torch.Tensor, b: torch.Tensor, kind: Activation | None = None

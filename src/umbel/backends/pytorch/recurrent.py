@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from umbel.backends.pytorch.devices import upload
+from umbel.model.ops import DeltaSpec
 from umbel.protocols import NO_SLOT, Indices, StateSlots
 
 _LONGEST_RUN = 64  # the delta rule's work for a token grows with it
@@ -88,14 +89,18 @@ def delta_rule(
     qkv: torch.Tensor,  # [rows, queries | keys | values]
     log_decays: torch.Tensor,  # [rows, heads]
     rates: torch.Tensor,
-    key_heads: int,
+    spec: DeltaSpec,
     pool: torch.Tensor,  # [slots, heads, key size, value size]
     scan: Scan,
 ) -> torch.Tensor:
     _, heads, key_size, value_size = pool.shape
-    both = torch.unflatten(qkv[:, : 2 * key_heads * key_size].float(), 1, (-1, key_size))
+    both = torch.unflatten(qkv[:, : 2 * spec.key_heads * key_size].float(), 1, (-1, key_size))
     both = functional.rms_norm(both, [key_size], None, 1e-6 / key_size) * key_size**-0.5  # L2
-    queries, keys = both.repeat_interleave(heads // key_heads, 1).chunk(2, 1)
+    group = heads // spec.key_heads
+    queries, keys = (
+        each.repeat(1, group, 1) if spec.tiled else each.repeat_interleave(group, 1)
+        for each in both.chunk(2, 1)
+    )
     values = torch.unflatten(qkv[:, -heads * value_size :], 1, (heads, value_size))
     inputs = queries, keys, values, log_decays[..., None], rates[..., None]
 

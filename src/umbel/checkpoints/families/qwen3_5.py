@@ -52,6 +52,7 @@ class Qwen35(Llama):
     linear_conv_kernel_dim: Taps = 4
     layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
     full_attention_interval: Size = 4
+    tiled_value_heads: bool = False  # not the hub's: a GGUF file has them so
 
     def attention(self, window: int | None) -> Attention:
         return replace(super().attention(window), head_norm=self.norm, gated=True)
@@ -60,7 +61,7 @@ class Qwen35(Llama):
         heads = self.linear_num_value_heads, self.linear_num_key_heads
         sizes = self.linear_key_head_dim, self.linear_value_head_dim, self.linear_conv_kernel_dim
         attends = [kind == "full_attention" for kind in self.layer_types or ()]
-        delta = DeltaNet(self.hidden_size, *heads, *sizes, self.norm)
+        delta = DeltaNet(self.hidden_size, *heads, *sizes, self.norm, self.tiled_value_heads)
         return self.hybrid(attends or self.every(self.full_attention_interval), delta)
 
 

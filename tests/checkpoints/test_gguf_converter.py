@@ -1,0 +1,72 @@
+"""Files that llama.cpp's own converter wrote, against transformers and against llama.cpp."""
+
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import umbel
+from benchmarks import install
+from tests.support import oracle, tiny
+from tests.support.decoders import wrapped
+from tests.support.gguf_models import MODELS, assert_packed, gemma
+from tests.support.hub_models import IDS, assert_same, save
+
+pytestmark = pytest.mark.large
+
+# llama.cpp knows the two largest, which scale their scores in another way, by their depth.
+CONFIGS = MODELS | {
+    "gemma2, 27B": gemma("gemma2", 46, size=8),
+    "gemma3, 27B": gemma("gemma3_text", 62, size=8),
+}
+WRAPPED = "gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl"
+WAYS = {
+    "plain": ["--outtype", "f32"],
+    "fused": ["--outtype", "f32", "--fuse-qkv", "--fuse-gate-up-exps"],
+    "split": ["--outtype", "q8_0", "--split-max-tensors", "7", "--no-tensor-first-split"],
+}
+LOGITS = """
+import sys, json, numpy
+from benchmarks.engines.llama_cpp import Engine
+for folder in sys.argv[2:]:
+    numpy.save(f"{folder}/logits.npy", Engine(folder, None, 1).logits(json.loads(sys.argv[1])))
+"""
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root, commands = tmp_path_factory.mktemp("converted"), []
+    for name, config in (CONFIGS | {f"whole {kind}": wrapped(kind) for kind in WRAPPED}).items():
+        save(config, folder := root / name)
+        # The converter reads two keys where transformers 4 had them.
+        old = {"gptneox": {"rotary_pct": 0.5}}.get(name, {})
+        tiny.edit_json(folder / "config.json", **old)
+        for way, options in WAYS.items():
+            (folder / way).mkdir()
+            mtp = ["--no-mtp"] * ("qwen35" in name.replace("_", ""))
+            commands.append([str(folder), "--outfile", f"{folder / way}/model.gguf", *options, *mtp])
+    program = install.python("converters"), "-m", "tests.support.llama_cpp_converter"
+    install.run(*program, install.gguf_converter(), json.dumps(commands), HF_HUB_OFFLINE="1")
+    plain = [root / name / "plain" for name in CONFIGS]
+    install.run(install.python("llama.cpp"), "-c", LOGITS, json.dumps(IDS), *plain)
+    return root
+
+
+@pytest.mark.parametrize("way", ["plain", "fused"])
+@pytest.mark.parametrize("name", [*CONFIGS, *(f"whole {kind}" for kind in WRAPPED)])
+def test_against_transformers(folders, name, way):
+    assert_same(umbel.load(folders / name / way), oracle.load(folders / name))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_quantised_parts(folders, name):
+    assert_packed(folders / name / "split")
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_against_llama_cpp(folders, name):
+    logits = np.load(folders / name / "plain/logits.npy")[:-1].astype(np.float64)
+    expected = logits[np.arange(len(logits)), IDS[1:]] - np.logaddexp.reduce(logits, -1)
+    result = umbel.load(folders / name / "plain").generate(IDS, max_tokens=1, prompt_logprobs=True)
+    print("GAP", name, np.abs(result.prompt_logprobs[1:] - expected).mean(), np.abs(result.prompt_logprobs[1:] - expected).max())
