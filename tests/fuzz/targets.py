@@ -3,20 +3,27 @@
 import csv
 import io
 import json
+import math
 import pickle
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import peft
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 import umbel
 from tests.fuzz.mutations import damaged_bytes, damaged_value
-from tests.support import tiny, trained
+from tests.support import gguf_files, oracle, tiny, trained
+from tests.support.gguf_files import Type
+from tests.support.gguf_models import MODELS
 from tests.support.hub_models import gpt2, llama_like, save, t5
 from umbel.checkpoints.families import read_config
 from umbel.checkpoints.families.rope import Rope
+from umbel.checkpoints.gguf.configs import ARCHITECTURES
 from umbel.checkpoints.tokenizer_files import read_tokenizer
 from umbel.jobs.job import JobSpec, ThisProcess, run_job
 from umbel.jobs.manifest import Manifest, read_manifest
@@ -230,7 +237,65 @@ def manifests(folder):
     return attempt
 
 
-TARGETS = {each.__name__: each for each in (vocabulary, merges, configs, batch_input, manifests)}
+def gguf_bytes(folder):
+    """Damage to a header, most of which is the vocabulary, so it is aimed at the two ends."""
+    data = gguf_files.llama().write(path := folder / "model.gguf", Type.Q8_0).read_bytes()
+    tokens, names = data.index(b"ggml.tokens") + 60, data.index(b"ggml.token_type")
+    keys, end = data.index(b"ggml.bos_token_id"), data.rindex(b".weight") + 40
+    spans = (0, tokens), (tokens, names + 40), (keys, end), (keys, end)
+
+    def attempt(draw):
+        (start, stop), changed = draw.choice(spans), bytearray(data)
+        if draw.random() < 0.2:
+            changed[start:stop] = damaged_bytes(draw, data[start:stop])
+        for _ in range(draw.choice([1, 1, 3])):
+            at, size = draw.randrange(start, stop), draw.choice([1, 1, 4, 8])
+            number = draw.choice([0, 1, draw.randrange(44), 2 ** draw.randrange(64), -1])
+            changed[at : at + size] = (number % 256**size).to_bytes(size, "little")
+        path.write_bytes(changed)
+        use_gguf(path)
+
+    return attempt
+
+
+def gguf_contents(folder):
+    """Sound files that say wrong things."""
+    models = {name: oracle.auto_class(c).from_config(deepcopy(c)) for name, c in MODELS.items()}
+    cases = [gguf_files.converted(model, name.partition(",")[0]) for name, model in models.items()]
+    architectures = sorted(ARCHITECTURES)
+    keys = sorted({key for case in cases for key in case.keys} | {"nextn_predict_layers"})
+    names = sorted({name for case in cases for name in case.tensors})
+    values = [0, 1, 2, 3, 8, 33, 4096, 2**24, 2**32 - 1, -1, True, False, "", "yarn", ["a"]]
+    values += [0.0, -1.0, 0.5, 1e-45, 3e38, math.nan, math.inf, [0, 2], [1.5] * 4, [True] * 4]
+
+    def attempt(draw):
+        case = draw.choice(cases)
+        case = replace(case, keys=dict(case.keys), tensors=dict(case.tensors))
+        for action in draw.choices(range(8), k=draw.choice([1, 1, 2, 4])):
+            name = draw.choice(list(case.tensors))
+            if action < 4:
+                key = draw.choice(draw.choice([keys, list(case.keys)]))
+                case.keys[key] = draw.choice([None, *values])
+            elif action == 4:
+                case.architecture = draw.choice(architectures)
+            elif action == 5:
+                case.tensors[draw.choice([*names, "", "blk.99999.x"])] = case.tensors.pop(name)
+            else:
+                shape = draw.choices([1, 2, 5, 32], k=draw.randint(1, 4))
+                own = name if action == 6 else draw.choice(names)
+                case.tensors[own] = np.full(shape, draw.choice([1, 0, math.nan]), np.float32)
+        use_gguf(case.write(folder / "model.gguf"))
+
+    return attempt
+
+
+def use_gguf(path):
+    with umbel.load(path, threads=1, cache_memory="1MB") as model:
+        model.generate("Once", max_tokens=2)
+
+
+_ALL = vocabulary, merges, configs, batch_input, manifests, gguf_bytes, gguf_contents
+TARGETS = {each.__name__: each for each in _ALL}
 
 
 def survives(attempt, draw):

@@ -64,6 +64,19 @@ def vocabulary():
     return {f"tokenizer.ggml.{key}": value for key, value in own.items()} | template
 
 
+def llama(seed=0):
+    """Random, and made without PyTorch."""
+    square = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (32, 32))
+    layer = square | {"ffn_gate": (64, 32), "ffn_up": (64, 32), "ffn_down": (32, 64)}
+    layer |= {"attn_norm": (32,), "ffn_norm": (32,)}
+    shapes = {"token_embd": (tiny.VOCAB, 32), "output_norm": (32,)}
+    shapes |= {f"blk.{index}.{name}": shape for index in (0, 1) for name, shape in layer.items()}
+    rng = np.random.default_rng(seed)
+    tensors = {f"{n}.weight": np.float32(rng.normal(len(s) == 1, 0.25, s)) for n, s in shapes.items()}
+    keys = {"block_count": 2, "embedding_length": 32, "attention.head_count": 4}
+    return Contents("llama", keys | {"context_length": tiny.CONTEXT}, tensors)
+
+
 def converted(model, architecture):
     """Of a model of transformers."""
     config = model.config.to_dict() | {"hidden_size": model.config.hidden_size}
