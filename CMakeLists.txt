@@ -19,7 +19,6 @@ nanobind_add_module(_kernels NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/kv_cache.cpp
   csrc/matrix.cpp
   csrc/program.cpp
-  csrc/quantise.cpp
   csrc/sampler.cpp
   csrc/state_cache.cpp
   csrc/step.cpp

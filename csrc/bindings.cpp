@@ -45,14 +45,24 @@ auto recording(Result (Program::*method)(Arguments...)) {
   };
 }
 
+Dtype dtype_of(nb::dlpack::dtype given, const Matrix& matrix) {
+  if (given == nb::dtype<float>()) return Dtype::kFloat32;
+  if (given == nb::dtype<uint16_t>()) return Dtype::kBfloat16;
+  if (given == nb::dlpack::dtype{nb::dtype<float>().code, 16, 1}) return Dtype::kFloat16;
+  require(given == nb::dtype<uint8_t>() && matrix.dtype > Dtype::kInt4,
+          "the rows have the wrong type");
+  return matrix.dtype;
+}
+
 void fill(Matrix& matrix, int first, Array2d<nb::ro, nb::c_contig> rows) {
-  const auto dtype = source_bytes(matrix.dtype) == 4 ? nb::dtype<float>() : nb::dtype<uint16_t>();
-  require(rows.dtype() == dtype, "the rows have the wrong type");
+  const Dtype dtype = dtype_of(rows.dtype(), matrix);
   require(reinterpret_cast<uintptr_t>(rows.data()) % rows.itemsize() == 0,
           "the rows are unaligned");
-  require(rows.shape(0) <= kMaxSize && rows.shape(1) == static_cast<size_t>(matrix.inputs),
-          "the rows have the wrong shape");
-  exclusively(*matrix.cpu, [&] { matrix.fill(first, rows.shape(0), rows.data()); });
+  require(
+      rows.shape(0) <= kMaxSize && rows.shape(1) * rows.itemsize() == matrix.source_bytes(dtype),
+      "the rows have the wrong shape");
+  nb::gil_scoped_release released;
+  matrix.fill(first, rows.shape(0), rows.data(), dtype);
 }
 
 // A copy of a NumPy array or an array.array, which other threads then cannot change.
@@ -176,7 +186,15 @@ NB_MODULE(_kernels, m) {
       .value("bfloat16", Dtype::kBfloat16)
       .value("float16", Dtype::kFloat16)
       .value("int8", Dtype::kInt8)
-      .value("int4", Dtype::kInt4);
+      .value("int4", Dtype::kInt4)
+      .value("q4_0", Dtype::kQ4_0)
+      .value("q5_0", Dtype::kQ5_0)
+      .value("q5_1", Dtype::kQ5_1)
+      .value("q8_0", Dtype::kQ8_0)
+      .value("mxfp4", Dtype::kMxfp4)
+      .value("q4_k", Dtype::kQ4_K)
+      .value("q5_k", Dtype::kQ5_K)
+      .value("q6_k", Dtype::kQ6_K);
   nb::enum_<Activation>(m, "NativeActivation")
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)

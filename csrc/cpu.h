@@ -60,13 +60,6 @@ class Cpu {
   std::unique_ptr<ThreadPool> pool_;
 };
 
-constexpr bool is_integer(Dtype dtype) { return dtype == Dtype::kInt8 || dtype == Dtype::kInt4; }
-
-// Of a value as it is handed over. Integers are made from float32.
-constexpr int source_bytes(Dtype dtype) {
-  return dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16 ? 2 : 4;
-}
-
 // A range of columns of a row-major buffer.
 struct Rows {
   float* data;

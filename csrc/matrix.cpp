@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "kernels/halves.h"
-
 namespace umbel {
 
 Matrix::Matrix(std::shared_ptr<Cpu> owner, int output_count, int input_count, Dtype type,
@@ -21,11 +19,9 @@ Matrix::Matrix(std::shared_ptr<Cpu> owner, int output_count, int input_count, Dt
       // Some spare lines keep the planes in different cache sets.
       plane_words_(round_up(blocks_ * block_words(), 1024) + 272) {
   require(!gated || outputs % 2 == 0, "a gate needs half of the outputs");
+  require(inputs % kernels_.packing.block_terms == 0, "the inputs are not whole blocks");
   const auto lock = cpu->lock();
   words_ = reinterpret_cast<Word*>(cpu->weights.allocate(bytes()));
-  // Threads that first touch a huge page together each clear a copy of it, so give them one apiece.
-  cpu->pool().run(divide_up(bytes(), kHugePage),
-                  [&](size_t page, int) { words_[page * kHugePage / sizeof(Word)] = 0; });
 }
 
 size_t Matrix::place(int output) const {
@@ -34,76 +30,62 @@ size_t Matrix::place(int output) const {
   return (index / block * 2 + output / width()) * block + index % block;
 }
 
-Word* Matrix::column(int output) const {
-  const size_t at = place(output), vector = at / lanes_;
-  return words_ + vector % kPlanes * plane_words_ + vector / kPlanes * depth_ * lanes_ +
-         at % lanes_;
-}
-
-// The first of a step's two terms lies here for `term` 0, and the second for 1.
-char* Matrix::float16_of(int output, int term) const {
-  const int lane = place(output) % lanes_;
-  return reinterpret_cast<char*>(column(output) - lane) + 2 * (term * lanes_ + lane);
-}
-
-QuantisedColumn Matrix::quantised(int output) const {
-  return {column(output), lanes_, dtype == Dtype::kInt8 ? 8 : 4, cpu->kernels.weight_offset};
+Word* Matrix::vector_of(size_t place) const {
+  const size_t vector = place / lanes_;
+  return words_ + vector % kPlanes * plane_words_ + vector / kPlanes * depth_ * lanes_;
 }
 
 const char* Matrix::block_at(size_t block) const {
   return reinterpret_cast<const char*>(words_ + block * block_words());
 }
 
-void Matrix::pack(int output, const char* from) {
-  const size_t row_bytes = size_t{1} * inputs * source_bytes(dtype);
-  if (is_integer(dtype)) {
-    quantised(output).write(reinterpret_cast<const float*>(from), inputs);
-  } else if (kernels_.encode) {
-    kernels_.encode(reinterpret_cast<const uint16_t*>(from), inputs, column(output));
-  } else if (dtype == Dtype::kFloat16) {
-    char* const terms[2] = {float16_of(output, 0), float16_of(output, 1)};
-    for (int i = 0; i < inputs; i++) {
-      memcpy(terms[i % 2] + i / 2 * lanes_ * sizeof(Word), from + 2 * i, 2);
-    }
-  } else {
-    Word* to = column(output);
-    for (size_t left = row_bytes / sizeof(Word); left > 0; left--, to += lanes_) {
-      memcpy(to, from, sizeof(Word));
-      from += sizeof(Word);
-    }
-    memcpy(to, from, row_bytes % sizeof(Word));
-  }
+size_t Matrix::source_bytes(Dtype source_dtype) const {
+  const bool quantises = dtype == Dtype::kInt8 || dtype == Dtype::kInt4;
+  require(quantises ? source_dtype <= Dtype::kFloat16 : source_dtype == dtype,
+          "the rows have the wrong type");
+  const Packing& source = cpu->kernels.products[static_cast<int>(source_dtype)].packing;
+  return size_t{1} * inputs / source.block_terms * source.block_bytes;
 }
 
-void Matrix::fill(int first, int count, const void* source) {
+void Matrix::fill(int first, int count, const void* source, Dtype source_dtype) {
   require(first >= 0 && count >= 0 && count <= outputs - first, "rows lie outside the matrix");
-  const size_t row_bytes = size_t{1} * inputs * source_bytes(dtype);
-  // A task is a whole block, so that threads don't write to the same cache lines.
-  cpu->pool().run(divide_up(count, kMaxBlock), [&](int task, int) {
-    for (int row = task * kMaxBlock; row < std::min(count, (task + 1) * kMaxBlock); row++) {
-      pack(first + row, static_cast<const char*>(source) + row * row_bytes);
+  const Packing& packing = kernels_.packing;
+  const size_t given_bytes = source_bytes(source_dtype);
+  const size_t row_bytes = size_t{1} * inputs / packing.block_terms * packing.block_bytes;
+  const char* from = static_cast<const char*>(source);
+  std::vector<float> widened;
+  std::vector<char> padded;
+  std::vector<Word> packed;
+  for (int output = first, rows; output < first + count;
+       output += rows, from += rows * given_bytes) {
+    const size_t lane = place(output) % lanes_;
+    rows = std::min<int>({int(lanes_ - lane), first + count - output, width() - output % width()});
+    SourceRows own{from, row_bytes};
+    if (given_bytes != row_bytes) {
+      widened.resize(lanes_ * inputs);
+      cpu->kernels.widen(reinterpret_cast<const uint16_t*>(from), source_dtype, widened.data(),
+                         size_t{1} * rows * inputs);
+      own.data = reinterpret_cast<const char*>(widened.data());
     }
-  });
+    Word* const to = vector_of(place(output));
+    if (size_t(rows) == lanes_) {
+      packing.pack(own, inputs, to);
+      continue;
+    }
+    // Only these lanes are written, since another thread may have the others.
+    padded.assign(lanes_ * row_bytes, 0);
+    packed.assign(lanes_ * depth_, 0);
+    memcpy(padded.data(), own.data, rows * row_bytes);
+    packing.pack({padded.data(), row_bytes}, inputs, packed.data());
+    for (size_t at = 0; at < packed.size() * sizeof(Word); at += lanes_ * packing.lane_bytes) {
+      memcpy(reinterpret_cast<char*>(to) + at + lane * packing.lane_bytes,
+             reinterpret_cast<char*>(packed.data()) + at, rows * packing.lane_bytes);
+    }
+  }
 }
 
 void Matrix::unpack(int output, float* row) const {
-  const Word* words = column(output);
-  if (is_integer(dtype)) {
-    quantised(output).read(row, inputs);
-  } else if (kernels_.decode) {
-    kernels_.decode(words, inputs, row);
-  } else if (dtype == Dtype::kFloat16) {
-    const char* const terms[2] = {float16_of(output, 0), float16_of(output, 1)};
-    for (int i = 0; i < inputs; i++) {
-      uint16_t half;
-      memcpy(&half, terms[i % 2] + i / 2 * lanes_ * sizeof(Word), sizeof half);
-      row[i] = from_float16(half);
-    }
-  } else if (dtype == Dtype::kFloat32) {
-    for (int i = 0; i < inputs; i++) memcpy(row + i, words + i * lanes_, sizeof(float));
-  } else {
-    for (int i = 0; i < inputs; i++) row[i] = from_bfloat16(words[i / 2 * lanes_] >> (i % 2 * 16));
-  }
+  kernels_.packing.unpack(vector_of(place(output)), place(output) % lanes_, inputs, row);
 }
 
 std::vector<float> Matrix::arrange(const std::vector<float>& bias) const {

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "cpu.h"
-#include "quantise.h"
 
 namespace umbel {
 
@@ -14,9 +13,12 @@ class Matrix {
   // A `gated` one has the gate's outputs and then as many others, and stores their blocks in turn.
   Matrix(std::shared_ptr<Cpu> cpu, int outputs, int inputs, Dtype dtype, bool gated);
 
-  // Packs the weights of `count` outputs, from `first` on. `source` is [count][inputs] of `dtype`,
-  // or of float32 if that is an integer.
-  void fill(int first, int count, const void* source);
+  // Packs the weights of `count` outputs, from `first` on. `source` has a row for each, of `dtype`,
+  // or of any floats if that is int8 or int4. It needs no lock: threads may fill different outputs.
+  void fill(int first, int count, const void* source, Dtype source_dtype);
+
+  // Of one row of such a source.
+  size_t source_bytes(Dtype source_dtype) const;
 
   // The weights of one output: an embedding, so that a tied matrix is kept once.
   void unpack(int output, float* row) const;
@@ -51,10 +53,7 @@ class Matrix {
 
  private:
   size_t place(int output) const;
-  Word* column(int output) const;
-  char* float16_of(int output, int term) const;
-  QuantisedColumn quantised(int output) const;
-  void pack(int output, const char* weights);
+  Word* vector_of(size_t place) const;
   // In each plane, for one block of the result.
   size_t block_words() const { return depth_ * lanes_ * (1 + gated); }
   const char* block_at(size_t block) const;

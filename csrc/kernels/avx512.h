@@ -30,7 +30,7 @@ namespace umbel {
 namespace {
 
 // 24 sums, 4 weights, an input and the bfloat16 mask take 30 of the 32 registers.
-constexpr int kTileRows = 6, kTileVectors = 4;
+constexpr int kTileRows = 6, kTileVectors = 4, kIntegerRows = 6;
 
 UMBEL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -54,8 +54,6 @@ UMBEL_INLINE Words look_up(const void* table, Words indices) {
 constexpr int kWeightOffset = 128;
 
 #ifdef UMBEL_HAS_VNNI
-constexpr bool kNarrowPairs = false;
-
 UMBEL_INLINE Ints add_pairs(Words a, Words b, Ints sum) {
   return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
@@ -64,19 +62,35 @@ UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)input);
 }
 #else
-constexpr bool kNarrowPairs = true;
+#define UMBEL_HAS_SHORT_SUMS
 
-UMBEL_INLINE Ints add_pairs(Words a, Words b, Ints sum) {
-  sum = (Ints)_mm512_add_epi32((__m512i)sum, _mm512_madd_epi16((__m512i)a, (__m512i)b));
+// Without this the compiler regroups the sums, and spills the products.
+UMBEL_INLINE Ints in_order(__m512i added) {
+  Ints sum = (Ints)added;
 #ifndef UMBEL_EMULATE_AVX512
-  asm("" : "+v"(sum));  // or the compiler regroups the sums, and spills the products
+  asm("" : "+v"(sum));
 #endif
   return sum;
 }
 
+UMBEL_INLINE Ints add_pairs(Words a, Words b, Ints sum) {
+  return in_order(_mm512_add_epi32((__m512i)sum, _mm512_madd_epi16((__m512i)a, (__m512i)b)));
+}
+
+UMBEL_INLINE Ints pair_products(Words input, Words weights) {
+  return (Ints)_mm512_maddubs_epi16((__m512i)weights, (__m512i)input);
+}
+
+UMBEL_INLINE Ints add_shorts(Ints pairs, Ints sum) {
+  return in_order(_mm512_add_epi16((__m512i)sum, (__m512i)pairs));
+}
+
+UMBEL_INLINE Ints join_shorts(Ints pairs) {
+  return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
+}
+
 UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {
-  const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)input);
-  return add_pairs((Words)pairs, Words{} + 0x10001, sum);
+  return add_pairs((Words)pair_products(input, weights), Words{} + 0x10001, sum);
 }
 #endif
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/halves.h"
-#include "kernels/vector.h"
+#include "kernels/transposing.h"
 
 namespace umbel {
 namespace {
@@ -58,34 +58,42 @@ inline void fix_row(const float* row, int width, char* prepared, size_t run_stri
   }
 }
 
-// For each run, a column has a word with the scale, and then the terms in pairs. The scale is a
-// power of two, so that only the smallest bfloat16s lose any bits.
-inline void fix_column(const uint16_t* weights, int width, Word* column) {
-  float run[kRun] = {};
-  for (; width > 0; width -= kRun, weights += kRun) {
-    const int count = least(width, kRun);
-    int top = 0;
-    for (int i = 0; i < count; i++) {
-      run[i] = from_bfloat16(weights[i]);
-      top = greatest(top, weights[i] & 0x7fff);
+// Returns the scale. It is a power of two, so that only the smallest bfloat16s lose any bits.
+UMBEL_INLINE float fix_weights(const uint16_t* weights, int count, int16_t* terms) {
+  float run[kRun];
+  int top = 0;
+  for (int i = 0; i < count; i++) {
+    run[i] = from_bfloat16(weights[i]);
+    top = greatest(top, weights[i] & 0x7fff);
+  }
+  const float by_peak = from_bfloat16(top) / 32767,
+              by_length = scale_for(run, count, kWeightLength);
+  const float needed = by_peak > by_length ? by_peak : by_length;
+  const Word power = (load<Word>(&needed) + 0x7fffff) & 0x7f800000;
+  const float scale = needed == needed ? load<float>(&power) : needed;
+  round_run(run, count, scale, terms);
+  return scale;
+}
+
+// For each run, a column has a word with the scale, and then the terms in pairs.
+inline void fix_columns(const SourceRows& rows, int width, Word* words) {
+  for (int first = 0; first < width; first += kRun, words += (1 + kRun / 2) * kLanes) {
+    const int count = least(width - first, kRun);
+    int16_t terms[kLanes][kRun];
+    for (int lane = 0; lane < kLanes; lane++) {
+      const auto* weights = reinterpret_cast<const uint16_t*>(rows.data + lane * rows.bytes);
+      const float scale = fix_weights(weights + first, count, terms[lane]);
+      words[lane] = load<Word>(&scale);
     }
-    const float by_peak = from_bfloat16(top) / 32767,
-                by_length = scale_for(run, count, kWeightLength);
-    const float needed = by_peak > by_length ? by_peak : by_length;
-    *column = load<Word>(&needed);
-    if (needed == needed) *column = (*column + 0x7fffff) & 0x7f800000;
-    int16_t terms[kRun];
-    round_run(run, count, load<float>(column), terms);
-    column += kLanes;
-    for (int i = 0; i < count; i += 2, column += kLanes) *column = load<Word>(terms + i);
+    for (int i = 0; i < count; i += 2) store(words + (1 + i / 2) * kLanes, column_of(terms, 2 * i));
   }
 }
 
-inline void unfix_column(const Word* column, int width, float* weights) {
-  for (; width > 0; width -= kRun, weights += kRun, column += (1 + kRun / 2) * kLanes) {
+inline void unfix_column(const Word* words, int lane, int width, float* weights) {
+  for (words += lane; width > 0; width -= kRun, weights += kRun, words += (1 + kRun / 2) * kLanes) {
     for (int i = 0; i < least(width, kRun); i++) {
-      const int16_t term = column[(1 + i / 2) * kLanes] >> i % 2 * 16;
-      weights[i] = term * load<float>(column);
+      const int16_t term = words[(1 + i / 2) * kLanes] >> i % 2 * 16;
+      weights[i] = term * load<float>(words);
     }
   }
 }

@@ -4,135 +4,170 @@
 // groups are scaled and added in order, so here too a row has the same bits in any batch.
 #pragma once
 
+#include "kernels/integer_rows.h"
 #include "kernels/tile.h"
 
 namespace umbel {
 namespace {
 
-struct __attribute__((may_alias)) InputGroup {
-  int8_t terms[kGroup];
-  float scale;
-  int32_t start;  // of the sum: it cancels the weights' offset
-};
-
-template <int Bits>
-struct Quantised {
+template <class Layout>
+struct Quantised : Layout {
   using Input = InputGroup;
-  static constexpr int kTerms = 2 * kGroup, kRows = 4;
-  static constexpr size_t words(size_t steps) { return steps * (1 + 2 * Bits); }
-  static constexpr size_t runs(size_t steps) { return steps; }
-  static constexpr size_t row_bytes(size_t) { return 2 * sizeof(Input); }
+  static constexpr int kRows = kIntegerRows;
+  static constexpr size_t runs(size_t groups) { return (groups + kRunGroups - 1) / kRunGroups; }
+  static constexpr size_t row_bytes(size_t) { return kRunGroups * sizeof(Input); }
 };
 
-struct OffsetLevels {
-  uint8_t bytes[16];
-  constexpr OffsetLevels() : bytes() {
-    for (int i = 0; i < 16; i++) bytes[i] = kLevels[i] + kWeightOffset;
-  }
+// One run of a block, for all of a task's rows.
+struct RunOperands {
+  const InputGroup* input;  // [rows][kRunGroups]
+  const Word* codes;
+  size_t vector_stride;
+  int groups;
+  const char* upcoming;
+  size_t upcoming_planes, upcoming_stride;  // in bytes
+  int fetches;                              // for each group of each tile
+  Factors factors[kPlanes];
+  Floats totals[kMaxRows][kPlanes];
 };
-constexpr OffsetLevels kOffsetLevels;
 
-UMBEL_INLINE void quantise_group(const float* x, InputGroup& group) {
-  using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));
-  Floats top = splat(1e-30f), spoilt{};
-  UMBEL_UNROLL
-  for (int i = 0; i < kGroup; i += kLanes) {
-    const Floats terms = load(x + i);
-    top = larger(magnitude(terms), top);
-    // Two terms that add up to at most 128, times unsigned bytes, fit 16 bits.
-    if (kNarrowPairs) top = larger(magnitude(terms + (Floats)((Pairs)terms >> 32)), top);
-    spoilt += terms * 0.f;  // NaN unless all are finite
+template <class Sums>
+UMBEL_INLINE Ints add_quad(Words input, Words codes, Ints sum, bool is_first) {
+#ifdef UMBEL_HAS_SHORT_SUMS
+  if (Sums::kShort) {
+    const Ints products = pair_products(input, codes);
+    return is_first && !Sums::kCentred ? products : add_shorts(products, sum);
   }
-  const float peak = max_lanes(top), inverse = 127 / peak;
-  group.scale = any(spoilt != 0.f) ? __builtin_nanf("") : peak / 127;
-  Words total{};
-  int32_t wholes[kGroup];
-  UMBEL_UNROLL
-  for (int i = 0; i < kGroup; i += kLanes) {
-    const Ints whole = nearest(load(x + i) * inverse);
-    total += (Words)whole;
-    memcpy(wholes + i, &whole, sizeof whole);
-  }
-  for (int i = 0; i < kGroup; i++) group.terms[i] = wholes[i];
-  Word sum = 0;
-  for (int lane = 0; lane < kLanes; lane++) sum += total[lane];
-  group.start = -sum * kWeightOffset;
+#endif
+  return add_quads(input, codes, is_first && !Sums::kCentred ? Ints{} : sum);
 }
 
-void quantise_row(const float* row, int width, char* prepared, size_t run_stride) {
-  for (; width >= 2 * kGroup; width -= 2 * kGroup, prepared += run_stride) {
-    auto* groups = reinterpret_cast<InputGroup*>(prepared);
-    for (int i = 0; i < 2; i++, row += kGroup) quantise_group(row, groups[i]);
-  }
-  if (width == 0) return;
-  float padded[2 * kGroup] = {};
-  memcpy(padded, row, width * sizeof(float));
-  quantise_row(padded, 2 * kGroup, prepared, run_stride);
+template <class Sums>
+UMBEL_INLINE Floats finished(Ints sum) {
+#ifdef UMBEL_HAS_SHORT_SUMS
+  if (Sums::kShort) return to_floats(join_shorts(sum));
+#endif
+  return to_floats(sum);
 }
 
-// Adds the products of four terms, from `first` on in each row's group.
-template <int Rows, int Vectors>
-UMBEL_INLINE void add_quad(const InputGroup* input, int first, const Words (&bytes)[Vectors],
-                           Ints (&sums)[Rows][Vectors]) {
-  UMBEL_UNROLL
-  for (int r = 0; r < Rows; r++) {
-    const Words terms = load<Word>(input[2 * r].terms + first) + Words{};
+template <class Sums, class Codes, int Rows, int Vectors>
+UMBEL_APART void integer_tile(RunOperands& p, int row, int vector, const char*& upcoming) {
+  Starts<Vectors, Word> planes(p.codes + vector * p.vector_stride, p.vector_stride);
+  const InputGroup* input = p.input + row * kRunGroups;
+  const Floats* factors = p.factors[vector][0];
+  Floats* const totals = p.totals[row] + vector;
+  const char* next = upcoming;
+  for (int groups = p.groups; groups > 0; groups--, input++, factors += 2) {
+    for (int i = p.fetches; i > 0; i--, next += p.upcoming_stride) {
+      UMBEL_UNROLL
+      for (int v = 0; v < Vectors; v++) __builtin_prefetch(next + v * p.upcoming_planes);
+    }
     UMBEL_UNROLL
-    for (int v = 0; v < Vectors; v++) sums[r][v] = add_quads(terms, bytes[v], sums[r][v]);
-  }
-}
-
-template <int Rows, int Vectors, int Bits>
-UMBEL_APART void tile(Product<Quantised<Bits>>& p, int row, int vector) {
-  const InputGroup* run = p.input + 2 * row;
-  Starts<Vectors, Word> planes(p.weights + vector * p.vector_stride, p.vector_stride);
-  Prefetcher<Vectors> upcoming(p);
-
-  Floats totals[Rows][Vectors];
-  begin_sums(p, row, vector, totals);
-  for (int step = p.steps; step > 0; step--, run += p.run_stride) {
-    upcoming.fetch(1);
-    UMBEL_UNROLL
-    for (int half = 0; half < 2; half++) {
-      const InputGroup* input = run + half;
+    for (int part = 0; part < Sums::kParts; part++) {
       Ints sums[Rows][Vectors];
+      constexpr int kPartQuads = kQuads / Sums::kParts;
       UMBEL_UNROLL
-      for (int r = 0; r < Rows; r++) {
+      for (int i = 0; i < kPartQuads; i++) {
+        const int j = part * kPartQuads + i;
+        Words codes[Vectors];
         UMBEL_UNROLL
-        for (int v = 0; v < Vectors; v++) sums[r][v] = input[2 * r].start + Ints{};
-      }
-      UMBEL_UNROLL
-      for (int word = 0; word < Bits; word++) {
-        upcoming.fetch_line(word);
+        for (int v = 0; v < Vectors; v++) {
+          hide(planes.at[v]);
+          codes[v] = Codes::quad(planes.at[v], j);
+        }
         UMBEL_UNROLL
-        for (int nibble = 0; nibble < 8 / Bits; nibble++) {
-          Words bytes[Vectors];
+        for (int r = 0; r < Rows; r++) {
+          const InputGroup& own = input[r * kRunGroups];
+          const Words terms = load<Word>(own.terms + 4 * j) + Words{};
           UMBEL_UNROLL
           for (int v = 0; v < Vectors; v++) {
-            hide(planes.at[v]);
-            bytes[v] = load<Words>(planes.at[v] + (1 + half * Bits + word) * kLanes);
-            if (Bits == 8) continue;
-            bytes[v] = look_up(kOffsetLevels.bytes, bytes[v] >> 4 * nibble & 0x0f0f0f0f);
+            if (i == 0) sums[r][v] = (Ints)(own.starts[part] + Words{});
+            sums[r][v] = add_quad<Sums>(terms, codes[v], sums[r][v], i == 0);
           }
-          add_quad(input, 32 / Bits * word + 4 * nibble, bytes, sums);
         }
       }
       UMBEL_UNROLL
-      for (int v = 0; v < Vectors; v++) {
-        const Words both = load<Words>(planes.at[v]);
-        const Floats scale = (Floats)(half ? both & 0xffff0000 : both << 16);
+      for (int r = 0; r < Rows; r++) {
+        const Floats scale = splat(input[r * kRunGroups].scale);
+        const Floats sum_of_inputs = splat(input[r * kRunGroups].total);
         UMBEL_UNROLL
-        for (int r = 0; r < Rows; r++) {
-          const Floats sum = __builtin_convertvector(sums[r][v], Floats);
-          totals[r][v] = multiply_add(sum, scale * input[2 * r].scale, totals[r][v]);
-          settle(totals[r][v]);
+        for (int v = 0; v < Vectors; v++) {
+          const Floats* own = factors + v * 2 * kRunGroups;
+          Floats& total = totals[r * kPlanes + v];
+          if (Sums::kHasOffset) total = multiply_add(own[1], sum_of_inputs, total);
+          total = multiply_add(finished<Sums>(sums[r][v]), own[part] * scale, total);
+          settle(total);
         }
       }
     }
-    planes.advance(Quantised<Bits>::words(1) * kLanes);
+    planes.advance(Codes::kWords * kLanes);
   }
-  p.upcoming = upcoming.at;
-  store_sums(p, row, vector, totals);
+  upcoming = next;
+}
+
+template <class Sums, class Codes, int Vectors, int Rows>
+UMBEL_INLINE void integer_strips(RunOperands& p, int rows) {
+  for (int vector = 0; vector < kPlanes; vector += Vectors) {
+    const char* upcoming = p.upcoming + vector * p.upcoming_planes;
+    for_tiles<Rows>(rows, [&](auto height, int row) {
+      integer_tile<Sums, Codes, height.kValue, Vectors>(p, row, vector, upcoming);
+    });
+  }
+}
+
+// A few rows decode the weights as they go. For more, each run is decoded once, to bytes that stay
+// in the L1 cache.
+template <class Layout>
+void multiply_block(Product<Quantised<Layout>>& product, int rows) {
+  using Sums = SumsOf<Layout>;
+  using Packed = typename Layout::Codes;
+  constexpr int kRunWords = Layout::run_words(kRunGroups);
+  const bool is_thin = rows <= kThinRows, decodes = !is_thin && Packed::kWords < 8;
+  const size_t share = product.upcoming_stride * kRunWords;  // bytes for each tile of a run
+
+  RunOperands p;
+  Words bytes[kPlanes][kRunGroups][kQuads];
+  p.input = product.input;
+  p.vector_stride = decodes ? kRunGroups * kQuads * kLanes : product.vector_stride;
+  p.upcoming_planes = product.vector_stride * sizeof(Word);
+  p.fetches = (share + kRunGroups * kLine - 1) / (kRunGroups * kLine);
+  p.upcoming_stride = (share + kRunGroups * p.fetches - 1) / (kRunGroups * p.fetches);
+  // A lone tile that decodes must be a run ahead.
+  const bool is_lone = product.upcoming_stride == sizeof(Words);
+  p.upcoming = product.upcoming + (decodes && is_lone ? share : 0);
+  for (int row = 0; row < rows; row++) {
+    for (int v = 0; v < kPlanes; v++) {
+      p.totals[row][v] = product.initial ? load(product.initial + v * kLanes) : Floats{};
+    }
+  }
+  const Word* run = product.weights;
+  for (int left = product.steps; left > 0; left -= kRunGroups, run += kRunWords * kLanes) {
+    p.groups = least(left, kRunGroups);
+    const Word* codes = run + Layout::group_at(0, p.groups);
+    p.codes = decodes ? reinterpret_cast<const Word*>(bytes) : codes;
+    for (int v = 0; v < kPlanes; v++) {
+      Factors& factors = p.factors[v];
+      Layout::Scales::widen(run + v * product.vector_stride, p.groups, factors);
+      for (int g = 0; Sums::kHasOffset && Sums::kCentred && g < p.groups; g++) {
+        factors[g][1] = multiply_add(factors[g][0], splat(Layout::kCentre), factors[g][1]);
+      }
+      for (int g = 0; decodes && g < p.groups; g++) {
+        const Word* group = codes + v * product.vector_stride + g * Packed::kWords * kLanes;
+        UMBEL_UNROLL
+        for (int j = 0; j < kQuads; j++) bytes[v][g][j] = Packed::quad(group, j);
+      }
+    }
+    if (is_thin) {
+      integer_strips<Sums, Packed, kPlanes, kThinRows>(p, rows);
+    } else {
+      integer_strips<Sums, Codes<8>, kTileVectors, kIntegerRows>(p, rows);
+    }
+    p.input += product.run_stride;
+    p.upcoming += share * row_tiles<Quantised<Layout>>(rows);
+  }
+  for (int row = 0; row < rows; row++) {
+    memcpy(product.output + row * product.output_stride, p.totals[row], sizeof p.totals[row]);
+  }
 }
 
 }  // namespace

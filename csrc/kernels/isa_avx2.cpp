@@ -3,6 +3,7 @@
 
 #define UMBEL_VECTOR_BYTES 32
 #define UMBEL_HAS_PAIR_DOT
+#define UMBEL_HAS_SHORT_SUMS
 #define UMBEL_HAS_ADD_PRODUCT
 #include "kernels/types.h"
 
@@ -10,7 +11,7 @@ namespace umbel {
 namespace {
 
 // 12 sums, 2 weights, an input and the bfloat16 mask are all 16 registers.
-constexpr int kTileRows = 6, kTileVectors = 2;
+constexpr int kTileRows = 6, kTileVectors = 2, kIntegerRows = 6;
 
 UMBEL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -38,11 +39,22 @@ UMBEL_INLINE Ints add_pairs(Words a, Words b, Ints sum) {
 }
 
 constexpr int kWeightOffset = 128;
-constexpr bool kNarrowPairs = true;
+
+UMBEL_INLINE Ints pair_products(Words input, Words weights) {
+  return (Ints)_mm256_maddubs_epi16((__m256i)weights, (__m256i)input);
+}
+
+UMBEL_INLINE Ints add_shorts(Ints pairs, Ints sum) {
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pairs));
+  return sum;
+}
+
+UMBEL_INLINE Ints join_shorts(Ints pairs) {
+  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+}
 
 UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)input);
-  return add_pairs((Words)pairs, Words{} + 0x10001, sum);
+  return add_pairs((Words)pair_products(input, weights), Words{} + 0x10001, sum);
 }
 
 }  // namespace

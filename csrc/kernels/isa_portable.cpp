@@ -7,7 +7,7 @@ namespace umbel {
 namespace {
 
 // 8 sums, 2 weights, an input and a product fit in SSE2's 16 registers.
-constexpr int kTileRows = 4, kTileVectors = 2;
+constexpr int kTileRows = 4, kTileVectors = 2, kIntegerRows = 4;
 
 UMBEL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -31,7 +31,6 @@ inline Words look_up(const void* table, Words indices) {
 }
 
 constexpr int kWeightOffset = 0;
-constexpr bool kNarrowPairs = false;
 
 // Products of two bytes within ±127 can be added in pairs in 16 bits.
 UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {

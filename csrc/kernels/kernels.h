@@ -10,7 +10,24 @@
 
 namespace umbel {
 
-enum class Dtype { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
+enum class Dtype {
+  kFloat32,
+  kBfloat16,
+  kFloat16,
+  kInt8,
+  kInt4,
+  // GGML's blocks.
+  kQ4_0,
+  kQ5_0,
+  kQ5_1,
+  kQ8_0,
+  kMxfp4,
+  kQ4_K,
+  kQ5_K,
+  kQ6_K
+};
+constexpr int kDtypes = static_cast<int>(Dtype::kQ6_K) + 1;
+
 // kClampedSilu is gpt-oss's, which as a gate also clamps the other factor and adds 1 to it.
 enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kClampedSilu };
 
@@ -19,10 +36,10 @@ enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kSigmoid, kClampedSilu }
 // The words of a vector of float16s hold all its columns' first terms, and then their second.
 using Word = uint32_t;
 
-// A quantised step is two groups of terms: a word with their bfloat16 scales, then their integers.
-// Byte b of word w is term 4w + b. With 4 bits, its halves index kLevels for 8w + b and 8w + 4 + b.
+// Quantised weights have a scale for so many terms, or for each half. See quantised_layout.h.
 constexpr int kGroup = 32;
-// Spaced as bell-shaped weights are. The first is for a group's largest, whatever its sign.
+// Of int4, spaced as bell-shaped weights are. The first is for a group's largest, whatever its
+// sign.
 constexpr int8_t kLevels[16] = {-127, -103, -82, -65, -50, -36, -23, -11,
                                 0,    12,   25,  38,  53,  70,  89,  112};
 
@@ -132,6 +149,20 @@ struct PageKernels {
   void (*attend)(const AttentionTask&);
 };
 
+// A row of weights for each lane, one after another.
+struct SourceRows {
+  const char* data;
+  size_t bytes;  // of each
+};
+
+// How a vector of columns gets its weights, and gives one column's back.
+struct Packing {
+  void (*pack)(const SourceRows&, int width, Word* words);
+  void (*unpack)(const Word* words, int lane, int width, float* weights);
+  int block_terms, block_bytes;   // of a source row, which is float32 for int8 and int4
+  int lane_bytes = sizeof(Word);  // that lie together, of one column
+};
+
 struct ProductKernels {
   // Writes a row as `linear` reads it, padded with zeros to a whole step. Only some formats cut it
   // into several runs.
@@ -141,19 +172,16 @@ struct ProductKernels {
   size_t (*runs)(size_t steps);
   size_t (*row_bytes)(size_t steps);  // of a prepared row, in each run
   int tile_rows;
-  int terms;                  // in a step
-  bool takes_floats = false;  // a row of whole steps needs no preparing
-  // Set where bfloat16s are kept in another form. A column's words are a vector apart.
-  void (*encode)(const uint16_t* weights, int width, Word* column) = nullptr;
-  void (*decode)(const Word* column, int width, float* weights) = nullptr;
+  int terms;          // in a step
+  bool takes_floats;  // a row of whole steps needs no preparing
+  Packing packing;
 };
 
 struct Kernels {
   const char* name;
-  int lanes;                   // columns in a vector
-  int weight_offset;           // added to each 8-bit weight, for a dot product that has no sign
-  ProductKernels products[5];  // by Dtype
-  PageKernels pages[2];        // by Dtype: float32 or bfloat16
+  int lanes;                         // columns in a vector
+  ProductKernels products[kDtypes];  // by Dtype
+  PageKernels pages[2];              // by Dtype: float32 or bfloat16
   // LayerNorm if `centre`, else RMSNorm. `bias` may be null.
   void (*norm)(const float* x, const float* gain, const float* bias, float* out, int width,
                float epsilon, bool centre);
@@ -172,6 +200,7 @@ struct Kernels {
   void (*cap)(const float* x, float limit, float* out, int width);  // limit * tanh(x / limit)
   void (*convolve)(const ConvolutionTask&);
   void (*delta_rule)(const DeltaTask&);
+  void (*widen)(const uint16_t* halves, Dtype dtype, float* out, size_t count);
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kNeon, kNeonDot;

@@ -67,7 +67,7 @@ void linear(const LinearTask& task) {
     // A lone tile fetches just ahead of itself. Several share the work of fetching the next block.
     p.upcoming = fetchers == 1 ? reinterpret_cast<const char*>(p.weights) + kLookAhead
                                : task.upcoming + words * sizeof(Word);
-    multiply_whole(p, task.rows, kPlanes);
+    multiply_block(p, task.rows);
   }
   if (!direct) finish(task, products);
 }

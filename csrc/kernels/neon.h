@@ -10,7 +10,7 @@ namespace umbel {
 namespace {
 
 // 20 sums, 4 weights, the inputs and the bfloat16 mask fit the 32 registers.
-constexpr int kTileRows = 5, kTileVectors = 4;
+constexpr int kTileRows = 5, kTileVectors = 4, kIntegerRows = 4;
 
 UMBEL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
@@ -38,7 +38,6 @@ UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {
 #endif
 
 constexpr int kWeightOffset = 0;
-constexpr bool kNarrowPairs = false;
 
 }  // namespace
 }  // namespace umbel

@@ -2,8 +2,11 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/float_layout.h"
 #include "kernels/float_pages.h"
+#include "kernels/ggml_blocks.h"
 #include "kernels/linear.h"
+#include "kernels/quantise.h"
 #include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 #ifdef UMBEL_HAS_PAIR_DOT
@@ -28,18 +31,35 @@ constexpr size_t floating_row_bytes(size_t steps) {
 }
 
 template <class Format>
-constexpr ProductKernels kFloating = {prepare_in_one_run<Format>,
-                                      linear<Format>,
-                                      Format::words,
-                                      one_run,
-                                      floating_row_bytes<Format>,
-                                      Format::kRows,
-                                      Format::kTerms,
-                                      sizeof(typename Format::Input) == sizeof(float)};
+constexpr ProductKernels floating(Packing packing) {
+  return {prepare_in_one_run<Format>,
+          linear<Format>,
+          Format::words,
+          one_run,
+          floating_row_bytes<Format>,
+          Format::kRows,
+          Format::kTerms,
+          sizeof(typename Format::Input) == sizeof(float),
+          packing};
+}
 
-template <class Format>
-constexpr ProductKernels kInteger = {quantise_row,      linear<Format>, Format::words, Format::runs,
-                                     Format::row_bytes, Format::kRows,  Format::kTerms};
+template <class Layout>
+constexpr ProductKernels integer(decltype(Packing::pack) pack, int block_terms, int block_bytes) {
+  using Format = Quantised<Layout>;
+  return {quantise_row<SumsOf<Layout>, Layout::kCentre>,
+          linear<Format>,
+          Format::words,
+          Format::runs,
+          Format::row_bytes,
+          Format::kRows,
+          Format::kTerms,
+          false,
+          {pack, Layout::unpack, block_terms, block_bytes}};
+}
+
+template <class Layout, class Blocks>
+constexpr ProductKernels kGgml =
+    integer<Layout>(pack_blocks<Layout, Blocks>, Blocks::kTerms, Blocks::kBlockBytes);
 
 template <class Pages>
 constexpr PageKernels kPages = {Pages::key_words, Pages::value_words, Pages::prefetch_slot,
@@ -47,20 +67,30 @@ constexpr PageKernels kPages = {Pages::key_words, Pages::value_words, Pages::pre
 
 #ifdef UMBEL_HAS_PAIR_DOT
 using HalfPages = FixedPages;
-constexpr ProductKernels kBfloat16 = {fix_row,          linear<Fixed>, Fixed::words,  Fixed::runs,
-                                      Fixed::row_bytes, Fixed::kRows,  Fixed::kTerms, false,
-                                      fix_column,       unfix_column};
+constexpr ProductKernels kBfloat16 = {fix_row,
+                                      linear<Fixed>,
+                                      Fixed::words,
+                                      Fixed::runs,
+                                      Fixed::row_bytes,
+                                      Fixed::kRows,
+                                      Fixed::kTerms,
+                                      false,
+                                      {fix_columns, unfix_column, 1, 2}};
 #else
 using HalfPages = FloatPages<Bfloat16>;
-constexpr ProductKernels kBfloat16 = kFloating<Bfloat16>;
+constexpr ProductKernels kBfloat16 = floating<Bfloat16>({pack_words, unpack_bfloat16, 1, 2});
 #endif
 
 constexpr Kernels make_kernels(const char* name) {
   return {name,
           kLanes,
-          kWeightOffset,
-          {kFloating<Float32>, kBfloat16, kFloating<Float16>, kInteger<Quantised<8>>,
-           kInteger<Quantised<4>>},
+          {floating<Float32>({pack_words, unpack_float32, 1, 4}), kBfloat16,
+           floating<Float16>({pack_float16, unpack_float16, 1, 2, 2}),
+           integer<Int8>(quantise<Int8, to_bytes>, 1, 4),
+           integer<Int4>(quantise<Int4, to_levels>, 1, 4), kGgml<Q4_0, SmallBlocks<2, 4>>,
+           kGgml<Q5_0, SmallBlocks<2, 5>>, kGgml<Q5_1, SmallBlocks<4, 5>>,
+           kGgml<Q8_0, SmallBlocks<2, 8>>, kGgml<Mxfp4, SmallBlocks<1, 4>>,
+           kGgml<Q4_K, OffsetBlocks<4>>, kGgml<Q5_K, OffsetBlocks<5>>, kGgml<Q6_K, SixBitBlocks>},
           {kPages<FloatPages<Float32>>, kPages<HalfPages>},
           norm,
           rotate,
@@ -74,7 +104,8 @@ constexpr Kernels make_kernels(const char* name) {
           activate,
           cap,
           convolve,
-          delta_rule};
+          delta_rule,
+          widen};
 }
 
 }  // namespace

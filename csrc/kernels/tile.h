@@ -220,11 +220,26 @@ UMBEL_APART void tile(Product<Format>& p, int row, int vector) {
   store_sums(p, row, vector, sums);
 }
 
-// Picks the tile for `rows`, which is known only at run time.
-template <class Format, int Vectors, int Rows>
-UMBEL_INLINE void tile_of(Product<Format>& p, int rows, int row, int vector) {
-  if (rows == Rows) return tile<Rows, Vectors>(p, row, vector);
-  if constexpr (Rows > 1) tile_of<Format, Vectors, Rows - 1>(p, rows, row, vector);
+template <int Value>
+struct Constant {
+  static constexpr int kValue = Value;
+};
+
+// Makes a constant of `rows`, which is known only at run time.
+template <int Most, class Body>
+UMBEL_INLINE void with_height(int rows, int row, Body body) {
+  if (rows == Most) return body(Constant<Most>{}, row);
+  if constexpr (Most > 1) with_height<Most - 1>(rows, row, body);
+}
+
+// Calls body(height, first row) for tiles of even height: 16 rows are 6 + 5 + 5.
+template <int Most, class Body>
+UMBEL_INLINE void for_tiles(int rows, Body body) {
+  const int tiles = (rows + Most - 1) / Most, height = rows / tiles, taller = rows % tiles;
+  for (int i = 0, row = 0; i < tiles; i++) {
+    with_height<Most>(height + (i < taller), row, body);
+    row += height + (i < taller);
+  }
 }
 
 template <class Format>
@@ -232,16 +247,13 @@ constexpr int row_tiles(int rows) {
   return (rows + Format::kRows - 1) / Format::kRows;
 }
 
-// One strip of columns for all rows, in tiles of even height: 16 rows are 6 + 5 + 5.
+// One strip of columns for all rows.
 template <class Format, int Vectors, int Rows = Format::kRows>
 UMBEL_INLINE void strip(Product<Format>& p, int rows, int vector) {
   const char* const upcoming = p.upcoming;
   p.upcoming += vector * p.vector_stride * sizeof(Word);
-  const int tiles = row_tiles<Format>(rows), height = rows / tiles, taller = rows % tiles;
-  for (int i = 0, row = 0; i < tiles; i++) {
-    tile_of<Format, Vectors, Rows>(p, height + (i < taller), row, vector);
-    row += height + (i < taller);
-  }
+  for_tiles<Rows>(rows,
+                  [&](auto height, int row) { tile<height.kValue, Vectors>(p, row, vector); });
   p.upcoming = upcoming;
 }
 
@@ -254,6 +266,11 @@ UMBEL_INLINE int multiply_whole(Product<Format>& p, int rows, int vectors) {
   }
   for (; v + kTileVectors <= vectors; v += kTileVectors) strip<Format, kTileVectors>(p, rows, v);
   return v;
+}
+
+template <class Format>
+UMBEL_INLINE void multiply_block(Product<Format>& p, int rows) {
+  multiply_whole(p, rows, kPlanes);
 }
 
 template <class Format>

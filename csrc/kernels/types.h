@@ -2,13 +2,15 @@
 //
 // Before it includes table.h, an instruction set also defines:
 //   kTileRows, kTileVectors  the shape of a tile of sums that fits its registers
+//   kIntegerRows              the rows of a tile of quantised weights
 //   multiply_add(a, b, c)     a * b + c
 //   any(mask)                 whether a lane is set
 //   widen_float16(halves)     a vector's worth of them
 //   look_up(table, indices)   for each byte, one of 16 bytes
 //   add_quads(a, b, c)        c + the dot products of four signed bytes of a and four of b
 //   kWeightOffset             128 if the bytes of b are unsigned, else 0
-//   kNarrowPairs              whether add_quads needs each pair of products to fit 16 bits
+// With UMBEL_HAS_SHORT_SUMS, add_quads needs each pair of products to fit 16 bits, and its steps
+// are defined too: pair_products(a, b), add_shorts(a, b), and join_shorts(a) for each lane's two.
 // With UMBEL_HAS_PAIR_DOT, it defines add_pairs(a, b, c) too, for two signed 16-bit integers.
 // With UMBEL_HAS_ADD_PRODUCT, add_product(a, b, c) is the multiply_add for the sums of a tile.
 #pragma once

@@ -25,6 +25,8 @@ UMBEL_INLINE Vector load(const void* from) {
 
 UMBEL_INLINE void store(float* to, Floats vector) { memcpy(to, &vector, sizeof vector); }
 
+UMBEL_INLINE void store(Word* to, Words vector) { memcpy(to, &vector, sizeof vector); }
+
 // `count` lanes from memory, and `fill` in the rest.
 UMBEL_INLINE Floats load(const float* from, int count, float fill = 0) {
   if (count == kLanes) return load(from);
@@ -59,6 +61,18 @@ UMBEL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 // For |x| < 2^22. Adding 1.5 * 2^23 rounds to an integer, in the low bits.
 UMBEL_INLINE Ints nearest(Floats x) { return (Ints)((Words)(x + 12582912.f) - 0x4b400000); }
+
+UMBEL_INLINE Floats to_floats(Ints wholes) { return __builtin_convertvector(wholes, Floats); }
+
+UMBEL_INLINE Ints signed_byte(Words words, int byte) {
+  return (Ints)(words << (24 - 8 * byte)) >> 24;
+}
+
+using HalfVector = uint16_t __attribute__((vector_size(sizeof(Words) / 2)));
+
+UMBEL_INLINE HalfVector low_halves(Words words) {
+  return __builtin_convertvector(words, HalfVector);
+}
 
 UMBEL_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[kMaxLanes] = {0, 1, 2,  3,  4,  5,  6,  7,

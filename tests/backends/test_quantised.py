@@ -6,21 +6,9 @@ from numpy.testing import assert_array_equal
 from scipy.special import expit
 
 import umbel
-from tests.support.rig import Rig, as_held
+from tests.support.rig import Rig, as_held, as_inputs
 
 pytestmark = pytest.mark.parametrize("dtype", ["int8", "int4"])
-
-NARROW_PAIRS = ("avx2", "avx512")
-
-
-def as_inputs(isa, x):
-    """Rounded in groups of 32, as the kernels are said to."""
-    groups = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
-    peaks = abs(groups).max(-1, keepdims=True).clip(1e-30)
-    if isa in NARROW_PAIRS:
-        peaks = np.maximum(peaks, abs(groups[..., ::2] + groups[..., 1::2]).max(-1, keepdims=True))
-    rounded = np.rint(groups * (127 / peaks)) * np.float64(peaks / 127)
-    return rounded.reshape(len(x), -1)[:, : x.shape[1]]
 
 
 def test_the_error_of_bell_shaped_weights(isa, dtype, rng):
@@ -47,7 +35,7 @@ def test_products_are_right_and_the_same_for_any_rows(isa, dtype, rng, inputs, o
     rig = Rig(isa, {"x": x, "w": weights, "w.bias": bias}, dtype)
     y = rig.ops.linear(rig.ops.embed_tokens(rig.table("x", least="float32")), rig.linear("w"))
     whole = rig.rows(y, range(60))
-    left, right = as_inputs(isa, x), as_held(isa, dtype, weights).T
+    left, right = as_inputs(isa, dtype, x), as_held(isa, dtype, weights).T
     assert (abs(whole - (left @ right + bias)) <= 5e-7 * (abs(left) @ abs(right) + abs(bias))).all()
     for rows in range(1, 15):
         assert_array_equal(rig.rows(y, range(3, 3 + rows)), whole[3 : 3 + rows])
@@ -59,14 +47,14 @@ def test_the_largest_products_do_not_saturate(isa, dtype, rng):
     weights = np.float32([[1], [-1]]).repeat(64, axis=1)
     rig = Rig(isa, {"w": weights}, dtype)
     y = rig.rows(rig.ops.linear(rig.feed(x), rig.linear("w")), range(40))
-    assert abs(y - as_inputs(isa, x) @ as_held(isa, dtype, weights).T).max() < 1e-4
+    assert abs(y - as_inputs(isa, dtype, x) @ as_held(isa, dtype, weights).T).max() < 1e-4
 
 
 def test_a_gate(isa, dtype, rng):
     x, gate, up = (np.float32(rng.normal(size=(rows, 40))) for rows in (9, 75, 75))
     rig = Rig(isa, {"x": x, "gate": gate, "up": up}, dtype)
     y = rig.ops.activate(rig.feed(x), rig.linear("gate", "up"), "silu")
-    gates, ups = (as_inputs(isa, x) @ as_held(isa, dtype, w).T for w in (gate, up))
+    gates, ups = (as_inputs(isa, dtype, x) @ as_held(isa, dtype, w).T for w in (gate, up))
     assert abs(rig.rows(y, range(9)) - gates * expit(gates) * ups).max() < 1e-4
 
 

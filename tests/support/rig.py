@@ -7,15 +7,21 @@ from umbel.backends.native import _kernels
 from umbel.backends.native.packing import PackedWeights
 from umbel.backends.native.recorder import Recorder, StateLayout, cache_dtype
 from umbel.model.ops import KVSpec, Linear, Parameter
+from umbel.model.quantised import PACKED
 from umbel.model.weights import Tensor, convert
 
 PAGE = _kernels.PAGE_SIZE
 FIXED_POINT = ("avx2", "avx512", "avx512vnni")  # these hold bfloat16 as 16-bit integers
+NARROW_PAIRS = ("avx2", "avx512")  # these leave a byte of weight less room for its inputs
 
 
 def rounded(values, dtype):
     """Values that `dtype` holds exactly."""
     return convert(convert(np.asarray(values, np.float32), dtype), "float32")
+
+
+def tensor_of(array, dtype="float32"):
+    return Tensor(array.shape, dtype, lambda start, stop: array[start:stop])
 
 
 class Rig:
@@ -27,14 +33,16 @@ class Rig:
         self.cache, other = KVSpec(1, *kv), KVSpec(0, 3, 5)
         layout = _kernels.KvLayout(cpu, [other[1:], kv], cache_dtype(dtype))
         self.program = _kernels.Program(cpu, _kernels.KvCache(layout, pages))
-        weights = {
-            name: Tensor(a.shape, "float32", lambda start, stop, a=a: a[start:stop])
-            for name, a in arrays.items()
-        }
-        packed, slot = PackedWeights(cpu, weights, dtype), StateLayout(states)
+        weights = {name: a if isinstance(a, Tensor) else tensor_of(a) for name, a in arrays.items()}
+
+        def precision_of(parameter):
+            own = weights[parameter.name].dtype
+            return own if own in PACKED else parameter.precision_in(dtype)
+
+        packed, slot = PackedWeights(cpu, weights, precision_of), StateLayout(states)
         slots = _kernels.StateCache(slot.floats, 4), slot
         self.ops = Recorder(self.program, packed, [other, self.cache], slots)
-        self._cpu, self._arrays = cpu, arrays
+        self._cpu, self._arrays, self.packed = cpu, arrays, packed
 
     def table(self, name, least="int4"):
         return Parameter(name, self._arrays[name].shape, least=least)
@@ -52,6 +60,7 @@ class Rig:
         return value
 
     def run(self, value, spans, copies=(), selected=(), slots=None):
+        self.packed.fill(2)
         rows = len(selected) if value.buffer.selected else sum(len(span[0]) for span in spans)
         result = np.empty((rows, self.program.stride_for(value.width)), np.float32)
         batch = sequences_of(spans), None, ints(copies), ints(selected)
@@ -76,3 +85,13 @@ def as_multiplied(isa, dtype, x):
         return np.float64(x)
     rig = Rig(isa, {"same": np.eye(x.shape[1], dtype=np.float32)}, dtype)
     return np.float64(rig.rows(rig.ops.linear(rig.feed(x), rig.linear("same")), range(len(x))))
+
+
+def as_inputs(isa, dtype, x):
+    """Rounded in groups of 32 for quantised weights, as the kernels are said to."""
+    groups = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
+    peaks = abs(groups).max(-1, keepdims=True).clip(1e-30)
+    if isa in NARROW_PAIRS and dtype in ("int8", "int4", "q8_0"):
+        peaks = np.maximum(peaks, abs(groups[..., ::2] + groups[..., 1::2]).max(-1, keepdims=True))
+    rounded = np.rint(groups * (127 / peaks)) * np.float64(peaks / 127)
+    return rounded.reshape(len(x), -1)[:, : x.shape[1]]

@@ -11,9 +11,11 @@ from umbel.arguments import LoadArgs
 from umbel.backends.native.runner import NativeRunner
 from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from umbel.checkpoints.fallback_config import FallbackConfig
-from umbel.checkpoints.memory import check_memory
-from umbel.errors import CheckpointError, OptionError
+from umbel.checkpoints.memory import check_memory, warn_of_widening
+from umbel.errors import CheckpointError, OptionError, warn
 from umbel.extras import require
+from umbel.model.precision import precisions
+from umbel.model.quantised import QUANTISED
 from umbel.options import LoadOptions
 
 # NVIDIA's driver, the same under WSL, and AMD's, whose GPUs PyTorch also calls cuda.
@@ -77,7 +79,7 @@ def load(source: str | os.PathLike[str], **options: Unpack[LoadArgs]) -> Languag
         device = torch_loading.check_devices(settings, placement.device)  # before any download
         gpu = torch_loading.gpu_memory(device)
     checkpoint = open_checkpoint(name, settings.model_copy(update={"device": placement.device}))
-    config, dtype = checkpoint.saved.config, _dtype(checkpoint, settings)
+    config, dtype = checkpoint.saved.config, _dtype(checkpoint, settings, placement)
     if isinstance(config, FallbackConfig):
         from umbel.api import transformers_loading
 
@@ -88,8 +90,15 @@ def load(source: str | os.PathLike[str], **options: Unpack[LoadArgs]) -> Languag
             f"backend='transformers' cannot apply to {name}, which is a training script's "
             "checkpoint. Leave it out."
         )
-    parameters = checkpoint.architecture.parameters.values()
-    check_memory(name, parameters, dtype, gpu=gpu, ranks=settings.tensor_parallel)
+    chosen = precisions(checkpoint.architecture, checkpoint.weights, dtype)
+    check_memory(name, chosen, dtype, precisions=chosen, gpu=gpu, ranks=settings.tensor_parallel)
+    if settings.dtype == "auto":
+        warn_of_widening(name, checkpoint.weights, chosen)
+    elif dtype in ("int8", "int4") and checkpoint.dtype in QUANTISED:
+        warn(
+            f"{name} is in {checkpoint.dtype}, so dtype={dtype!r} quantises it a second time, "
+            "which adds to its errors."
+        )
     loaded = start(name, checkpoint, settings, placement)
     return LanguageModel(checkpoint, loaded.runner, describe(name, checkpoint, settings, loaded))
 
@@ -103,7 +112,7 @@ def start(
     modest: bool = False,
 ) -> LoadedRunner:
     """A `modest` runner leaves most of a GPU's memory to others."""
-    dtype = _dtype(checkpoint, settings)
+    dtype = _dtype(checkpoint, settings, placement)
     if placement.backend == "torch":
         from umbel.api import torch_loading
 
@@ -120,7 +129,9 @@ def start(
     return LoadedRunner(runner, "native", dtype, "cpu", runner.isa, runner.threads, *sizes)
 
 
-def _dtype(checkpoint: Checkpoint, settings: LoadOptions) -> str:
+def _dtype(checkpoint: Checkpoint, settings: LoadOptions, placement: Placement) -> str:
     if settings.dtype != "auto":
         return settings.dtype
+    if checkpoint.dtype in QUANTISED:
+        return checkpoint.dtype if placement.backend == "native" else "bfloat16"
     return checkpoint.dtype if checkpoint.dtype in ("bfloat16", "float16") else "float32"

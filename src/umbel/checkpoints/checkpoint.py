@@ -18,6 +18,7 @@ from umbel.checkpoints.token_ids import OutputRules, SpecialIds
 from umbel.checkpoints.tokenizer_files import TokenizerFiles, with_settings_of
 from umbel.errors import CheckpointError, OptionError, warn
 from umbel.model.architecture import Architecture
+from umbel.model.quantised import QUANTISED
 from umbel.model.weights import Weights
 from umbel.options import LoadOptions
 from umbel.text.chat import ChatTemplate
@@ -41,11 +42,11 @@ class Checkpoint:
 
     @property
     def dtype(self) -> str:
-        """The precision of most of the weights."""
+        """The precision of most of the weights, or of most of those that are quantised."""
         sizes = Counter[str]()
         for tensor in self.weights.values():
             sizes[tensor.dtype] += prod(tensor.shape)
-        return sizes.most_common(1)[0][0]
+        return max(sizes, key=lambda dtype: (dtype in QUANTISED, sizes[dtype]))
 
 
 def open_checkpoint(source: str, options: LoadOptions, *, again: bool = False) -> Checkpoint:

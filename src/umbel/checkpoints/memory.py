@@ -1,20 +1,19 @@
-"""Refuses a model whose weights alone cannot fit. Sizes are floors, so no refusal is wrong."""
+"""Tells of weights that cannot fit, or that outgrow their file. Sizes are floors."""
 
-from collections.abc import Collection
-from math import prod
+from collections.abc import Collection, Mapping
 
 from umbel import host
 from umbel.errors import CapacityError, CheckpointError, warn
 from umbel.model.ops import Parameter
+from umbel.model.precision import DTYPE_BITS, bytes_in
+from umbel.model.quantised import PACKED, QUANTISED
+from umbel.model.weights import Weights
 
-# Widest first. Every 32 integers have a scale of 16 bits.
-_BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8.5, "int4": 4.5}
 _COMFORTABLE = 0.85  # of the memory: the cache and the work need the rest
 
 
 def weight_bytes(parameters: Collection[Parameter], dtype: str) -> int:
-    """Without the padding that a back end adds."""
-    return int(sum(prod(each.shape) * _BITS[each.precision_in(dtype)] for each in parameters)) // 8
+    return bytes_in({each: each.precision_in(dtype) for each in parameters})
 
 
 def check_memory(
@@ -22,13 +21,14 @@ def check_memory(
     parameters: Collection[Parameter],
     dtype: str,
     *,
+    precisions: Mapping[Parameter, str] | None = None,
     gpu: tuple[str, int] | None = None,
     ranks: int = 1,
     falls_back: bool = False,
     warns: bool = True,
 ) -> None:
     """`gpu` is its name and its free bytes. Without one, the weights go to the host."""
-    size = weight_bytes(parameters, dtype) // ranks
+    size = (bytes_in(precisions) if precisions else weight_bytes(parameters, dtype)) // ranks
     memory = gpu[1] if gpu else host.memory_bytes()
     if size <= memory:
         return
@@ -38,7 +38,7 @@ def check_memory(
         f"and {room}"
     )
     quantises = not (gpu or falls_back or ranks > 1)  # only the native back end does
-    choices = [each for each in _BITS if quantises or "float" in each]
+    choices = [each for each in DTYPE_BITS if quantises or "float" in each]
     way_out = _way_out({each: weight_bytes(parameters, each) // ranks for each in choices}, memory)
     if gpu:
         others = "device='cpu'" if falls_back else "device='cpu' and tensor_parallel"
@@ -47,6 +47,23 @@ def check_memory(
         raise CheckpointError(f"{problem}. {way_out}")
     if warns:
         warn(f"{problem}, so they will be swapped, which is very slow. {way_out}")
+
+
+def warn_of_widening(source: str, weights: Weights, precisions: Mapping[Parameter, str]) -> None:
+    """For quantised matrices that do not stay so, though the user named no dtype."""
+    widened = {
+        each: dtype
+        for each, dtype in precisions.items()
+        if dtype == "bfloat16" and weights[each.name].dtype in QUANTISED
+    }
+    if widened:
+        kinds = ", ".join(sorted({weights[each.name].dtype for each in widened}))
+        warn(
+            f"Some weights of {source} ({kinds}) are widened to bfloat16. They take "
+            f"{_shown(bytes_in(widened))}, and the whole model {_shown(bytes_in(precisions))}. "
+            f"Only the native back end keeps weights quantised, in {', '.join(PACKED)}, where no "
+            "adapter is merged into them."
+        )
 
 
 def _way_out(sizes: dict[str, int], memory: int) -> str:

@@ -114,13 +114,17 @@ class Tensor:
 
         return Tensor(self.shape, self.dtype, read, self.sliceable)
 
-    def slices(self) -> Iterator[tuple[int, NDArray[Any]]]:
-        """(first row, rows), a few megabytes at a time."""
+    def pieces(self, elements: int) -> Iterator[tuple[int, "Tensor"]]:
+        """(first row, some rows) of about that size, or all of it if it is not `sliceable`."""
         alignment = _SLICE_ALIGNMENT if len(self.shape) < 3 else 1
-        step = max(_SLICE_ELEMENTS // prod(self.shape[1:]) // alignment, 1)
+        step = max(elements // prod(self.shape[1:]) // alignment, 1)
         step = step * alignment if self.sliceable else self.shape[0]
         for start in range(0, self.shape[0], step):
-            yield start, self.read(start, min(start + step, self.shape[0]))
+            yield start, self.rows(start, min(step, self.shape[0] - start))
+
+    def slices(self) -> Iterator[tuple[int, NDArray[Any]]]:
+        """(first row, rows), a few megabytes at a time."""
+        return ((start, piece.whole()) for start, piece in self.pieces(_SLICE_ELEMENTS))
 
 
 @dataclass(frozen=True)

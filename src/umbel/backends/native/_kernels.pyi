@@ -38,6 +38,14 @@ class Dtype(enum.Enum):
     float16 = 2
     int8 = 3
     int4 = 4
+    q4_0 = 5
+    q5_0 = 6
+    q5_1 = 7
+    q8_0 = 8
+    mxfp4 = 9
+    q4_k = 10
+    q5_k = 11
+    q6_k = 12
 
 class NativeActivation(enum.Enum):
     silu = 0
@@ -61,7 +69,8 @@ class Matrix:
     ) -> None: ...
     @property
     def bytes(self) -> int: ...
-    # 16-bit types as uint16; integers are made from float32.
+    # In its dtype: bfloat16 as uint16, and blocks as bytes. int8 and int4 take any of the floats.
+    # Threads may fill different rows at once.
     def fill(self, first: int, rows: NDArray[Any]) -> None: ...
 
 class KvLayout:

@@ -91,13 +91,16 @@ class Recorder:
         return self._product(x, linear, residual, None)
 
     def linears(self, x: Columns, linear: Linear) -> list[Columns]:
-        return self.split(self.linear(x, linear), linear.sizes)
+        runs = self._weights.alike(linear)
+        return [each for run in runs for each in self.split(self.linear(x, run), run.sizes)]
 
     def activate(
         self, x: Columns, linear: Linear, kind: Activation, *, wide: bool = False
     ) -> Columns:
         """Activations are float32, so any result fits."""
-        return self._product(x, linear, None, kind)
+        first, *other = self._weights.alike(linear)
+        y = self._product(x, first, None, kind)
+        return self.multiply(y, self.linear(x, other[0])) if other else y
 
     def rotary(self, x: Columns, rotary: Rotary, head_size: int) -> Columns:
         if rotary not in self._turns:

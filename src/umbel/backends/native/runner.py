@@ -15,6 +15,7 @@ from umbel.errors import OptionError
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
 from umbel.model.experts import Experts
+from umbel.model.precision import precisions
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, Limits, SamplerOutput, SamplingBatch, SamplingParams
 
@@ -88,11 +89,12 @@ class NativeRunner:
             raise OptionError(
                 f"The system refused a KV cache of {self.cache_bytes} bytes. Lower cache_memory."
             ) from None
-        packed = PackedWeights(self._cpu, weights, dtype)
+        packed = PackedWeights(self._cpu, weights, precisions(model, weights, dtype).__getitem__)
         self._program, self._encoder = (_kernels.Program(self._cpu, cache) for _ in range(2))
         self._output = model.forward(Recorder(self._program, packed, caches, states)).buffer.number
         if model.encoder:
             model.encode(Recorder(self._encoder, packed, caches))
+        packed.fill(self.threads)
         self.weight_bytes = packed.bytes
         self._logits = NativeLogits(self._cpu, model.vocab_size)
 
