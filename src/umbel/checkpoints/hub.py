@@ -1,5 +1,6 @@
 """Models on the Hugging Face hub. One that is already in the cache needs no network."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -7,9 +8,12 @@ from pathlib import Path
 import huggingface_hub as hub  # its attributes load on first use
 from huggingface_hub import constants
 
+from umbel.checkpoints.hub_tags import DEFAULT_TAG, DYNAMIC, choose, matching, models_among
+from umbel.checkpoints.weight_files import ADAPTER_WEIGHTS, HUB_WEIGHTS
 from umbel.errors import CheckpointError
 
 _TIMEOUT_SECONDS = 10
+_OTHER_WEIGHTS = (*HUB_WEIGHTS, *ADAPTER_WEIGHTS)  # than GGUF files
 
 
 class HubRepository:
@@ -24,20 +28,47 @@ class HubRepository:
         self._listings: dict[str | None, list[str]] = {}  # by revision
 
     def cached_snapshot(self, file: str) -> Path | None:
-        # The usual case, by the cache's documented layout: the client's import takes 0.2 seconds.
-        with suppress(OSError, ValueError):
-            model = Path(constants.HF_HUB_CACHE, "models--" + self._name.replace("/", "--"))
-            commit = (model / "refs" / (self._revision or "main")).read_text()
-            if "--" not in self._name and (model / "snapshots" / commit / file).is_file():
-                return model / "snapshots" / commit
+        if (snapshot := self._revisions_folder()) and (snapshot / file).is_file():
+            return snapshot
         with self._explained(f"{self._name} is not a folder here"):
             path = hub.try_to_load_from_cache(self._name, file, revision=self._revision)
         return Path(path).parent if isinstance(path, str) else None
 
+    def gguf(self, tag: str) -> Path:
+        """The file for a tag, or the first of its parts. They are all beside it."""
+        if cached := self._cached_gguf(tag):
+            return cached
+        lack = f"{self._name}:{tag} is not a file here or in the cache"
+        listing = self._listing(self._revision, lack)
+        models = models_among(listing)
+        parts = models[choose(models, tag, self._name)]
+        for part in parts:
+            if part not in listing:
+                raise CheckpointError(f"The hub model {self._name} lacks {part}. Use another tag.")
+        snapshot = self.latest_snapshot(parts[:1], lack)
+        for part in parts[1:]:
+            self.fetch(snapshot, part)
+        # So that the cache alone gives the same answers next time.
+        unknown = [] if matching(models, tag) else [_mark(tag)]
+        _listed([*_OTHER_WEIGHTS, *unknown], listing, _absent(snapshot))
+        return snapshot / parts[0]
+
+    def is_known_as_gguf(self) -> bool:
+        """Whether the cache has its usual GGUF file, and knows that it has no other weights."""
+        snapshot = self._revisions_folder()
+        lacks_weights = snapshot and all((_absent(snapshot) / f).is_file() for f in _OTHER_WEIGHTS)
+        return bool(lacks_weights and self._cached_gguf(DEFAULT_TAG))
+
+    def has_only_gguf(self, lack: str) -> bool:
+        """Such a repository may still have a config.json."""
+        listing = self._listing(self._revision, lack)
+        return set(_OTHER_WEIGHTS).isdisjoint(listing) and bool(models_among(listing))
+
     def latest_snapshot(self, choices: Sequence[str], lack: str) -> Path:
         """Download one of these files, which settles the commit that the others come from."""
         listing = self._listing(self._revision, lack)
-        snapshot = self._download(self._first(choices, listing), self._revision).parent
+        file = self._first(choices, listing)
+        snapshot = self._download(file, self._revision).parents[file.count("/")]
         self._listings[snapshot.name] = listing
         return snapshot
 
@@ -50,7 +81,7 @@ class HubRepository:
 
     def fetch_optional(self, snapshot: Path, files: Sequence[str]) -> None:
         """Fetch those that exist. The others are noted in the cache, as the hub's client does."""
-        absent = snapshot.parents[1] / ".no_exist" / snapshot.name
+        absent = _absent(snapshot)
         wanted = [f for f in files if not ((snapshot / f).is_file() or (absent / f).is_file())]
         if wanted and (known := self._cached_listing(snapshot.name)):
             wanted = _listed(wanted, known, absent)
@@ -59,6 +90,28 @@ class HubRepository:
             lack = f"The cache has no {' or '.join(wanted)} for {self._name}"
             for file in _listed(wanted, self._listing(snapshot.name, lack), absent):
                 self._download(file, snapshot.name)
+
+    def _revisions_folder(self) -> Path | None:
+        """By the cache's documented layout, since the client's import takes 0.2 seconds."""
+        model = Path(constants.HF_HUB_CACHE, "models--" + self._name.replace("/", "--"))
+        commit = self._revision or "main"
+        with suppress(OSError, ValueError):
+            if not re.fullmatch("[0-9a-f]{40}", commit):
+                commit = (model / "refs" / commit).read_text()
+            if "--" not in self._name and (model / "snapshots" / commit).is_dir():
+                return model / "snapshots" / commit
+        return None
+
+    def _cached_gguf(self, tag: str) -> Path | None:
+        if (snapshot := self._revisions_folder()) is None:
+            return None
+        files = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()}
+        models = models_among(files)
+        found = matching(models, tag)
+        if not found and (dynamic := matching(models, DYNAMIC + tag)):
+            found = dynamic if (_absent(snapshot) / _mark(tag)).is_file() else []
+        is_whole = len(found) == 1 and files.issuperset(models[found[0]])
+        return snapshot / models[found[0]][0] if is_whole else None
 
     def _cached_listing(self, commit: str) -> list[str]:
         """The one that `hf download` leaves, or none."""
@@ -98,6 +151,16 @@ class HubRepository:
             from umbel.checkpoints.hub_failures import explain  # only a failure pays for the import
 
             raise CheckpointError(explain(error, self._name, self._revision, lack)) from error
+
+
+def _absent(snapshot: Path) -> Path:
+    """Where the hub's client notes the files that a commit does not have."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name
+
+
+def _mark(tag: str) -> str:
+    """What stands for a tag that no file has."""
+    return f"{tag.upper()}.gguf"
 
 
 def _listed(files: Sequence[str], listing: Sequence[str], absent: Path) -> list[str]:

@@ -1,12 +1,14 @@
 """From what the user typed to files on disk, downloaded if need be."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, read_config
+from umbel.checkpoints.hub_tags import DEFAULT_TAG
 from umbel.checkpoints.steps import newest_step
 from umbel.checkpoints.tokenizer_files import COMPANIONS, TOKENIZERS, optional_files
 from umbel.checkpoints.weight_files import (
@@ -18,16 +20,28 @@ from umbel.checkpoints.weight_files import (
 )
 from umbel.errors import CheckpointError, OptionError, warn
 
+if TYPE_CHECKING:
+    from umbel.checkpoints.hub import HubRepository
+    from umbel.checkpoints.ollama import OllamaModel
+
 _FILE_SUFFIXES = (*SUFFIXES, ".gguf", ".onnx", ".json", ".model", ".pkl", ".tiktoken")
+_OLLAMA = "ollama:"
+# As the hub's pages show a name for llama.cpp and for Ollama.
+_HUB_NAME = re.compile(
+    r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>.*))?"
+)
 
 _Fetch: TypeAlias = Callable[..., str]  # gets the first of the named files that there is
 
 
 def local(source: str) -> Path | None:
-    """None for a hub name."""
+    """None for a name on the hub or in Ollama's store."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path's own raises for an unknown user
     if source and os.path.exists(path):  # noqa: PTH110 - and for a name that is too long
         return path
+    hub_name = _HUB_NAME.fullmatch(source)
+    if source.startswith(_OLLAMA) or (hub_name and hub_name["name"] != source):
+        return None
     is_a_file_name = source.endswith(_FILE_SUFFIXES)
     if is_a_file_name or source.startswith((".", "/", "~")) or source.count("/") > 1:
         raise CheckpointError(f"{source} does not exist. Check the path.")
@@ -64,7 +78,19 @@ def locate_model(
     path = local(source)
     if path and revision:
         raise OptionError(f"revision={revision!r} is for hub models, but {source} is a local path.")
-    return path or _snapshot(source, revision, [CONFIG, ADAPTER_CONFIG], optional, gather)
+    if path:
+        return path
+    if source.startswith(_OLLAMA):
+        if revision:
+            raise OptionError(f"revision={revision!r} is for hub models. Give {source} a tag.")
+        model = _in_ollama(source)
+        weights = model.weights()
+        model.report_differences()
+        return weights
+    name, tag = _name_and_tag(source)
+    if tag is not None:
+        return _repository(name, revision).gguf(tag)
+    return _snapshot(name, revision, [CONFIG, ADAPTER_CONFIG], optional, gather, or_gguf=True)
 
 
 def locate_adapter(source: str) -> Path:
@@ -80,7 +106,37 @@ def locate_adapter(source: str) -> Path:
 
 
 def locate_tokenizer(source: str) -> Path:
-    return local(source) or _snapshot(source, None, TOKENIZERS, optional_files, _gather_tokenizer)
+    if path := local(source):
+        return path
+    if source.startswith(_OLLAMA):
+        return _in_ollama(source).weights()
+    name, tag = _name_and_tag(source)
+    if tag is not None:
+        return _repository(name, None).gguf(tag)
+    return _snapshot(name, None, TOKENIZERS, optional_files, _gather_tokenizer)
+
+
+def _name_and_tag(source: str) -> tuple[str, str | None]:
+    if not (match := _HUB_NAME.fullmatch(source)):
+        if ":" in source:
+            raise CheckpointError(
+                f"{source} is not a folder or a file. A GGUF model is named as "
+                f"owner/repo:{DEFAULT_TAG}, or in Ollama's store as {_OLLAMA}{source}."
+            )
+        return source, None
+    return match["name"], DEFAULT_TAG if match["tag"] == "latest" else match["tag"]
+
+
+def _in_ollama(source: str) -> "OllamaModel":
+    from umbel.checkpoints.ollama import OllamaModel
+
+    return OllamaModel(source.removeprefix(_OLLAMA))
+
+
+def _repository(name: str, revision: str | None) -> "HubRepository":
+    from umbel.checkpoints.hub import HubRepository  # a local model does not pay for the import
+
+    return HubRepository(name, revision)
 
 
 def _gather_tokenizer(_: Path, fetch: _Fetch) -> None:
@@ -94,11 +150,13 @@ def _snapshot(
     marks: Sequence[str],
     optional: Callable[[Path], Sequence[str]],
     gather: Callable[[Path, _Fetch], None],
+    *,
+    or_gguf: bool = False,
 ) -> Path:
     """A folder with one of `marks`, the files that `gather` fetches, and the optional ones."""
-    from umbel.checkpoints.hub import HubRepository  # a local model does not pay for the import
-
-    repository = HubRepository(name, revision)
+    repository = _repository(name, revision)
+    if or_gguf and repository.is_known_as_gguf():
+        return _usual_gguf(repository, name)
     folder = next(filter(None, map(repository.cached_snapshot, marks)), None)
     lack = _lack(name, folder, gather) if folder else f"{name} is not a folder here or in the cache"
     if folder and not lack:
@@ -110,10 +168,18 @@ def _snapshot(
                 f"chat template. {error}"
             )
         return folder
+    if or_gguf and repository.has_only_gguf(lack):
+        return _usual_gguf(repository, name)
     folder = repository.latest_snapshot(marks, lack)
     gather(folder, partial(repository.fetch, folder))
     repository.fetch_optional(folder, optional(folder))
     return folder
+
+
+def _usual_gguf(repository: "HubRepository", name: str) -> Path:
+    path = repository.gguf(DEFAULT_TAG)
+    warn(f"{name} has only GGUF files, so {path.name} is used. {name}:TAG chooses one.")
+    return path
 
 
 def _lack(name: str, folder: Path, gather: Callable[[Path, _Fetch], None]) -> str:

@@ -96,7 +96,10 @@ def option_flags(*methods: str, **defaults: object) -> list[click.Parameter]:
 
 
 def model_flags() -> list[click.Parameter]:
-    text = f"A hub name, a folder or a weights file.  [default: {DEFAULT_MODEL}]"
+    text = (
+        "A hub name, a folder, a weights or GGUF file, OWNER/REPO:Q4_K_M or ollama:NAME.  "
+        f"[default: {DEFAULT_MODEL}]"
+    )
     return [
         click.Option(["-m", "--model"], metavar="SOURCE", help=text),
         click.Option(["--run-dir"], metavar="FOLDER", help="The model, if it is a folder."),

@@ -132,9 +132,9 @@ class Vocabulary(Fields):
                 kinds[token] = Kind.USER_DEFINED  # as Gemma's own tokenizer has its thousands
             elif kind == Kind.UNKNOWN or (kind == Kind.USER_DEFINED and _BARRED.fullmatch(text)):
                 kinds[token] = Kind.CONTROL  # or a message could forge a turn or a tool's result
-        for token in *self.ends, *map(self.id_of, _NAMES.values()):
-            if token is not None and _BRACKETED.fullmatch(self.tokens[token]):
-                kinds[token] = Kind.CONTROL
+        for named in *self.ends, *map(self.id_of, _NAMES.values()):
+            if named is not None and _BRACKETED.fullmatch(self.tokens[named]):
+                kinds[named] = Kind.CONTROL
         if "" in self.tokens:
             kinds[[not text for text in self.tokens]] = Kind.UNUSED
         return kinds
