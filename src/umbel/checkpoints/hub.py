@@ -160,7 +160,7 @@ def _absent(snapshot: Path) -> Path:
 
 def _mark(tag: str) -> str:
     """What stands for a tag that no file has."""
-    return f"{tag.upper()}.gguf"
+    return tag.upper().replace("/", "--") + ".gguf"
 
 
 def _listed(files: Sequence[str], listing: Sequence[str], absent: Path) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from typing import TypeAlias
 
 from umbel.checkpoints.files import some
+from umbel.checkpoints.weight_files import GGUF_PART, NOT_A_GGUF_MODEL
 from umbel.errors import CheckpointError
 
 DEFAULT_TAG = "Q4_K_M"  # llama.cpp's, and Ollama's
@@ -13,34 +14,32 @@ DYNAMIC = "UD-"  # Unsloth's mixtures. People leave it out where no plain file h
 
 Models: TypeAlias = Mapping[str, list[str]]  # the files of each, by its name as one file
 
-_PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _TAG = re.compile(
     rf"(?<![A-Z0-9])(?:{DYNAMIC})?(?:[IT]?Q\d|B?FP?16|FP?32|(?:MX|NV)FP4)(?:_[A-Z0-9]+)*(?![A-Z0-9])"
 )
-# Vision towers, draft heads and calibration data are GGUF files too.
-_NO_MODEL = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-|imatrix[^-]*$", re.IGNORECASE)
 
 
 def models_among(files: Iterable[str]) -> Models:
     """A split one has the names of all its parts, even those that are not among `files`."""
     models = {}
     for file in sorted(files):
-        if (part := _PART.fullmatch(file)) and (count := int(part[2])):
-            if (name := part[1] + part[3]) not in models:
-                models[name] = [f"{part[1]}-{i + 1:05}-of-{part[2]}{part[3]}" for i in range(count)]
-        elif file.lower().endswith(".gguf"):
-            models[file] = [file]
-    return {n: parts for n, parts in models.items() if not _NO_MODEL.search(PurePosixPath(n).name)}
+        name, part = GGUF_PART.sub("", file), GGUF_PART.search(file)
+        is_model = name.endswith(".gguf") and not NOT_A_GGUF_MODEL.search(PurePosixPath(name).name)
+        if is_model and name not in models:
+            count = int(part[1]) if part else 0
+            parts = [GGUF_PART.sub(f"-{i + 1:05}-of-{count:05}", file) for i in range(count)]
+            models[name] = parts or [file]
+    return models
 
 
 def matching(models: Models, tag: str) -> list[str]:
     """Those with this path, or else with this tag or file name. Case does not matter."""
 
     def spellings(name: str) -> list[str]:
-        return [spelling.upper() for spelling in (name, name[: -len(".gguf")], *models[name])]
+        return [spelling.upper() for spelling in (name, name.removesuffix(".gguf"), *models[name])]
 
     def short_names(name: str) -> list[str]:
-        return [tag_of(name), *(PurePosixPath(path).name for path in spellings(name))]
+        return [tag_of(name) or name, *(PurePosixPath(path).name for path in spellings(name))]
 
     by_path = [name for name in models if tag.upper() in spellings(name)]
     return by_path or [name for name in models if tag.upper() in short_names(name)]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from umbel.checkpoints.locate import local, locate_tokenizer
 from umbel.checkpoints.tokenizer_files import TokenizerFiles, read_tokenizer
+from umbel.checkpoints.weight_files import is_gguf
 from umbel.errors import CheckpointError
 
 GPT2_SIZE = 50257
@@ -15,7 +16,12 @@ def open_tokenizer(source: str, special_tokens: Sequence[str] | None = None) -> 
 
         if source in tiktoken.list_encoding_names():
             return open_tiktoken(source)
-    return read_tokenizer(locate_tokenizer(source), special_tokens)
+    path = locate_tokenizer(source)
+    if path.is_dir() or not is_gguf(path):
+        return read_tokenizer(path, special_tokens)
+    from umbel.checkpoints.gguf import reader, tokenizer  # only a GGUF file pays for the import
+
+    return tokenizer.read_tokenizer(reader.read_gguf(path).metadata, path)
 
 
 def open_tiktoken(name: str) -> TokenizerFiles:

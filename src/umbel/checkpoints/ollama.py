@@ -20,21 +20,21 @@ _LONGEST_TEXT = 2**24  # bytes. A link could lead to the weights.
 _Digest = Annotated[str, Field(pattern="^(sha256[:-][0-9a-fA-F]{64})?$")]  # so it stays in blobs/
 
 
-class _Layer(Fields):
+class _Blob(Fields):
     media_type: str = Field("", alias="mediaType")
     digest: _Digest = ""
 
 
-class _Manifest(Fields):
-    config: _Layer | None = None
-    layers: list[_Layer] | None = None
+class _OllamaManifest(Fields):
+    config: _Blob | None = None
+    layers: list[_Blob] | None = None
     # A list has a manifest for each runner. That may be no more than the digest of one.
-    manifests: list["_Manifest"] | None = None
+    manifests: list["_OllamaManifest"] | None = None
     runner: str = ""
     digest: _Digest = ""
 
 
-class _Config(Fields):
+class _OllamaConfig(Fields):
     remote_host: str = ""
     renderer: str = ""  # a chat template in Ollama's code
 
@@ -85,7 +85,7 @@ class OllamaModel:
         if left_out:
             warn(f"Umbel runs the GGUF file of Ollama's {self._name} without {'; '.join(left_out)}.")
 
-    def _with_gguf(self, manifest: _Manifest) -> _Manifest:
+    def _with_gguf(self, manifest: _OllamaManifest) -> _OllamaManifest:
         """Of a list, the entry with a GGUF file. Ollama pulls the weights of only one."""
         children = [c for r in _RUNNERS for c in manifest.manifests or () if c.runner.lower() == r]
         for child in children:
@@ -96,11 +96,11 @@ class OllamaModel:
                 return child
         return manifest
 
-    def _config(self) -> _Config:
+    def _config(self) -> _OllamaConfig:
         if not (layer := self._manifest.config) or not layer.digest:
-            return _Config()
+            return _OllamaConfig()
         path = self._blob(layer.digest)
-        return parse_fields(parse_json(_text(path), path), _Config, path)
+        return parse_fields(parse_json(_text(path), path), _OllamaConfig, path)
 
     def _layers(self, kind: str) -> list[Path]:
         return list(map(self._blob, _digests(self._manifest, kind)))
@@ -117,7 +117,7 @@ class OllamaModel:
         return self._store / "blobs" / digest.replace(":", "-")
 
 
-def _digests(manifest: _Manifest, kind: str) -> list[str]:
+def _digests(manifest: _OllamaManifest, kind: str) -> list[str]:
     media_type = f"application/vnd.ollama.image.{kind}"
     return [layer.digest for layer in manifest.layers or () if layer.media_type == media_type]
 
@@ -174,8 +174,8 @@ def _in_the_cloud(name: str) -> CheckpointError:
     )
 
 
-def _read_manifest(path: Path) -> _Manifest:
-    return parse_fields(parse_json(_text(path), path), _Manifest, path)
+def _read_manifest(path: Path) -> _OllamaManifest:
+    return parse_fields(parse_json(_text(path), path), _OllamaManifest, path)
 
 
 def _text(path: Path) -> str:

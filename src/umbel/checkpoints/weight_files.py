@@ -33,8 +33,8 @@ _TRAINING_WEIGHTS = (
 )
 _TRAINER_STATE = ("optimizer", "rng_state", "scaler", "scheduler", "training_args")
 _NOT_WEIGHTS = (".", "adapter_model", "tok", "value_head", *_TRAINER_STATE)
-# Beside a model lie its tower for images, and the statistics with which it was quantised.
-_NOT_A_GGUF_MODEL = re.compile(r"^\.|mmproj|(^|[-._])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
+# Beside a model lie its tower for images, its draft heads and the statistics with which it was quantised.
+NOT_A_GGUF_MODEL = re.compile(r"^(\.|mtp-|eagle3-|dflash-|dspark-)|mmproj|(^|[-._])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
 # TRL's critic, which is trained beside the model and takes no part in writing text.
 _VALUE_HEAD = ("v_head.", "base_model.model.v_head.")
 
@@ -68,7 +68,7 @@ def gguf_in(folder: Path) -> Path | None:
     """The folder's one GGUF model, or the first of its parts."""
     models: dict[str, Path] = {}
     for path in sorted(folder.glob("*.gguf")):
-        if not _NOT_A_GGUF_MODEL.search(path.name):
+        if not NOT_A_GGUF_MODEL.search(path.name):
             models.setdefault(GGUF_PART.sub("", path.name), path)
     if len(models) > 1:
         names = some([path.name for path in models.values()], 8)

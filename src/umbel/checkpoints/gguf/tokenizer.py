@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from umbel.checkpoints.gguf.splitting import RULE_OF_ARCHITECTURE, RULES, Rule
-from umbel.checkpoints.gguf.vocabulary import Kind, Vocabulary, token_ids
+from umbel.checkpoints.gguf.vocabulary import TokenType, TokenTable, token_ids
 from umbel.checkpoints.tokenizer_files import TokenizerFiles, without_stderr
 from umbel.errors import CheckpointError, warn
 from umbel.text.json_tokenizer import JsonTokenizer
@@ -21,15 +21,15 @@ __all__ = ["read_tokenizer", "token_ids"]
 _WAY_OUT = "Name the original model with the tokenizer option (tokenizer= or --tokenizer)."
 
 
-class _DamageError(Exception):
+class _MisfitError(Exception):
     pass
 
 
 def read_tokenizer(metadata: Mapping[str, Any], origin: Path) -> TokenizerFiles:
-    vocabulary = Vocabulary.read(metadata, origin)
+    vocabulary = TokenTable.read(metadata, origin)
     try:
         tokenizer = _build(vocabulary, origin)
-    except _DamageError as error:
+    except _MisfitError as error:
         raise CheckpointError(
             f"The tokenizer in {origin} is damaged: {error}. {_WAY_OUT}"
         ) from None
@@ -38,7 +38,7 @@ def read_tokenizer(metadata: Mapping[str, Any], origin: Path) -> TokenizerFiles:
     return TokenizerFiles(origin, tokenizer, vocabulary.named_tokens, eos, bos, template)
 
 
-def _build(vocabulary: Vocabulary, origin: Path) -> Tokenizer:
+def _build(vocabulary: TokenTable, origin: Path) -> Tokenizer:
     if vocabulary.model in ("none", "no_vocab") or not vocabulary.tokens:
         raise CheckpointError(f"{origin} has no tokenizer. {_WAY_OUT}")
     if "gemma4" in (vocabulary.model, vocabulary.pre):  # Ollama calls the model llama
@@ -53,7 +53,7 @@ def _build(vocabulary: Vocabulary, origin: Path) -> Tokenizer:
     )
 
 
-def _rule(vocabulary: Vocabulary, origin: Path) -> Rule:
+def _rule(vocabulary: TokenTable, origin: Path) -> Rule:
     name = vocabulary.pre
     if name in ("", "default"):
         name = RULE_OF_ARCHITECTURE.get(vocabulary.architecture, "default")
@@ -70,7 +70,7 @@ def _rule(vocabulary: Vocabulary, origin: Path) -> Rule:
     return RULES[name]
 
 
-def _byte_level(vocabulary: Vocabulary, rule: Rule) -> Tokenizer:
+def _byte_level(vocabulary: TokenTable, rule: Rule) -> Tokenizer:
     ids = _ids_by_text(vocabulary)
     inner = _bpe(ids, vocabulary.merges, ignore_merges=rule.ignore_merges)
     if vocabulary.nfc:
@@ -82,7 +82,7 @@ def _byte_level(vocabulary: Vocabulary, rule: Rule) -> Tokenizer:
     return _finished(inner, ids, vocabulary, *_frame(vocabulary, add_bos=rule.add_bos))
 
 
-def _gemma4(vocabulary: Vocabulary) -> Tokenizer:
+def _gemma4(vocabulary: TokenTable) -> Tokenizer:
     """Merges of characters, with no splitting."""
     ids = _ids_by_text(vocabulary)
     inner = _bpe(ids, vocabulary.merges, byte_fallback=True)
@@ -92,11 +92,11 @@ def _gemma4(vocabulary: Vocabulary) -> Tokenizer:
     return _finished(inner, ids, vocabulary, *_frame(with_bos, add_bos=True))
 
 
-def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
+def _sentencepiece(vocabulary: TokenTable) -> Tokenizer:
     from umbel.text.scored_tokenizer import ScoredTokenizer  # only these pay for the import
 
     texts, scores = vocabulary.tokens, vocabulary.scores
-    specials, added = vocabulary.ids(Kind.CONTROL), vocabulary.ids(Kind.USER_DEFINED)
+    specials, added = vocabulary.ids(TokenType.CONTROL), vocabulary.ids(TokenType.USER_DEFINED)
     # Phi-3's marks take the white space after them, and its files do not say so.
     marks = [*specials, *added] if vocabulary.architecture == "phi3" else []
     try:
@@ -110,22 +110,22 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
             strips_right={i for i in marks if texts[i] not in ("<unk>", "<s>", "<|endoftext|>")},
         )
     except (RuntimeError, ValueError) as error:
-        raise _DamageError(f"SentencePiece refuses its tokens ({str(error)[:200]})") from None
+        raise _MisfitError(f"SentencePiece refuses its tokens ({str(error)[:200]})") from None
 
 
-def _ids_by_text(vocabulary: Vocabulary) -> dict[str, int]:
+def _ids_by_text(vocabulary: TokenTable) -> dict[str, int]:
     texts = vocabulary.tokens
-    used = np.flatnonzero(vocabulary.kinds != Kind.UNUSED).tolist()
+    used = np.flatnonzero(vocabulary.kinds != TokenType.UNUSED).tolist()
     ids = dict(zip(map(texts.__getitem__, used), used, strict=True))
     if len(ids) < len(used):
         [(text, count)] = Counter(texts[token] for token in used).most_common(1)
-        raise _DamageError(f"it has the token {text[:80]!r} {count} times")
+        raise _MisfitError(f"it has the token {text[:80]!r} {count} times")
     return ids
 
 
 def _bpe(ids: dict[str, int], merges: list[str] | None, **options: Any) -> tokenizers.Tokenizer:
     if merges is None:
-        raise _DamageError("it has no tokenizer.ggml.merges")
+        raise _MisfitError("it has no tokenizer.ggml.merges")
     halves = iter(" ".join(merges).split(" ") if merges else ())  # twice as fast as one by one
     try:
         with without_stderr():
@@ -138,17 +138,17 @@ def _bpe(ids: dict[str, int], merges: list[str] | None, **options: Any) -> token
             pair = merge.split(" ")
             if len(pair) != 2 or not ids.keys() >= {*pair, "".join(pair)}:
                 reason = f"the merge {merge[:80]!r} is not two of its tokens that make a third"
-                raise _DamageError(reason) from None
-        raise _DamageError(str(error)) from None
+                raise _MisfitError(reason) from None
+        raise _MisfitError(str(error)) from None
 
 
-def _frame(vocabulary: Vocabulary, *, add_bos: bool) -> tuple[list[int], list[int]]:
+def _frame(vocabulary: TokenTable, *, add_bos: bool) -> tuple[list[int], list[int]]:
     """The tokens before a text, and after it. `add_bos` holds where the file does not say."""
 
     def mark(role: str, wanted: bool | None, usual: bool) -> list[int]:
         token = vocabulary.id_of(role)
         if wanted and token is None:
-            raise _DamageError(f"it sets add_{role}_token, but has no {role}_token_id")
+            raise _MisfitError(f"it sets add_{role}_token, but has no {role}_token_id")
         return [token] if token is not None and (usual if wanted is None else wanted) else []
 
     return mark("bos", vocabulary.add_bos_token, add_bos), mark(
@@ -159,13 +159,13 @@ def _frame(vocabulary: Vocabulary, *, add_bos: bool) -> tuple[list[int], list[in
 def _finished(
     inner: tokenizers.Tokenizer,
     ids: dict[str, int],
-    vocabulary: Vocabulary,
+    vocabulary: TokenTable,
     before: list[int],
     after: list[int],
 ) -> Tokenizer:
-    for kind in Kind.CONTROL, Kind.USER_DEFINED:
+    for kind in TokenType.CONTROL, TokenType.USER_DEFINED:
         texts = [vocabulary.tokens[token] for token in vocabulary.ids(kind)]
-        special = kind == Kind.CONTROL
+        special = kind == TokenType.CONTROL
         inner.add_tokens([AddedToken(text, normalized=False, special=special) for text in texts])
     inner.post_processor = tokenizers.processors.TemplateProcessing(
         single=[*map(str, before), "$A", *map(str, after)],

@@ -15,7 +15,7 @@ from umbel.checkpoints.families.base import TokenIds
 from umbel.checkpoints.files import Fields, parse_fields
 
 
-class Kind(IntEnum):
+class TokenType(IntEnum):
     """SentencePiece's numbers, which GGUF took over."""
 
     NORMAL = 1
@@ -54,7 +54,7 @@ _Texts = Annotated[list[str], Field(fail_fast=True)]
 _Integers = Annotated[Any, _numbers("iu", "integers")]
 
 
-class Vocabulary(Fields):
+class TokenTable(Fields):
     model_config = ConfigDict(strict=True, alias_generator="tokenizer.ggml.{}".format)
 
     architecture: str = Field("", alias="general.architecture")
@@ -110,7 +110,7 @@ class Vocabulary(Fields):
     @cached_property
     def ends(self) -> list[int]:
         found = {text: self.tokens.index(text) for text in _END_TEXTS.intersection(self.tokens)}
-        if "</s>" in found and self._stored_kinds()[found["</s>"]] != Kind.CONTROL:
+        if "</s>" in found and self._stored_kinds()[found["</s>"]] != TokenType.CONTROL:
             del found["</s>"]  # to Qwen and Gemma it is HTML
         ids = [*map(self.id_of, _ENDING_ROLES), *map(int, self.eos_token_ids)]
         if {"<|return|>", "<|call|>"} <= found.keys() or {"<|calls|>", "<|flush|>"} <= found.keys():
@@ -124,31 +124,31 @@ class Vocabulary(Fields):
     def kinds(self) -> NDArray[np.uint8]:
         """(tokens,), with the converters' habits undone. The unknown token is a control token."""
         kinds = self._stored_kinds()
-        for token in np.flatnonzero(kinds != Kind.NORMAL).tolist():
+        for token in np.flatnonzero(kinds != TokenType.NORMAL).tolist():
             text, kind = self.tokens[token], kinds[token]
-            if text == f"[PAD{token}]" or not Kind.NORMAL <= kind <= Kind.BYTE:
-                kinds[token] = Kind.UNUSED  # it fills the vocabulary up to the embedding's size
-            elif kind == Kind.CONTROL and text.startswith("<unused"):
-                kinds[token] = Kind.USER_DEFINED  # as Gemma's own tokenizer has its thousands
-            elif kind == Kind.UNKNOWN or (kind == Kind.USER_DEFINED and _BARRED.fullmatch(text)):
-                kinds[token] = Kind.CONTROL  # or a message could forge a turn or a tool's result
+            if text == f"[PAD{token}]" or not TokenType.NORMAL <= kind <= TokenType.BYTE:
+                kinds[token] = TokenType.UNUSED  # it fills the vocabulary up to the embedding's size
+            elif kind == TokenType.CONTROL and text.startswith("<unused"):
+                kinds[token] = TokenType.USER_DEFINED  # as Gemma's own tokenizer has its thousands
+            elif kind == TokenType.UNKNOWN or (kind == TokenType.USER_DEFINED and _BARRED.fullmatch(text)):
+                kinds[token] = TokenType.CONTROL  # or a message could forge a turn or a tool's result
         for named in *self.ends, *map(self.id_of, _NAMES.values()):
             if named is not None and _BRACKETED.fullmatch(self.tokens[named]):
-                kinds[named] = Kind.CONTROL
+                kinds[named] = TokenType.CONTROL
         if "" in self.tokens:
-            kinds[[not text for text in self.tokens]] = Kind.UNUSED
+            kinds[[not text for text in self.tokens]] = TokenType.UNUSED
         return kinds
 
-    def ids(self, *kinds: Kind) -> list[int]:
+    def ids(self, *kinds: TokenType) -> list[int]:
         return list(np.flatnonzero(np.isin(self.kinds, kinds)).tolist())
 
     def _stored_kinds(self) -> NDArray[np.uint8]:
         if self.token_type is None:
-            return np.full(len(self.tokens), Kind.NORMAL, np.uint8)
+            return np.full(len(self.tokens), TokenType.NORMAL, np.uint8)
         return np.asarray(self.token_type[: len(self.tokens)].clip(0, 127), np.uint8)
 
 
 def token_ids(metadata: Mapping[str, Any], origin: Path) -> TokenIds:
     """These are known even where the tokenizer is refused, and the user names another."""
-    vocabulary = Vocabulary.read(metadata, origin)
+    vocabulary = TokenTable.read(metadata, origin)
     return TokenIds(bos_token_id=vocabulary.id_of("bos"), eos_token_id=vocabulary.ends)
