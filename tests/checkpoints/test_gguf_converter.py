@@ -45,7 +45,9 @@ def folders(tmp_path_factory):
         for way, options in WAYS.items():
             (folder / way).mkdir()
             mtp = ["--no-mtp"] * ("qwen35" in name.replace("_", ""))
-            commands.append([str(folder), "--outfile", f"{folder / way}/model.gguf", *options, *mtp])
+            commands.append(
+                [str(folder), "--outfile", f"{folder / way}/model.gguf", *options, *mtp]
+            )
     program = install.python("converters"), "-m", "tests.support.llama_cpp_converter"
     install.run(*program, install.gguf_converter(), json.dumps(commands), HF_HUB_OFFLINE="1")
     plain = [root / name / "plain" for name in CONFIGS]
@@ -69,4 +71,9 @@ def test_against_llama_cpp(folders, name):
     logits = np.load(folders / name / "plain/logits.npy")[:-1].astype(np.float64)
     expected = logits[np.arange(len(logits)), IDS[1:]] - np.logaddexp.reduce(logits, -1)
     result = umbel.load(folders / name / "plain").generate(IDS, max_tokens=1, prompt_logprobs=True)
-    print("GAP", name, np.abs(result.prompt_logprobs[1:] - expected).mean(), np.abs(result.prompt_logprobs[1:] - expected).max())
+    print(
+        "GAP",
+        name,
+        np.abs(result.prompt_logprobs[1:] - expected).mean(),
+        np.abs(result.prompt_logprobs[1:] - expected).max(),
+    )

@@ -94,7 +94,10 @@ def test_an_adapter_widens_only_what_it_changes(path):
     train(deepcopy(model_of("llama")), path.with_name("lora"), {"target_modules": ["q_proj"]})
     weights = open_checkpoint(str(path), LoadOptions(adapter=str(path.with_name("lora")))).weights
     matrices = {name: tensor for name, tensor in weights.items() if len(tensor.shape) > 1}
-    assert [n for n, t in matrices.items() if not isinstance(t, Quantised)] == ["0.query", "1.query"]
+    assert [n for n, t in matrices.items() if not isinstance(t, Quantised)] == [
+        "0.query",
+        "1.query",
+    ]
 
 
 def test_gains_are_the_files_own_to_the_last_bit(path):
@@ -198,7 +201,10 @@ def test_ollamas_first_gpt_oss(path):
     numbers = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
     for index, layer in enumerate(model.model.layers):
         for role in "gate_up", "down":
-            weight, name = getattr(layer.mlp.experts, f"{role}_proj"), f"blk.{index}.ffn_{role}_exps"
+            weight, name = (
+                getattr(layer.mlp.experts, f"{role}_proj"),
+                f"blk.{index}.ffn_{role}_exps",
+            )
             experts, inputs, outputs = weight.shape
             codes = rng.integers(16, size=(experts, outputs, inputs // 32, 32), dtype=np.uint8)
             scales = rng.integers(122, 125, size=(*codes.shape[:-1], 1), dtype=np.uint8)
@@ -259,7 +265,7 @@ def test_the_context_ends_where_the_arithmetic_changes(path, name, length):
         ("llama", "rope.scaling.type", "dynamic"),
         ("llama", "rope.scaling.type", "longrope"),
         ("llama", "rope.dimension_count", 4),
-        ("llama", "rope.dimension_count", 400),
+        ("phi3", "rope.dimension_count", 400),
         ("llama", "block_count", "2"),
         ("llama", "block_count", 2**31),
         ("llama", "block_count", None),
@@ -325,7 +331,10 @@ def test_what_a_user_is_told(path):
     lm = umbel.load(contents_of("granitemoe").write(path, Type.Q8_0), **SMALL)
     info = lm.info
     assert (info.family, info.checkpoint_dtype) == ("granitemoe", "q8_0")
-    assert (info.parameters, info.folder) == (model_of("granitemoe").num_parameters(), str(path.parent))
+    assert (info.parameters, info.folder) == (
+        model_of("granitemoe").num_parameters(),
+        str(path.parent),
+    )
     assert (info.has_chat_template, info.eos_token_ids) == (True, (tiny.EOS,))
     assert len(lm.generate(IDS, max_tokens=3, ignore_eos=True).completions[0].tokens) == 3
 

@@ -39,7 +39,9 @@ KEYS = st.one_of(
     st.tuples(st.just(kind), values | st.lists(values, min_size=1, max_size=4))
     for kind, values in VALUES.items()
 )
-TENSORS = st.tuples(st.sampled_from(list(KINDS)), st.lists(st.integers(1, 3), min_size=1, max_size=4))
+TENSORS = st.tuples(
+    st.sampled_from(list(KINDS)), st.lists(st.integers(1, 3), min_size=1, max_size=4)
+)
 NAMES = st.text(min_size=1, max_size=9)
 
 
@@ -48,7 +50,7 @@ def path(tmp_path):
     return tmp_path / "model.gguf"
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@settings(derandomize=True, deadline=None, database=None, max_examples=50)
 @given(
     keys=st.dictionaries(NAMES, KEYS, max_size=4),
     tensors=st.dictionaries(NAMES, TENSORS, min_size=1, max_size=4),

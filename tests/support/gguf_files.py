@@ -72,7 +72,9 @@ def llama(seed=0):
     shapes = {"token_embd": (tiny.VOCAB, 32), "output_norm": (32,)}
     shapes |= {f"blk.{index}.{name}": shape for index in (0, 1) for name, shape in layer.items()}
     rng = np.random.default_rng(seed)
-    tensors = {f"{n}.weight": np.float32(rng.normal(len(s) == 1, 0.25, s)) for n, s in shapes.items()}
+    tensors = {
+        f"{n}.weight": np.float32(rng.normal(len(s) == 1, 0.25, s)) for n, s in shapes.items()
+    }
     keys = {"block_count": 2, "embedding_length": 32, "attention.head_count": 4}
     return Contents("llama", keys | {"context_length": tiny.CONTEXT}, tensors)
 
@@ -137,7 +139,9 @@ def _keys(config):
     if rope.get("rope_type") in ("linear", "yarn"):
         keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
     if rope.get("rope_type") == "longrope":
-        stretch = np.log(values["max_position_embeddings"] / rope["original_max_position_embeddings"])
+        stretch = np.log(
+            values["max_position_embeddings"] / rope["original_max_position_embeddings"]
+        )
         amplitude = np.sqrt(1 + stretch / np.log(rope["original_max_position_embeddings"]))
         keys["rope.scaling.attn_factor"] = float(amplitude)
     if family in ("olmo3", "gemma4_text"):

@@ -71,7 +71,12 @@ _ALL = {
     "llama, mistral": like("mistral", sliding_window=None),
     "llama, mixtral": like("mixtral", num_local_experts=5),
     "mistral3": scaled(
-        "ministral3", "yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1, beta_fast=8.0
+        "ministral3",
+        "yarn",
+        mscale=1.0,
+        mscale_all_dim=1.0,
+        llama_4_scaling_beta=0.1,
+        beta_fast=8.0,
     ),
     "granite": like("granite", **_GRANITE),
     "granitemoe": like("granitemoe", num_local_experts=5, **_GRANITE),

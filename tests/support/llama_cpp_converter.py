@@ -5,6 +5,7 @@ hashes, so it is handed the tiny one.
 """
 
 import json
+import logging
 import runpy
 import sys
 from pathlib import Path
@@ -14,6 +15,9 @@ converter = runpy.run_path(script)
 
 from tests.support.gguf_files import add_keys, vocabulary  # noqa: E402 - with the script's gguf
 
+# It then reads config.json itself. Its transformers is older than the one that wrote the file.
+sys.modules["conversion.base"].AutoConfig = None
+
 
 def with_tiny_vocabulary(kind):
     kind.set_vocab = lambda self: add_keys(self.gguf_writer, vocabulary())
@@ -21,6 +25,7 @@ def with_tiny_vocabulary(kind):
         with_tiny_vocabulary(each)
 
 
+logging.disable(logging.WARNING)
 for arguments in json.loads(sys.argv[2]):
     config = json.loads(Path(arguments[0], "config.json").read_text())
     converter["get_model_class"](config["architectures"][0])  # which imports it

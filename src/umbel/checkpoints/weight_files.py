@@ -33,8 +33,10 @@ _TRAINING_WEIGHTS = (
 )
 _TRAINER_STATE = ("optimizer", "rng_state", "scaler", "scheduler", "training_args")
 _NOT_WEIGHTS = (".", "adapter_model", "tok", "value_head", *_TRAINER_STATE)
-# Beside a model lie its tower for images, its draft heads and the statistics with which it was quantised.
-NOT_A_GGUF_MODEL = re.compile(r"^(\.|mtp-|eagle3-|dflash-|dspark-)|mmproj|(^|[-._])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
+# Beside a model lie its tower for images, its draft heads and statistics for quantising.
+NOT_A_GGUF_MODEL = re.compile(
+    r"^(\.|mtp-|eagle3-|dflash-|dspark-)|mmproj|(^|[-._])imatrix(_\w+)?\.gguf$", re.IGNORECASE
+)
 # TRL's critic, which is trained beside the model and takes no part in writing text.
 _VALUE_HEAD = ("v_head.", "base_model.model.v_head.")
 

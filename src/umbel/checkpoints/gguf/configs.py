@@ -46,6 +46,8 @@ def _layout(file: Settings, model_type: str, kv_heads: int = 0, **rope: Any) -> 
     heads, context = config["num_attention_heads"], config["max_position_embeddings"]
     head_size = file.get("attention.key_length", config["hidden_size"] // heads)
     file.expect("attention.value_length", head_size)
+    if model_type not in ("phi3", "qwen3_5_text"):  # which may turn only part of a head
+        file.expect("rope.dimension_count", head_size)
     parameters = rope_parameters(file, context, **rope)
     return config | {
         "model_type": model_type,
@@ -81,8 +83,6 @@ def _windows(file: Settings, period: int, window: int = 0) -> Config:
 
 def _with_rope_by_layer(file: Settings, config: Config, theta: float | None = None) -> Config:
     """Layers with a window are never scaled."""
-    if config["partial_rotary_factor"] != 1:
-        raise file.error(f"rope.dimension_count is less than a head, unlike {file.name}'s")
     full = config["rope_parameters"]
     near = {"rope_theta": file.get("rope.freq_base_swa", theta or float(full["rope_theta"]))}
     return config | {"rope_parameters": {"full_attention": full, "sliding_attention": near}}
@@ -129,7 +129,8 @@ def _granite(file: Settings) -> Config:
         config |= _experts(file) | {"model_type": "granitemoe"}
     return config | {
         "embedding_multiplier": file.get("embedding_scale", 0.0) or 1,
-        "attention_multiplier": file.get("attention.scale", 0.0) or max(config["head_dim"], 1) ** -0.5,
+        "attention_multiplier": file.get("attention.scale", 0.0)
+        or max(config["head_dim"], 1) ** -0.5,
         "residual_multiplier": file.get("residual_scale", 0.0) or 1,
         "logits_scaling": file.need("logit_scale", float),
     }
@@ -210,7 +211,9 @@ def _gemma4(file: Settings) -> Config:
     file.expect("rope.dimension_count_swa", near_size)
     config = _layout(file, "gemma4_text", max(*kv_heads, 1), theta=1e6)
     config = _with_rope_by_layer(file, config, 1e4) | _windows(file, 6)
-    sizes = [config["head_dim"] if k == "full_attention" else near_size for k in config["layer_types"]]
+    sizes = [
+        config["head_dim"] if k == "full_attention" else near_size for k in config["layer_types"]
+    ]
     own = zip(file.layers_with("attn_k.weight"), file.layers_with("attn_v.weight"), strict=True)
     last = file.size(f"blk.{file.layers - 1}.ffn_down.weight", -1)
     config |= {

@@ -32,7 +32,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     r"(logit|residual|embedding|expert_weights)_scale|attention\.(output|value)_scale": (0, 1),
     r"expert_(gating_func|group_count)|num_loops|loop\.count": (0, 1),
     r"rope\.scaling\.(factor|attn_factor|yarn_ext_factor)": (0, 1),
-    r".*softcapping|.*capping|swiglu_clamp.*|use_parallel_residual|rope\.scaling\.alpha": (0,),
+    r"\w+capping|swiglu_clamp.*|use_parallel_residual|rope\.scaling\.alpha": (0,),
     r"attention\.(scale|sliding_window|temperature_scale|shared_kv_layers)": (0,),
     r"attention\.(max_alibi_bias|clamp_kqv|qk_clip)|decision\.block_count": (0,),
     r"attention\.rope_pattern": (True,),
@@ -119,7 +119,9 @@ class Settings:
         return CheckpointError(f"Umbel cannot run {self.origin}: {problem}.")
 
     def _checked(self, key: str, value: Any, kind: type[_Value]) -> _Value:
-        is_close_enough = type(value) is int and (kind is float or (kind is bool and value in (0, 1)))
+        is_close_enough = type(value) is int and (
+            kind is float or (kind is bool and value in (0, 1))
+        )
         if type(value) is not kind and not is_close_enough:
             raise self.error(f"{key} should be {_KINDS[kind]}, not {reprlib.repr(value)}")
         return kind(value)
