@@ -10,14 +10,15 @@ from benchmarks import install, provenance, results
 from benchmarks.driver import Bench
 from benchmarks.install import SetUpError, log
 from benchmarks.publish import PublishError, publish
-from benchmarks.sections import SECTIONS, growth, models, table
+from benchmarks.sections import SECTIONS, gguf, growth, models, table
 from benchmarks.worker import EngineError
 
 
 def main() -> int:
     flags = command_line.parse()
     if flags.set_up:
-        for contender, model in table.entrants() + growth.entrants() + models.entrants():
+        sections = table, growth, models, gguf
+        for contender, model in (each for section in sections for each in section.entrants()):
             install.python(contender.engine)
             install.source(contender, model)
         return 0

@@ -1,11 +1,13 @@
 """The workers as the driver sees them."""
 
+import compileall
 import signal
+import statistics
 import subprocess
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from multiprocessing import Pipe
@@ -113,6 +115,22 @@ class Bench:
         if key not in self._workers or not self._workers[key].alive:
             self._workers[key] = self.start(contender, model)
         return self._workers[key]
+
+    def start_seconds(
+        self, contenders: Sequence[Contender], workload: Workload, runs: int
+    ) -> dict[str, float]:
+        """By engine, the median time from the start of a process to the end of the workload."""
+        # pip has done this for the peers, but not for an editable install.
+        compileall.compile_dir(install.ROOT / "src/umbel", quiet=1)
+        seconds: dict[str, list[float]] = {each.engine: [] for each in contenders}
+        for _ in range(runs + 1):
+            prompts = self.prompts(workload)
+            for contender in contenders:
+                with reported(contender), self.start(contender, workload.model) as started:
+                    started.time(workload, prompts)
+                    seconds[contender.engine].append(time.perf_counter() - started.born)
+        # The first start brings the files into memory.
+        return {engine: statistics.median(each[1:]) for engine, each in seconds.items() if each[1:]}
 
     def prompts(self, workload: Workload) -> Prompts:
         return self.corpus(workload.model).cut(workload)

@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from benchmarks import tiny
-from benchmarks.engines import Contender
+from benchmarks.engines import GGUF, GGUF_IN_FLOAT32, Contender
 from benchmarks.workloads import RANDOM_QWEN, TINY
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -90,6 +90,8 @@ def source(contender: Contender, model: str) -> str:
         if not (folder := HOME / "models" / TINY).exists():
             tiny.write(folder)
         return str(folder)
+    if contender.engine == "umbel" and contender.dtype in (GGUF, GGUF_IN_FLOAT32):
+        return f"{source(Contender('llama.cpp', GGUF), model)}/model.gguf"
     folder = checkpoint(model)
     if contender.engine not in _CONVERTERS:
         return str(folder) if model == RANDOM_QWEN else model

@@ -4,6 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+USEFUL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 T5 = "google/flan-t5-small"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BART = "facebook/bart-large-cnn"

@@ -23,6 +23,8 @@ PACKAGES = {
     "ctranslate2": ["ctranslate2"],
     "transformers": ["transformers", "torch"],
 }
+# As dtypes of Umbel, these open the file that llama.cpp made.
+GGUF, GGUF_IN_FLOAT32 = "Q4_K_M", "Q4_K_M in float32"
 
 Run: TypeAlias = Callable[[Prompts], list[int]]  # returns the length of each completion
 

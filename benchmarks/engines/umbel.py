@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import umbel
-from benchmarks.engines import Contender, Run
+from benchmarks.engines import GGUF, GGUF_IN_FLOAT32, Contender, Run
 from benchmarks.workloads import Prompts, Workload
 from umbel.protocols import Steps, Tree
 
@@ -17,7 +17,8 @@ class Engine:
     def __init__(self, source: str, contender: Contender, threads: int) -> None:
         if contender.variant:
             os.environ["UMBEL_ISA"] = contender.variant
-        self.lm = umbel.load(source, dtype=contender.dtype, threads=threads)
+        dtype = {GGUF: "auto", GGUF_IN_FLOAT32: "float32"}.get(contender.dtype, contender.dtype)
+        self.lm = umbel.load(source, dtype=dtype, threads=threads)
 
     def prepare(self, workload: Workload, **options: Any) -> Run:
         def run(prompts: Prompts) -> list[int]:

@@ -9,6 +9,7 @@ from types import ModuleType
 
 from benchmarks.sections import (
     costs,
+    gguf,
     growth,
     isa,
     jobs,
@@ -30,6 +31,7 @@ SECTIONS: dict[str, ModuleType] = {
         table,
         growth,
         models,
+        gguf,
         overheads,
         release,
         quantisation,

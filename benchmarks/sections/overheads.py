@@ -1,12 +1,10 @@
 """The time to start, the memory beside the weights, and the time spent in Python."""
 
-import compileall
 import statistics
-import time
 from typing import Any
 
-from benchmarks import install, probes
-from benchmarks.driver import Bench, reported
+from benchmarks import probes
+from benchmarks.driver import Bench
 from benchmarks.engines import TITLES, Contender
 from benchmarks.markdown import figure, table
 from benchmarks.worker import peak_memory
@@ -23,25 +21,12 @@ def measure(bench: Bench) -> dict[str, Any]:
     worker = bench.worker(_UMBEL, SMALL)
     worker.time(single.shortened(), bench.prompts(single.shortened()))
     times = [worker.call(probes.split_time, single, bench.prompts(single), {}) for _ in range(runs)]
+    starts = bench.flags.runs or 9  # a second is easily disturbed
     return {
-        "start": _start_seconds(bench, bench.flags.runs or 9),  # a second is easily disturbed
+        "start": bench.start_seconds(_STARTERS, _FIRST_TOKENS, starts),
         "memory": {name: _memory(bench, WORKLOADS[name]) for name in _MEMORY_TARGETS},
         "python": statistics.median(python / whole for whole, python, _ in times),
     }
-
-
-def _start_seconds(bench: Bench, runs: int) -> dict[str, float]:
-    # pip has done this for the peers, but not for an editable install.
-    compileall.compile_dir(install.ROOT / "src/umbel", quiet=1)
-    seconds: dict[str, list[float]] = {}
-    for _ in range(runs + 1):
-        prompts = bench.prompts(_FIRST_TOKENS)
-        for contender in _STARTERS:
-            with reported(contender), bench.start(contender, SMALL) as worker:
-                worker.time(_FIRST_TOKENS, prompts)
-                seconds.setdefault(contender.engine, []).append(time.perf_counter() - worker.born)
-    # The first start brings the files into memory.
-    return {engine: statistics.median(each[1:]) for engine, each in seconds.items() if each[1:]}
 
 
 def _memory(bench: Bench, workload: Workload) -> float:

@@ -55,7 +55,7 @@ UMBEL_APART void integer_tile(RunOperands& p, int row, int vector, const char*& 
   Starts<Vectors, Word> planes(p.codes + vector * p.vector_stride, p.vector_stride);
   const InputGroup* input = p.input + row * kRunGroups;
   const Floats* factors = p.factors[vector][0];
-  Floats* const totals = p.totals[row] + vector;
+  Floats* totals = p.totals[row] + vector;
   const char* next = upcoming;
   for (int groups = p.groups; groups > 0; groups--, input++, factors += 2) {
     for (int i = p.fetches; i > 0; i--, next += p.upcoming_stride) {
@@ -86,6 +86,7 @@ UMBEL_APART void integer_tile(RunOperands& p, int row, int vector, const char*& 
           }
         }
       }
+      hide(totals);  // or they are kept in registers that the sums need
       UMBEL_UNROLL
       for (int r = 0; r < Rows; r++) {
         const Floats scale = splat(input[r * kRunGroups].scale);
@@ -93,10 +94,10 @@ UMBEL_APART void integer_tile(RunOperands& p, int row, int vector, const char*& 
         UMBEL_UNROLL
         for (int v = 0; v < Vectors; v++) {
           const Floats* own = factors + v * 2 * kRunGroups;
-          Floats& total = totals[r * kPlanes + v];
+          Floats total = totals[r * kPlanes + v];
           if (Sums::kHasOffset) total = multiply_add(own[1], sum_of_inputs, total);
-          total = multiply_add(finished<Sums>(sums[r][v]), own[part] * scale, total);
-          settle(total);
+          totals[r * kPlanes + v] =
+              multiply_add(finished<Sums>(sums[r][v]), own[part] * scale, total);
         }
       }
     }

@@ -92,9 +92,6 @@ UMBEL_INLINE void hide(T& value) {
   asm("" : "+r"(value));
 }
 
-// Has a value computed here and put in memory, where it is out of the way of the next sums.
-UMBEL_INLINE void settle(Floats& value) { asm volatile("" : "+m"(value)); }
-
 // Where each of a few rows or vectors starts.
 template <int Count, class T>
 struct Starts {

@@ -27,7 +27,9 @@ class TensorFile:
     @property
     def remedy(self) -> str:
         """For damage. In the hub's cache the path is a link, and deleting that changes nothing."""
-        return f"Delete {self.path.resolve() if self.path.is_symlink() else 'it'}, and get it again."
+        return (
+            f"Delete {self.path.resolve() if self.path.is_symlink() else 'it'}, and get it again."
+        )
 
     def tensor(self, offset: int, shape: tuple[int, ...], dtype: str, held_as: DTypeLike) -> Tensor:
         def read(start: int, stop: int) -> NDArray[Any]:
