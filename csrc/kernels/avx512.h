@@ -46,6 +46,14 @@ UMBEL_INLINE Floats widen_float16(const void* halves) {
 #endif
 }
 
+UMBEL_INLINE Words zip_low(Words a, Words b) {
+  return (Words)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b);
+}
+
+UMBEL_INLINE Words zip_high(Words a, Words b) {
+  return (Words)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b);
+}
+
 UMBEL_INLINE Words look_up(const void* table, Words indices) {
   const __m128i bytes = _mm_loadu_si128(static_cast<const __m128i*>(table));
   return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytes), (__m512i)indices);

@@ -85,7 +85,8 @@ inline void fix_columns(const SourceRows& rows, int width, Word* words) {
       const float scale = fix_weights(weights + first, count, terms[lane]);
       words[lane] = load<Word>(&scale);
     }
-    for (int i = 0; i < count; i += 2) store(words + (1 + i / 2) * kLanes, column_of(terms, 2 * i));
+    const Stretch<sizeof terms[0]> pairs({reinterpret_cast<char*>(terms), sizeof terms[0]}, 0);
+    for (int i = 0; i < count; i += 2) store(words + (1 + i / 2) * kLanes, pairs[2 * i]);
   }
 }
 

@@ -27,6 +27,14 @@ UMBEL_INLINE Floats widen_float16(const void* halves) {
   return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(halves)));
 }
 
+UMBEL_INLINE Words zip_low(Words a, Words b) {
+  return (Words)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b);
+}
+
+UMBEL_INLINE Words zip_high(Words a, Words b) {
+  return (Words)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b);
+}
+
 UMBEL_INLINE Words look_up(const void* table, Words indices) {
   const __m128i bytes = _mm_loadu_si128(static_cast<const __m128i*>(table));
   return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), (__m256i)indices);

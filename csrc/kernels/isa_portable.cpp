@@ -22,6 +22,10 @@ UMBEL_INLINE Floats widen_float16(const void* halves) {
   return (Floats)((size >= 0x0f800000 ? size | 0x7f800000 : finite) | (bits & 0x8000) << 16);
 }
 
+UMBEL_INLINE Words zip_low(Words a, Words b) { return Words{a[0], b[0], a[1], b[1]}; }
+
+UMBEL_INLINE Words zip_high(Words a, Words b) { return Words{a[2], b[2], a[3], b[3]}; }
+
 inline Words look_up(const void* table, Words indices) {
   uint8_t bytes[16];
   memcpy(bytes, &indices, sizeof bytes);

@@ -20,6 +20,10 @@ UMBEL_INLINE Floats widen_float16(const void* halves) {
   return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(static_cast<const uint8_t*>(halves))));
 }
 
+UMBEL_INLINE Words zip_low(Words a, Words b) { return vzip1q_u32(a, b); }
+
+UMBEL_INLINE Words zip_high(Words a, Words b) { return vzip2q_u32(a, b); }
+
 UMBEL_INLINE Words look_up(const void* table, Words indices) {
   return (Words)vqtbl1q_u8(vld1q_u8(static_cast<const uint8_t*>(table)), (uint8x16_t)indices);
 }

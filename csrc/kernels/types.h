@@ -7,6 +7,7 @@
 //   any(mask)                 whether a lane is set
 //   widen_float16(halves)     a vector's worth of them
 //   look_up(table, indices)   for each byte, one of 16 bytes
+//   zip_low(a, b), zip_high   in each 16 bytes, the first or last two words of both, in turn
 //   add_quads(a, b, c)        c + the dot products of four signed bytes of a and four of b
 //   kWeightOffset             128 if the bytes of b are unsigned, else 0
 // With UMBEL_HAS_SHORT_SUMS, add_quads needs each pair of products to fit 16 bits, and its steps

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import groupby
 from math import prod
-from typing import NamedTuple
+from operator import call
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,22 +21,6 @@ _FILL_ELEMENTS = 1 << 24
 _MOST_THREADS = 16  # each holds a slice, and more would only wait for the memory
 
 
-class _Fill(NamedTuple):
-    """Some rows that a matrix is still to get."""
-
-    matrix: _kernels.Matrix
-    dtype: str
-    first: int
-    tensor: Tensor
-
-    def run(self) -> None:
-        source = as_stored(self.tensor) if self.dtype in PACKED else self.tensor
-        for start, rows in source.slices():
-            if self.dtype in HELD_AS or rows.dtype == np.float64:
-                rows = convert(rows, self.dtype if self.dtype in HELD_AS else "float32")
-            self.matrix.fill(self.first + start, np.require(rows, requirements=["C", "A"]))
-
-
 class PackedWeights:
     """Its matrices are empty until `fill`."""
 
@@ -45,14 +31,14 @@ class PackedWeights:
         self._weights = weights
         self._precision_of = precision_of
         self._matrices: dict[tuple[Parameter, ...], _kernels.Matrix] = {}
-        self._fills: list[_Fill] = []
+        self._fills: list[Callable[[], None]] = []
         self.bytes = 0
 
     def fill(self, threads: int) -> None:
         """Reads, converts and packs. Little of that holds the GIL."""
         fills, self._fills = self._fills, []
         with ThreadPoolExecutor(min(threads, _MOST_THREADS), "umbel-load") as pool:
-            list(pool.map(_Fill.run, fills))  # an error or Ctrl-C cancels the rest
+            list(pool.map(call, fills))  # an error or Ctrl-C cancels the rest
 
     def floats(self, parameter: Parameter) -> NDArray[np.float32]:
         """For gains and biases. They are few, so they keep the checkpoint's precision."""
@@ -73,8 +59,12 @@ class PackedWeights:
     def matrix(self, *parts: Parameter, gated: bool = False) -> _kernels.Matrix:
         """The parts, stacked. A tied matrix is packed once."""
         if parts not in self._matrices:
-            tensors = [self._weights[part.name] for part in parts]
-            self._matrices[parts] = self._stack(tensors, self._precision_of(parts[0]), gated)
+            dtype, offset = self._precision_of(parts[0]), 0
+            matrix = self._matrices[parts] = self._empty(parts, dtype, gated)
+            for part in parts:
+                for first, piece in self._source(part, dtype).pieces(_FILL_ELEMENTS):
+                    self._fills.append(partial(_fill_rows, matrix, dtype, offset + first, piece))
+                offset += part.shape[0]
         return self._matrices[parts]
 
     def experts(self, spec: ExpertsSpec) -> _kernels.NativeExperts:
@@ -92,19 +82,38 @@ class PackedWeights:
 
     def _each_expert(self, *parts: Parameter) -> list[_kernels.Matrix]:
         """Two parts are a gate and its other factor."""
-        stacks, dtype = [self._weights[part.name] for part in parts], self._precision_of(parts[0])
-        return [
-            self._stack([stack.item(expert) for stack in stacks], dtype, gated=len(parts) == 2)
-            for expert in range(parts[0].shape[0])
-        ]
+        dtype, count = self._precision_of(parts[0]), parts[0].shape[0]
+        matrices = [self._empty(parts, dtype, gated=len(parts) == 2) for _ in range(count)]
+        stacks = [self._source(part, dtype) for part in parts]
+        for first, piece in stacks[0].pieces(_FILL_ELEMENTS):
+            pieces = [stack.rows(first, piece.shape[0]) for stack in stacks]
+            self._fills.append(partial(_fill_experts, matrices[first:], dtype, pieces))
+        return matrices
 
-    def _stack(self, tensors: Sequence[Tensor], dtype: str, gated: bool) -> _kernels.Matrix:
-        outputs, inputs = sum(tensor.shape[0] for tensor in tensors), tensors[0].shape[1]
+    def _empty(self, parts: Sequence[Parameter], dtype: str, gated: bool) -> _kernels.Matrix:
+        outputs, inputs = sum(part.shape[-2] for part in parts), parts[0].shape[-1]
         matrix = _kernels.Matrix(self._cpu, outputs, inputs, _kernels.Dtype[dtype], gated)
-        offset = 0
-        for tensor in tensors:
-            for first, piece in tensor.pieces(_FILL_ELEMENTS):
-                self._fills.append(_Fill(matrix, dtype, offset + first, piece))
-            offset += tensor.shape[0]
         self.bytes += matrix.bytes
         return matrix
+
+    def _source(self, parameter: Parameter, dtype: str) -> Tensor:
+        tensor = self._weights[parameter.name]
+        return as_stored(tensor) if dtype in PACKED else tensor
+
+
+def _fill_rows(matrix: _kernels.Matrix, dtype: str, first: int, tensor: Tensor) -> None:
+    for start, rows in tensor.slices():
+        matrix.fill(first + start, _handed_over(rows, dtype))
+
+
+def _fill_experts(matrices: Sequence[_kernels.Matrix], dtype: str, stacks: list[Tensor]) -> None:
+    for index, stack in enumerate(stacks):
+        for start, experts in stack.slices():
+            for matrix, rows in zip(matrices[start:], experts, strict=False):
+                matrix.fill(index * len(rows), _handed_over(rows, dtype))
+
+
+def _handed_over(rows: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if dtype in HELD_AS or rows.dtype == np.float64:
+        rows = convert(rows, dtype if dtype in HELD_AS else "float32")
+    return np.require(rows, requirements=["C", "A"])
