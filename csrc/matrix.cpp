@@ -119,7 +119,7 @@ void Matrix::apply(const std::vector<Part>& parts, Rows x, const int* sources, c
   std::vector<int> starts{0};  // of each part's tasks
   for (const Part& part : parts) {
     const int tiles = divide_up(part.count, kernels.tile_rows);
-    const int needed = divide_up(tiles, kMaxRows / kernels.tile_rows);
+    const int needed = divide_up(tiles, kernels.task_rows / kernels.tile_rows);
     starts.push_back(starts.back() + blocks * std::max(is_small ? std::min(tiles, 2) : 1, needed));
   }
   cpu.share_out(starts.back(), [&](int task, int thread, bool goes_on) {

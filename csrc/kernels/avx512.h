@@ -93,8 +93,8 @@ UMBEL_INLINE Ints add_shorts(Ints pairs, Ints sum) {
   return in_order(_mm512_add_epi16((__m512i)sum, (__m512i)pairs));
 }
 
-UMBEL_INLINE Ints join_shorts(Ints pairs) {
-  return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
+UMBEL_INLINE Ints join_shorts(Ints pairs, Words factors) {
+  return (Ints)_mm512_madd_epi16((__m512i)pairs, (__m512i)factors);
 }
 
 UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {

@@ -8,8 +8,11 @@ namespace {
 
 struct __attribute__((may_alias)) InputGroup {
   int8_t terms[kGroup];
+  // An input is term * scale. For short sums it is term * multiple * scale, with one scale for the
+  // whole row: the instruction that joins them multiplies by a whole number at no cost.
   float scale;
-  float total;     // of the rounded inputs, for a weight's offset
+  Word multiple;   // in each half
+  float total;     // of the group's terms times that first factor, for a weight's offset
   Word starts[2];  // of the sum of each part: they take the centre off the codes
 };
 
@@ -35,19 +38,36 @@ template <class Layout>
 using SumsOf =
     Sums<Layout::Scales::kSecond, Layout::Codes::kSmall && kHasShortSums, Layout::kCentre != 0>;
 
-template <class Sums, int Centre>
-UMBEL_INLINE void quantise_group(const float* x, InputGroup& group) {
+constexpr int kLargestMultiple = 32767;
+
+// The greatest magnitude, or NaN unless all are finite.
+template <bool NarrowPairs>
+UMBEL_INLINE float peak_of(const float* x, int count) {
   using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));
-  Floats top = splat(1e-30f), spoilt{};
-  UMBEL_UNROLL
-  for (int i = 0; i < kGroup; i += kLanes) {
-    const Floats terms = load(x + i);
-    top = larger(magnitude(terms), top);
-    if (Sums::kNarrowPairs) top = larger(magnitude(terms + (Floats)((Pairs)terms >> 32)), top);
-    spoilt += terms * 0.f;  // NaN unless all are finite
+  Ints top = (Ints)splat(1e-30f);  // compared as bits, where NaN is above infinity
+  const auto meet = [&](Floats terms) {
+    const Ints size = (Ints)magnitude(terms);
+    top = size > top ? size : top;
+  };
+  for_vectors(count, [&](int i, int n) {
+    const Floats terms = load(x + i, n);
+    meet(terms);
+    if (NarrowPairs) meet(terms + (Floats)((Pairs)terms >> 32));
+  });
+  return any(top >= 0x7f800000) ? __builtin_nanf("") : max_lanes((Floats)top);
+}
+
+// `unit` is the peak of a group with the multiple 1.
+template <class Sums, int Centre>
+UMBEL_INLINE void quantise_group(const float* x, float unit, InputGroup& group) {
+  float peak = peak_of<Sums::kNarrowPairs>(x, kGroup), factor = group.scale = peak / 127;
+  if (Sums::kShort) {
+    const float units = peak / unit;
+    const int multiple = units < kLargestMultiple ? int(units) + 1 : kLargestMultiple;
+    peak = multiple * unit, factor = multiple;
+    group.scale = unit / 127, group.multiple = multiple * 0x10001;
   }
-  const float peak = max_lanes(top), inverse = 127 / peak;
-  group.scale = any(spoilt != 0.f) ? __builtin_nanf("") : peak / 127;
+  const float inverse = 127 / peak;
   Word wholes[kGroup];
   UMBEL_UNROLL
   for (int i = 0; i < kGroup; i += kLanes) store(wholes + i, (Words)nearest(load(x + i) * inverse));
@@ -61,17 +81,18 @@ UMBEL_INLINE void quantise_group(const float* x, InputGroup& group) {
     const Word low = sums[0] + sums[1], high = sums[2] + sums[3];
     group.starts[part] =
         Sums::kShort ? (-Centre * low & 0xffff) | -Centre * high << 16 : -Centre * (low + high);
-    if (Sums::kHasOffset) group.total = static_cast<int32_t>(low + high) * group.scale;
+    if (Sums::kHasOffset) group.total = static_cast<int32_t>(low + high) * factor;
   }
 }
 
 template <class Sums, int Centre>
 void quantise_row(const float* row, int width, char* prepared, size_t run_stride) {
+  const float unit = Sums::kShort ? peak_of<false>(row, width) / kLargestMultiple : 0;
   for (int g = 0; width > 0; g++, width -= kGroup, row += kGroup) {
     auto* run = reinterpret_cast<InputGroup*>(prepared + g / kRunGroups * run_stride);
     float padded[kGroup];
     if (width < kGroup) memcpy(memset(padded, 0, sizeof padded), row, width * sizeof(float));
-    quantise_group<Sums, Centre>(width < kGroup ? padded : row, run[g % kRunGroups]);
+    quantise_group<Sums, Centre>(width < kGroup ? padded : row, unit, run[g % kRunGroups]);
   }
 }
 

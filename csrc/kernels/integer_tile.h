@@ -43,20 +43,22 @@ UMBEL_INLINE Ints add_quad(Words input, Words codes, Ints sum, bool is_first) {
 }
 
 template <class Sums>
-UMBEL_INLINE Floats finished(Ints sum) {
+UMBEL_INLINE Floats add_part(const InputGroup& input, Ints sum, Floats scale, Floats total) {
 #ifdef UMBEL_HAS_SHORT_SUMS
-  if (Sums::kShort) return to_floats(join_shorts(sum));
+  if (Sums::kShort) {
+    return multiply_add(to_floats(join_shorts(sum, input.multiple + Words{})), scale, total);
+  }
 #endif
-  return to_floats(sum);
+  return multiply_add(to_floats(sum), scale * input.scale, total);
 }
 
 template <class Sums, class Codes, int Rows, int Vectors>
-UMBEL_APART void integer_tile(RunOperands& p, int row, int vector, const char*& upcoming) {
+UMBEL_APART void integer_tile(RunOperands& p, int row, int vector) {
   Starts<Vectors, Word> planes(p.codes + vector * p.vector_stride, p.vector_stride);
   const InputGroup* input = p.input + row * kRunGroups;
   const Floats* factors = p.factors[vector][0];
   Floats* totals = p.totals[row] + vector;
-  const char* next = upcoming;
+  const char* next = p.upcoming + vector * p.upcoming_planes;
   for (int groups = p.groups; groups > 0; groups--, input++, factors += 2) {
     for (int i = p.fetches; i > 0; i--, next += p.upcoming_stride) {
       UMBEL_UNROLL
@@ -89,31 +91,28 @@ UMBEL_APART void integer_tile(RunOperands& p, int row, int vector, const char*& 
       hide(totals);  // or they are kept in registers that the sums need
       UMBEL_UNROLL
       for (int r = 0; r < Rows; r++) {
-        const Floats scale = splat(input[r * kRunGroups].scale);
-        const Floats sum_of_inputs = splat(input[r * kRunGroups].total);
+        const InputGroup group = input[r * kRunGroups];
         UMBEL_UNROLL
         for (int v = 0; v < Vectors; v++) {
           const Floats* own = factors + v * 2 * kRunGroups;
           Floats total = totals[r * kPlanes + v];
-          if (Sums::kHasOffset) total = multiply_add(own[1], sum_of_inputs, total);
-          totals[r * kPlanes + v] =
-              multiply_add(finished<Sums>(sums[r][v]), own[part] * scale, total);
+          if (Sums::kHasOffset) total = multiply_add(own[1], splat(group.total), total);
+          totals[r * kPlanes + v] = add_part<Sums>(group, sums[r][v], own[part], total);
         }
       }
     }
     planes.advance(Codes::kWords * kLanes);
   }
-  upcoming = next;
 }
 
 template <class Sums, class Codes, int Vectors, int Rows>
-UMBEL_INLINE void integer_strips(RunOperands& p, int rows) {
-  for (int vector = 0; vector < kPlanes; vector += Vectors) {
-    const char* upcoming = p.upcoming + vector * p.upcoming_planes;
-    for_tiles<Rows>(rows, [&](auto height, int row) {
-      integer_tile<Sums, Codes, height.kValue, Vectors>(p, row, vector, upcoming);
-    });
-  }
+UMBEL_INLINE void integer_tiles(RunOperands& p, int rows) {
+  for_tiles<Rows>(rows, [&](auto height, int row) {
+    for (int vector = 0; vector < kPlanes; vector += Vectors) {
+      integer_tile<Sums, Codes, height.kValue, Vectors>(p, row, vector);
+    }
+    p.upcoming += p.groups * p.fetches * p.upcoming_stride;
+  });
 }
 
 // A few rows decode the weights as they go. For more, each run is decoded once, to bytes that stay
@@ -135,15 +134,16 @@ void multiply_block(Product<Quantised<Layout>>& product, int rows) {
   p.upcoming_stride = (share + kRunGroups * p.fetches - 1) / (kRunGroups * p.fetches);
   // A lone tile that decodes must be a run ahead.
   const bool is_lone = product.upcoming_stride == sizeof(Words);
-  p.upcoming = product.upcoming + (decodes && is_lone ? share : 0);
+  const char* upcoming = product.upcoming + (decodes && is_lone ? share : 0);
+  const auto bias = [&](int v) {
+    return product.initial ? load(product.initial + v * kLanes) : Floats{};
+  };
   for (int row = 0; row < rows; row++) {
-    for (int v = 0; v < kPlanes; v++) {
-      p.totals[row][v] = product.initial ? load(product.initial + v * kLanes) : Floats{};
-    }
+    for (int v = 0; v < kPlanes; v++) p.totals[row][v] = Sums::kShort ? Floats{} : bias(v);
   }
   const Word* run = product.weights;
   for (int left = product.steps; left > 0; left -= kRunGroups, run += kRunWords * kLanes) {
-    p.groups = least(left, kRunGroups);
+    p.groups = least(left, kRunGroups), p.upcoming = upcoming;
     const Word* codes = run + Layout::group_at(0, p.groups);
     p.codes = decodes ? reinterpret_cast<const Word*>(bytes) : codes;
     for (int v = 0; v < kPlanes; v++) {
@@ -159,15 +159,20 @@ void multiply_block(Product<Quantised<Layout>>& product, int rows) {
       }
     }
     if (is_thin) {
-      integer_strips<Sums, Packed, kPlanes, kThinRows>(p, rows);
+      integer_tiles<Sums, Packed, kPlanes, kThinRows>(p, rows);
     } else {
-      integer_strips<Sums, Codes<8>, kTileVectors, kIntegerRows>(p, rows);
+      integer_tiles<Sums, Codes<8>, kTileVectors, kIntegerRows>(p, rows);
     }
     p.input += product.run_stride;
-    p.upcoming += share * row_tiles<Quantised<Layout>>(rows);
+    upcoming += share * row_tiles<Quantised<Layout>>(rows);
   }
   for (int row = 0; row < rows; row++) {
-    memcpy(product.output + row * product.output_stride, p.totals[row], sizeof p.totals[row]);
+    const Floats scale = splat(product.input[row * kRunGroups].scale);
+    for (int v = 0; v < kPlanes; v++) {
+      const Floats total = p.totals[row][v];
+      store(product.output + row * product.output_stride + v * kLanes,
+            Sums::kShort ? multiply_add(total, scale, bias(v)) : total);
+    }
   }
 }
 

@@ -57,8 +57,8 @@ UMBEL_INLINE Ints add_shorts(Ints pairs, Ints sum) {
   return sum;
 }
 
-UMBEL_INLINE Ints join_shorts(Ints pairs) {
-  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+UMBEL_INLINE Ints join_shorts(Ints pairs, Words factors) {
+  return (Ints)_mm256_madd_epi16((__m256i)pairs, (__m256i)factors);
 }
 
 UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {

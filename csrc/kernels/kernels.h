@@ -50,7 +50,7 @@ constexpr int kMaxBlock = 64;  // columns in the widest block of a matrix
 // A block of a matrix is so many vectors of columns, each in a plane of its own. A core reads
 // memory a quarter faster from four long streams than from one.
 constexpr int kPlanes = 4;
-constexpr int kMaxRows = 48;  // in a LinearTask
+constexpr int kMaxRows = 132;  // in a LinearTask
 
 // What becomes of a product y = x W' + bias.
 enum class Finish {
@@ -171,7 +171,7 @@ struct ProductKernels {
   size_t (*words)(size_t steps);  // of a column
   size_t (*runs)(size_t steps);
   size_t (*row_bytes)(size_t steps);  // of a prepared row, in each run
-  int tile_rows;
+  int tile_rows, task_rows;
   int terms;          // in a step
   bool takes_floats;  // a row of whole steps needs no preparing
   Packing packing;

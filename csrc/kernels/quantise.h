@@ -59,20 +59,24 @@ UMBEL_INLINE Words to_levels(const Group& weights, Floats peak, Quads& quads) {
   Floats best_fit = splat(-1), best_scale{};
   for (float stretch : kStretches) {
     const Floats inverse = stretch * kLevels[0] / peak;
+    // Three short loops, since one would be a long chain.
     Quads picked;
-    Floats products[4] = {}, squares[4] = {};
     for (int j = 0; j < kQuads; j++) {
-      Floats scaled[4];
       Ints wholes[4];
       for (int b = 0; b < 4; b++) {
-        scaled[b] = weights[4 * j + b] * inverse;
-        wholes[b] = nearest(larger(splat(-127), scaled[b] < 127.f ? scaled[b] : splat(127)));
+        const Ints whole = nearest(weights[4 * j + b] * inverse), most = Ints{} + 127;
+        wholes[b] = whole < most ? whole : most;
+        wholes[b] = wholes[b] > -most ? wholes[b] : -most;
       }
-      picked[j] = nearest_levels(low_bytes(wholes));
+      picked[j] = low_bytes(wholes);
+    }
+    for (Words& quad : picked) quad = nearest_levels(quad);
+    Floats products[4] = {}, squares[4] = {};
+    for (int j = 0; j < kQuads; j++) {
       const Words levels = look_up(kLevels, picked[j]);
       for (int b = 0; b < 4; b++) {
         const Floats level = to_floats(signed_byte(levels, b));
-        products[b] += scaled[b] * level;
+        products[b] += weights[4 * j + b] * inverse * level;
         squares[b] = multiply_add(level, level, squares[b]);
       }
     }

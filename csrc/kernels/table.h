@@ -30,6 +30,10 @@ constexpr size_t floating_row_bytes(size_t steps) {
          kLine;
 }
 
+// A task's inputs stay in the L2 cache while it passes over them for each strip of columns. A
+// quantised task passes once, and has more rows to repay the decoding of its weights.
+constexpr int kFloatTaskRows = 48;
+
 template <class Format>
 constexpr ProductKernels floating(Packing packing) {
   return {prepare_in_one_run<Format>,
@@ -38,6 +42,7 @@ constexpr ProductKernels floating(Packing packing) {
           one_run,
           floating_row_bytes<Format>,
           Format::kRows,
+          kFloatTaskRows,
           Format::kTerms,
           sizeof(typename Format::Input) == sizeof(float),
           packing};
@@ -52,6 +57,7 @@ constexpr ProductKernels integer(decltype(Packing::pack) pack, int block_terms, 
           Format::runs,
           Format::row_bytes,
           Format::kRows,
+          kMaxRows,
           Format::kTerms,
           false,
           {pack, Layout::unpack, block_terms, block_bytes}};
@@ -67,15 +73,9 @@ constexpr PageKernels kPages = {Pages::key_words, Pages::value_words, Pages::pre
 
 #ifdef UMBEL_HAS_PAIR_DOT
 using HalfPages = FixedPages;
-constexpr ProductKernels kBfloat16 = {fix_row,
-                                      linear<Fixed>,
-                                      Fixed::words,
-                                      Fixed::runs,
-                                      Fixed::row_bytes,
-                                      Fixed::kRows,
-                                      Fixed::kTerms,
-                                      false,
-                                      {fix_columns, unfix_column, 1, 2}};
+constexpr ProductKernels kBfloat16 = {
+    fix_row,      linear<Fixed>,  Fixed::words,  Fixed::runs, Fixed::row_bytes,
+    Fixed::kRows, kFloatTaskRows, Fixed::kTerms, false,       {fix_columns, unfix_column, 1, 2}};
 #else
 using HalfPages = FloatPages<Bfloat16>;
 constexpr ProductKernels kBfloat16 = floating<Bfloat16>({pack_words, unpack_bfloat16, 1, 2});

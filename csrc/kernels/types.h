@@ -11,7 +11,7 @@
 //   add_quads(a, b, c)        c + the dot products of four signed bytes of a and four of b
 //   kWeightOffset             128 if the bytes of b are unsigned, else 0
 // With UMBEL_HAS_SHORT_SUMS, add_quads needs each pair of products to fit 16 bits, and its steps
-// are defined too: pair_products(a, b), add_shorts(a, b), and join_shorts(a) for each lane's two.
+// are defined too: pair_products(a, b), add_shorts(a, b), and join_shorts(a, factors).
 // With UMBEL_HAS_PAIR_DOT, it defines add_pairs(a, b, c) too, for two signed 16-bit integers.
 // With UMBEL_HAS_ADD_PRODUCT, add_product(a, b, c) is the multiply_add for the sums of a tile.
 #pragma once

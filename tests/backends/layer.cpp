@@ -1,8 +1,10 @@
 // One transformer layer with every kernel in it, for builds that Python cannot load.
 //
 // Prints a line for each instruction set, dtype and result: its name, then its numbers.
+// Given the folder that tests/support/blocks.py fills, it multiplies GGML's blocks too.
 #include <cmath>
 #include <cstdio>
+#include <fstream>
 #include <numeric>
 #include <random>
 
@@ -26,7 +28,7 @@ class Layer {
       inputs[i] = i % kWidth % 32 ? static_cast<int>(random_() % 255) - 127 : 127;
     }
     const auto table = std::make_shared<Matrix>(cpu_, kTokens, kWidth, Dtype::kFloat32, false);
-    table->fill(0, kTokens, inputs.data());
+    table->fill(0, kTokens, inputs.data(), Dtype::kFloat32);
 
     const View x = fresh(kWidth), normed = fresh(kWidth), turns = fresh(kHead);
     const View q = fresh(3 * kHead), attended = fresh(3 * kHead);
@@ -120,8 +122,11 @@ class Layer {
       const uint16_t float16 = (random_() & 0x8000) | random_() % 0x3400;  // under a quarter
       halves.push_back(dtype_ == Dtype::kFloat16 ? float16 : to_bfloat16(value));
     }
-    matrix->fill(0, outputs,
-                 source_bytes(dtype_) == 2 ? static_cast<void*>(&halves[0]) : &floats[0]);
+    if (dtype_ == Dtype::kBfloat16 || dtype_ == Dtype::kFloat16) {
+      matrix->fill(0, outputs, halves.data(), dtype_);
+    } else {
+      matrix->fill(0, outputs, floats.data(), Dtype::kFloat32);
+    }
     return matrix;
   }
 
@@ -140,23 +145,60 @@ class Layer {
   Program program_;
 };
 
-int main() {
+void print(const Kernels& kernels, const char* dtype, const char* name,
+           const std::vector<float>& values) {
+  printf("%s %s %s", kernels.name, dtype, name);
+  for (float value : values) printf(" %.9g", value);
+  puts("");
+}
+
+// A product with GGML's blocks. The files have the rows of x, and the blocks of each type.
+void print_blocks(const Kernels& kernels, const std::string& folder, const char* name,
+                  Dtype dtype) {
+  constexpr int kInputs = 768, kRows = 23;
+  const auto cpu = std::make_shared<Cpu>(kernels.name, 3);
+  Matrix matrix(cpu, kInner, kInputs, dtype, false);
+  std::vector<char> blocks(kInner * matrix.source_bytes(dtype));
+  std::vector<float> x(kRows * kInputs), weights(kInputs);
+  std::ifstream(folder + "/" + name).read(blocks.data(), blocks.size());
+  std::ifstream(folder + "/x").read(reinterpret_cast<char*>(x.data()), x.size() * sizeof(float));
+  // Two threads, whose rows meet inside a vector.
+  cpu->pool().run(2, [&](int half, int) {
+    const int first = half * 61, count = half ? kInner - 61 : 61;
+    matrix.fill(first, count, &blocks[first * matrix.source_bytes(dtype)], dtype);
+  });
+  matrix.unpack(62, weights.data());
+  print(kernels, name, "weights", weights);
+  const size_t stride = Rows::stride_for(kInner);
+  for (int chunk : {kRows, 7, 2, 1}) {
+    std::vector<float> y(kRows * stride);
+    for (int row = 0; row < kRows; row += chunk) {
+      const int count = std::min(chunk, kRows - row);
+      Matrix::apply({{&matrix, nullptr, 0, count}}, {&x[row * kInputs], kInputs, count}, nullptr,
+                    {nullptr, Finish::kKeep, {}, &matrix}, {&y[row * stride], stride, count});
+    }
+    print(kernels, name, std::to_string(chunk).c_str(), y);
+  }
+}
+
+int main(int count, char** arguments) {
+  const char* blocks[] = {"q4_0", "q5_0", "q5_1", "q8_0", "mxfp4", "q4_k", "q5_k", "q6_k"};
   const char* dtypes[] = {"float32", "bfloat16", "float16", "int8", "int4"};
   for (const Kernels* kernels : supported_kernels()) {
     for (int dtype = 0; dtype < 5; dtype++) {
-      const auto print = [&](const char* name, const std::vector<float>& values) {
-        printf("%s %s %s", kernels->name, dtypes[dtype], name);
-        for (float value : values) printf(" %.9g", value);
-        puts("");
+      const auto show = [&](const char* name, const std::vector<float>& values) {
+        print(*kernels, dtypes[dtype], name, values);
       };
       Layer alone(kernels->name, Dtype(dtype), 1), shared(kernels->name, Dtype(dtype), 3);
-      print("product", shared.run(shared.product, kTokens));
-      print("whole", shared.run(shared.logits, kTokens));
-      print("chunked", shared.run(shared.logits, 7));
-      print("singly", alone.run(alone.logits, 1));
-      print("blocks", shared.run(shared.blocks, kTokens));
-      print("blocks-singly", alone.run(alone.blocks, 1));
-      print("draws", shared.draws());
+      show("product", shared.run(shared.product, kTokens));
+      show("whole", shared.run(shared.logits, kTokens));
+      show("chunked", shared.run(shared.logits, 7));
+      show("singly", alone.run(alone.logits, 1));
+      show("blocks", shared.run(shared.blocks, kTokens));
+      show("blocks-singly", alone.run(alone.blocks, 1));
+      show("draws", shared.draws());
     }
+    for (int i = 0; count > 1 && i < 8; i++)
+      print_blocks(*kernels, arguments[1], blocks[i], Dtype(5 + i));
   }
 }

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from tests.support.blocks import assert_products, write_for_layer
 from tests.support.builds import build_layer
+from tests.support.rig import as_inputs
+from umbel.model.quantised import PACKED
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 DTYPES = ["float32", "bfloat16", "float16", "int8", "int4"]
@@ -25,15 +28,20 @@ def program(tmp_path_factory):
     return build_layer(tmp_path_factory.mktemp("arm"), COMPILER, flags, sets)
 
 
-def run(program, cpu):
-    output = subprocess.check_output([EMULATOR, "-cpu", cpu, program], text=True)
+def run(program, cpu, *arguments):
+    output = subprocess.check_output([EMULATOR, "-cpu", cpu, program, *arguments], text=True)
     lines = map(str.split, output.splitlines())
     return {tuple(words[:3]): np.array(words[3:], np.float32) for words in lines}
 
 
 @pytest.fixture(scope="module")
-def results(program):
-    return run(program, "neoverse-n1")
+def blocks(program):
+    return write_for_layer(program.parent)
+
+
+@pytest.fixture(scope="module")
+def results(program, blocks):
+    return run(program, "neoverse-n1", program.parent)
 
 
 def distance(ours, theirs):
@@ -57,6 +65,16 @@ def test_against_the_portable_kernels(results, isa, dtype):
     assert_array_equal(ours["blocks-singly"], ours["blocks"])
     assert_array_equal(ours["draws"], theirs["draws"])
     assert_array_equal(ours["whole"], results["neon", dtype, "whole"])
+
+
+@pytest.mark.parametrize("isa", ["neon", "neondot"])
+@pytest.mark.parametrize("dtype", PACKED)
+def test_ggml_blocks_against_the_gguf_package(results, blocks, isa, dtype):
+    x, weights, whole = blocks[0], blocks[1][dtype], results[isa, dtype, "23"]
+    assert_array_equal(results[isa, dtype, "weights"], weights[62])
+    assert_products(whole.reshape(len(x), -1)[:, : len(weights)], as_inputs(isa, dtype, x), weights)
+    for rows in "721":
+        assert_array_equal(results[isa, dtype, rows], whole)
 
 
 def test_a_cpu_without_the_dot_product_is_not_given_it(program):

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.special import expit
 
-from tests.support.blocks import quantised, random_blocks, values_of
+from tests.support.blocks import assert_products, quantised, random_blocks, values_of
 from tests.support.rig import Rig, as_inputs
 from umbel.model.quantised import PACKED
 
@@ -22,13 +22,6 @@ def whole_blocks(dtype, inputs):
 def held(isa, dtype, blocks):
     rig = Rig(isa, {"w": quantised(dtype, blocks)})
     return rig.rows(rig.ops.embed_tokens(rig.table("w")), range(len(blocks)))
-
-
-def assert_products(y, left, weights, bias=0):
-    """An offset is multiplied apart, so what rounds is as large as a group's largest weight."""
-    sizes = abs(weights).reshape(len(weights), -1, 32).max(-1).repeat(32, axis=1)
-    bound = 1e-6 * (abs(left) @ sizes.T + abs(bias))
-    assert (abs(y - (left @ np.float64(weights).T + bias)) <= bound).all()
 
 
 @pytest.mark.parametrize("size", [1e-3, 1, 1000])  # the first has subnormal scales

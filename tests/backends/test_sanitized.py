@@ -5,6 +5,7 @@ import platform
 
 import pytest
 
+from tests.support.blocks import write_for_layer
 from tests.support.builds import build_extension, build_layer, run, run_kernel_tests
 
 pytestmark = pytest.mark.sanitize
@@ -23,5 +24,6 @@ def test_addresses_and_undefined_behaviour(tmp_path):
 
 def test_races(tmp_path):
     program = build_layer(tmp_path, "g++", ["-g", "-fsanitize=thread"], {"portable": []})
+    write_for_layer(tmp_path)
     # ThreadSanitizer cannot place its shadow memory under the widest address randomisation.
-    assert "portable int4 draws" in run("setarch", platform.machine(), "-R", program)
+    assert "portable q6_k weights" in run("setarch", platform.machine(), "-R", program, tmp_path)

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 from tests.support.rig import tensor_of
-from umbel.model.quantised import Quantised
+from umbel.model.quantised import PACKED, Quantised
 
 # Where a block has its float16s, and about the most that their integers multiply them by.
 _HALVES = {
@@ -43,3 +43,20 @@ def quantised(dtype, blocks):
 
 def values_of(dtype, blocks):
     return gguf.dequantize(blocks, kind_of(dtype))
+
+
+def write_for_layer(folder):
+    """What tests/backends/layer.cpp reads. Returns its inputs, and the weights of each type."""
+    rng = np.random.default_rng(0)
+    (x := np.float32(rng.normal(size=(23, 768)))).tofile(folder / "x")
+    blocks = {dtype: random_blocks(dtype, (131, 768), rng) for dtype in PACKED}
+    for dtype, each in blocks.items():
+        each.tofile(folder / dtype)
+    return x, {dtype: values_of(dtype, each) for dtype, each in blocks.items()}
+
+
+def assert_products(y, left, weights, bias=0):
+    """An offset is multiplied apart, so what rounds is as large as a group's largest weight."""
+    sizes = abs(weights).reshape(len(weights), -1, 32).max(-1).repeat(32, axis=1)
+    bound = 1e-6 * (abs(left) @ sizes.T + abs(bias))
+    assert (abs(y - (left @ np.float64(weights).T + bias)) <= bound).all()

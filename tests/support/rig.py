@@ -12,7 +12,7 @@ from umbel.model.weights import Tensor, convert
 
 PAGE = _kernels.PAGE_SIZE
 FIXED_POINT = ("avx2", "avx512", "avx512vnni")  # these hold bfloat16 as 16-bit integers
-NARROW_PAIRS = ("avx2", "avx512")  # these leave a byte of weight less room for its inputs
+SHORT_SUMS = ("avx2", "avx512")  # these add products of bytes in 16 bits
 
 
 def rounded(values, dtype):
@@ -91,7 +91,10 @@ def as_inputs(isa, dtype, x):
     """Rounded in groups of 32 for quantised weights, as the kernels are said to."""
     groups = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
     peaks = abs(groups).max(-1, keepdims=True).clip(1e-30)
-    if isa in NARROW_PAIRS and dtype in ("int8", "int4", "q8_0"):
+    if isa in SHORT_SUMS and dtype in ("int8", "int4", "q8_0"):
         peaks = np.maximum(peaks, abs(groups[..., ::2] + groups[..., 1::2]).max(-1, keepdims=True))
+    elif isa in SHORT_SUMS:  # whole multiples of a unit for the row
+        unit = peaks.max(1, keepdims=True) / np.float32(32767)
+        peaks = np.minimum(np.floor(peaks / unit) + 1, 32767) * unit
     rounded = np.rint(groups * (127 / peaks)) * np.float64(peaks / 127)
     return rounded.reshape(len(x), -1)[:, : x.shape[1]]
