@@ -19,7 +19,7 @@ import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
-from tests.support import oracle, tiny
+from tests.support import gguf_tokenizers, oracle, tiny
 from tests.support.seq2seq_models import write_marian_tokenizer
 
 COMMIT = "a" * 40
@@ -29,13 +29,26 @@ LIMITED = 429, {"X-Error-Message": "We had to rate limit you"}
 # The client waits for half a minute before it gives up on some answers.
 IMPATIENT = "import time; time.sleep = lambda _: None; from umbel.cli.main import main; main()"
 
+# Several loads in one process. Each prints the file that it ran, or its error.
+LOADS = """
+import json, sys, umbel
+from umbel.checkpoints.checkpoint import open_checkpoint
+from umbel.options import LoadOptions
+for source, options in json.loads(sys.argv[1]):
+    try:
+        print(open_checkpoint(source, LoadOptions(**options)).saved.origin.name)
+    except umbel.UmbelError as error:
+        print(error)
+"""
+
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
-        name = path.rpartition("/")[2]
-        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        name = path.split("/", 5)[-1]
+        paths = (file for file in hub.folder.rglob("*") if file.is_file())
+        files = {str(file.relative_to(hub.folder)): file.read_bytes() for file in paths}
         if refusal := hub.refused.get(LISTING if path.startswith("/api/") else name):
             self.reply(refusal[0], b"{}", refusal[1])
         elif re.fullmatch(f"/api/models/acme/tiny(/revision/(main|{COMMIT}))?", path):
@@ -92,6 +105,7 @@ def hub(llama_folder, tmp_path):
             assert result.returncode == 0, result.stderr
 
         server.info, server.download = partial(python, IMPATIENT, "info", "--json", "-m"), download
+        server.python = python
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield server
         server.shutdown()
@@ -262,3 +276,65 @@ def test_no_network(hub):
     hub.shutdown()
     hub.server_close()
     assert_fails(hub.info("acme/tiny"), "cannot be reached")
+
+
+def loads(hub, *sources, **variables):
+    pairs = [source if isinstance(source, tuple) else (source, {}) for source in sources]
+    result = hub.python(LOADS, json.dumps(pairs), **variables)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines(), result.stderr
+
+
+def downloads(hub):
+    return {path.split("/", 5)[-1] for path in hub.requests if "/resolve/" in path}
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    """As many such repositories do, it keeps a config.json."""
+    (hub.folder / "model.safetensors").rename(hub.folder.with_name("model.safetensors"))
+    for name in "m-Q4_K_M", "m-UD-Q4_K_M", "m-UD-Q5_K_XL", "m-F16", "mmproj-Q4_K_M":
+        gguf_tokenizers.write(hub.folder / f"{name}.gguf", {"general.name": name})
+    gguf_tokenizers.write(hub.folder / "Q8_0/m-Q8_0.gguf", parts=2)
+    return hub
+
+
+def test_a_tag_downloads_its_files_alone_and_then_needs_no_network(gguf_hub):
+    parts = [f"m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    names = {
+        "acme/tiny:ud-q4_k_m": "m-UD-Q4_K_M.gguf",
+        "hf.co/acme/tiny:Q4_K_M": "m-Q4_K_M.gguf",  # and not the one that is cached by now
+        "https://huggingface.co/acme/tiny:latest": "m-Q4_K_M.gguf",
+        "acme/tiny:Q5_K_XL": "m-UD-Q5_K_XL.gguf",
+        "acme/tiny:Q8_0": parts[0],
+        f"acme/tiny:Q8_0/{parts[0]}": parts[0],
+    }
+    pinned = "acme/tiny:Q8_0", {"revision": COMMIT, "tokenizer": "acme/tiny:m-Q4_K_M.gguf"}
+    expected = [*names.values(), parts[0]], ""
+    assert loads(gguf_hub, *names, pinned) == expected
+    assert downloads(gguf_hub) == {*names.values(), *(f"Q8_0/{p}" for p in parts)} - {parts[0]}
+    gguf_hub.requests.clear()
+    assert loads(gguf_hub, *names, pinned) == expected
+    assert gguf_hub.requests == []
+
+
+def test_tags_that_cannot_be_had(gguf_hub):
+    second = "Q8_0/m-Q8_0-00002-of-00002.gguf"
+    gguf_hub.refused = {second: NOT_FOUND}
+    moved = "acme/tiny:F16", {"revision": "v9"}
+    (unknown, cut, old), _ = loads(gguf_hub, "acme/tiny:Q4_K", "acme/tiny:Q8_0", moved)
+    assert unknown.endswith("It has F16, Q4_K_M, Q8_0, UD-Q4_K_M, UD-Q5_K_XL.")
+    assert (second in cut, "revision='v9'" in old) == (True, True)
+    assert "HF_HUB_OFFLINE" in loads(gguf_hub, "acme/tiny:Q8_0", HF_HUB_OFFLINE="1")[0][0]
+    gguf_hub.refused = {}
+    assert loads(gguf_hub, "acme/tiny:Q8_0")[0] == ["m-Q8_0-00001-of-00002.gguf"]
+
+
+def test_a_bare_name_takes_q4_k_m_only_if_there_are_no_other_weights(gguf_hub, tmp_path):
+    for variables in {}, {"HF_HUB_OFFLINE": "1"}:
+        files, notice = loads(gguf_hub, "acme/tiny", "hf.co/acme/tiny", **variables)
+        assert (files, "m-Q4_K_M.gguf is used" in notice) == (["m-Q4_K_M.gguf"] * 2, True)
+    assert downloads(gguf_hub) == {"m-Q4_K_M.gguf"}
+    (tmp_path / "model.safetensors").rename(gguf_hub.folder / "model.safetensors")
+    files, _ = loads(gguf_hub, "acme/tiny:Q4_K_M", "acme/tiny", HF_HOME=str(tmp_path / "fresh"))
+    assert files == ["m-Q4_K_M.gguf", "model.safetensors"]
