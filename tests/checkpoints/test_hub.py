@@ -31,7 +31,8 @@ IMPATIENT = "import time; time.sleep = lambda _: None; from umbel.cli.main impor
 
 # Several loads in one process. Each prints the file that it ran, or its error.
 LOADS = """
-import json, sys, umbel
+import json, sys, time, umbel
+time.sleep = lambda _: None
 from umbel.checkpoints.checkpoint import open_checkpoint
 from umbel.options import LoadOptions
 for source, options in json.loads(sys.argv[1]):

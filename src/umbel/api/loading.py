@@ -68,7 +68,7 @@ def _has_cuda() -> bool:
 
 
 def load(source: str | os.PathLike[str], **options: Unpack[LoadArgs]) -> LanguageModel:
-    """Open a model by hub name, folder, run directory or weights file. See docs/python.md."""
+    """Open a model by hub name, Ollama name, folder or file. See docs/python.md."""
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"source={source!r}: should be a hub name or a path.")
     name, settings = os.fspath(source), LoadOptions.parse(options)
