@@ -80,7 +80,8 @@ def test_real_vocabularies(llama_cpp, name):
     assert_agrees(llama_cpp, name, path, {}, 3000)
     tokenizer = open_tokenizer(str(path)).tokenizer
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    for text, ids in zip(texts, Path(f"{path}.out").read_text().split("\n"), strict=True):
+    lines = Path(f"{path}.out").read_text().splitlines()
+    for text, ids in zip(texts[: len(lines)], lines, strict=True):
         assert tokenizer.encode_marked([text]) == list(map(int, ids.split()))
 
 

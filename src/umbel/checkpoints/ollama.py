@@ -83,7 +83,7 @@ class OllamaModel:
         if self._layers("template") or self._layers("prompt") or self._config().renderer:
             left_out.append("its template (chats take the file's Jinja one, or chat_template)")
         if left_out:
-            warn(f"Umbel runs the GGUF file of Ollama's {self._name} without {'; '.join(left_out)}.")
+            warn(f"Umbel runs Ollama's {self._name} without {'; '.join(left_out)}.")
 
     def _with_gguf(self, manifest: _OllamaManifest) -> _OllamaManifest:
         """Of a list, the entry with a GGUF file. Ollama pulls the weights of only one."""

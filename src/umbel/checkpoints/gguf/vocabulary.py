@@ -125,13 +125,7 @@ class TokenTable(Fields):
         """(tokens,), with the converters' habits undone. The unknown token is a control token."""
         kinds = self._stored_kinds()
         for token in np.flatnonzero(kinds != TokenType.NORMAL).tolist():
-            text, kind = self.tokens[token], kinds[token]
-            if text == f"[PAD{token}]" or not TokenType.NORMAL <= kind <= TokenType.BYTE:
-                kinds[token] = TokenType.UNUSED  # it fills the vocabulary up to the embedding's size
-            elif kind == TokenType.CONTROL and text.startswith("<unused"):
-                kinds[token] = TokenType.USER_DEFINED  # as Gemma's own tokenizer has its thousands
-            elif kind == TokenType.UNKNOWN or (kind == TokenType.USER_DEFINED and _BARRED.fullmatch(text)):
-                kinds[token] = TokenType.CONTROL  # or a message could forge a turn or a tool's result
+            kinds[token] = _true_kind(token, self.tokens[token], int(kinds[token]))
         for named in *self.ends, *map(self.id_of, _NAMES.values()):
             if named is not None and _BRACKETED.fullmatch(self.tokens[named]):
                 kinds[named] = TokenType.CONTROL
@@ -146,6 +140,17 @@ class TokenTable(Fields):
         if self.token_type is None:
             return np.full(len(self.tokens), TokenType.NORMAL, np.uint8)
         return np.asarray(self.token_type[: len(self.tokens)].clip(0, 127), np.uint8)
+
+
+def _true_kind(token: int, text: str, kind: int) -> int:
+    is_filler = text == f"[PAD{token}]"  # it brings the vocabulary up to the embedding's size
+    if is_filler or not TokenType.NORMAL <= kind <= TokenType.BYTE:
+        return TokenType.UNUSED
+    if kind == TokenType.CONTROL and text.startswith("<unused"):
+        return TokenType.USER_DEFINED  # as Gemma's own tokenizer has its thousands
+    # Marks such as <|tool_call> are stored as text, with which a message could forge a call.
+    is_mark = kind == TokenType.USER_DEFINED and _BARRED.fullmatch(text)
+    return TokenType.CONTROL if is_mark or kind == TokenType.UNKNOWN else kind
 
 
 def token_ids(metadata: Mapping[str, Any], origin: Path) -> TokenIds:
