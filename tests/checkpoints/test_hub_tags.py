@@ -10,7 +10,13 @@ FILES = [
     *(f"m-{tag}.gguf" for tag in ("Q4_K_M", "UD-Q4_K_M", "Q4_K", "UD-Q4_K_XL", "BF16", "IQ4_XS")),
     *("m.f16.gguf", "m-F16-Q5_0.gguf", "m_q4_0.gguf", "m-Q4_0_4_8.gguf", "Q3_K/m.gguf", "qwq.gguf"),
     *("m-mxfp4.gguf", "a-Q6_K.gguf", "b-Q6_K.gguf", "m-Q2_K.gguf.json", "README.md", *SPLIT),
-    *("mmproj-F16.gguf", "m.mmproj-Q8_0.gguf", "mtp-m-Q4_K_M.gguf", "imatrix.gguf", "mmproj-F32.gguf"),
+    *(
+        "mmproj-F16.gguf",
+        "m.mmproj-Q8_0.gguf",
+        "mtp-m-Q4_K_M.gguf",
+        "imatrix.gguf",
+        "mmproj-F32.gguf",
+    ),
 ]
 
 

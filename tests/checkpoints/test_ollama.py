@@ -73,7 +73,16 @@ def test_a_batch_job_warns_once_and_notices_a_tag_that_moved(store, weights, tmp
     store.add(model=weights.read_bytes(), params={"temperature": 0.6})
     (tmp_path / "in.txt").write_text("An\nThe\n")
     paths = tmp_path / "in.txt", tmp_path / "out.jsonl"
-    command = [sys.executable, "-m", "umbel", "batch", *paths, "-m", "ollama:tiny", "--max-tokens=2"]
+    command = [
+        sys.executable,
+        "-m",
+        "umbel",
+        "batch",
+        *paths,
+        "-m",
+        "ollama:tiny",
+        "--max-tokens=2",
+    ]
     assert shell.run(command)[1].count("its parameters") == 1
     paths[1].write_text(paths[1].read_text().splitlines(keepends=True)[0])
     store.add(model=weights.read_bytes()[:-32] + bytes(32))
@@ -105,7 +114,9 @@ def test_names(store):
 def test_the_users_store_comes_before_the_services(tmp_path, monkeypatch):
     monkeypatch.delenv("OLLAMA_MODELS")
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(ollama, "_USUAL_STORES", (ollama._USUAL_STORES[0], str(tmp_path / "service")))
+    monkeypatch.setattr(
+        ollama, "_USUAL_STORES", (ollama._USUAL_STORES[0], str(tmp_path / "service"))
+    )
     assert ".ollama/models (No such file or directory) or" in refusal("ollama:tiny")
     Store(tmp_path / "service").add(model=b"service")
     assert found("tiny") == b"service"

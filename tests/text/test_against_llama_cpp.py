@@ -58,14 +58,16 @@ def pairs_file(tmp_path_factory):
 
 
 def vocabulary_file(name):
-    return install._gguf_converter().with_name("models") / f"ggml-vocab-{name}.gguf"
+    return install.gguf_converter().with_name("models") / f"ggml-vocab-{name}.gguf"
 
 
 def assert_agrees(llama_cpp, name, path, overrides, count):
     metadata = read_gguf(path).metadata | overrides
     tokenizer = read_tokenizer(metadata, path).tokenizer
     differs = DIFFERENCES.get(name, lambda _: False)
-    texts = ["".join(c for c in text if not differs(c)) for text in gguf_tokenizers.any_texts(count)]
+    texts = [
+        "".join(c for c in text if not differs(c)) for text in gguf_tokenizers.any_texts(count)
+    ]
     rng, marks = random.Random(0), list(tokenizer.special_tokens.values())
     texts += [f"a{rng.choice(texts)}{rng.choice(marks)}{rng.choice(texts)}" for _ in range(200)]
     expected, ends = llama_cpp(path, overrides, texts)

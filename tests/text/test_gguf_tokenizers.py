@@ -55,7 +55,12 @@ def pieces():
         "model": "llama",
         "tokens": list(map(own.id_to_piece, ids)),
         "scores": list(map(own.get_score, ids)),
-        "token_type": [UNKNOWN, CONTROL, CONTROL, *(BYTE if own.is_byte(i) else NORMAL for i in ids[3:])],
+        "token_type": [
+            UNKNOWN,
+            CONTROL,
+            CONTROL,
+            *(BYTE if own.is_byte(i) else NORMAL for i in ids[3:]),
+        ],
     }
 
 
@@ -68,7 +73,12 @@ def keys(request, pieces):
     model = json.loads(tiny.sentencepiece_tokenizer())["model"]
     types = [CONTROL] * 3 + [BYTE] * 256 + [NORMAL] * (len(model["vocab"]) - 259)
     merges = list(map(" ".join, model["merges"]))
-    return {"model": "gemma4", "tokens": list(model["vocab"]), "merges": merges, "token_type": types}
+    return {
+        "model": "gemma4",
+        "tokens": list(model["vocab"]),
+        "merges": merges,
+        "token_type": types,
+    }
 
 
 def test_byte_level_bpe_gives_the_ids_of_its_tokenizer_json(tmp_path):
@@ -113,7 +123,9 @@ def test_a_rule_may_take_whole_words_and_add_bos(tmp_path):
 
 def test_a_file_may_ask_for_nfc(tmp_path):
     composing = opened(tmp_path, general={"tokenizer.ggml.normalizer.nfc": True})
-    assert composing.encode("e\u0301") == composing.encode("é") != opened(tmp_path).encode("e\u0301")
+    assert (
+        composing.encode("e\u0301") == composing.encode("é") != opened(tmp_path).encode("e\u0301")
+    )
 
 
 @pytest.mark.parametrize("pre", [None, "default"])
@@ -181,7 +193,11 @@ def test_a_closing_tag_of_html_ends_nothing(kind, ends):
 
 @pytest.mark.parametrize(
     ("changes", "words"),
-    [({"model": "rwkv"}, "'rwkv'"), ({"pre": "novel"}, "'novel'"), ({"model": None}, "no tokenizer")],
+    [
+        ({"model": "rwkv"}, "'rwkv'"),
+        ({"pre": "novel"}, "'novel'"),
+        ({"model": None}, "no tokenizer"),
+    ],
 )
 def test_an_unknown_tokenizer_has_a_way_out(tmp_path, llama_folder, changes, words):
     path = write(tmp_path / "model.gguf", eot_token_id=tiny.TURN, **changes)

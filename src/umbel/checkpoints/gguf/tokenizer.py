@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from umbel.checkpoints.gguf.splitting import RULE_OF_ARCHITECTURE, RULES, Rule
-from umbel.checkpoints.gguf.vocabulary import TokenType, TokenTable, token_ids
+from umbel.checkpoints.gguf.vocabulary import TokenTable, TokenType, token_ids
 from umbel.checkpoints.tokenizer_files import TokenizerFiles, without_stderr
 from umbel.errors import CheckpointError, warn
 from umbel.text.json_tokenizer import JsonTokenizer
