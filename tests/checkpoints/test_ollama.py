@@ -155,9 +155,10 @@ def test_what_the_modelfile_added_is_not_dropped_in_silence(store, layers, words
 def test_ollamas_template_is_never_taken_for_jinja(store, tmp_path):
     path = gguf_tokenizers.write(tmp_path / "bare.gguf", {"tokenizer.chat_template": None})
     store.add(model=path.read_bytes(), template=b"{{ .Prompt }}")
-    with pytest.warns(umbel.UmbelWarning, match="its template"), umbel.load("ollama:tiny") as lm:
-        with pytest.raises(umbel.OptionError, match="no chat template"):
-            lm.generate([{"role": "user", "content": "Hi"}])
+    with pytest.warns(umbel.UmbelWarning, match="its template"):
+        lm = umbel.load("ollama:tiny")
+    with lm, pytest.raises(umbel.OptionError, match="no chat template"):
+        lm.generate([{"role": "user", "content": "Hi"}])
 
 
 @pytest.mark.parametrize(

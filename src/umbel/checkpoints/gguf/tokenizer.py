@@ -126,7 +126,7 @@ def _ids_by_text(vocabulary: TokenTable) -> dict[str, int]:
 def _bpe(ids: dict[str, int], merges: list[str] | None, **options: Any) -> tokenizers.Tokenizer:
     if merges is None:
         raise _MisfitError("it has no tokenizer.ggml.merges")
-    halves = iter(" ".join(merges).split(" ") if merges else ())  # twice as fast as one by one
+    halves = iter(" ".join(merges).split(" ") if merges else ())  # one call splits them all
     try:
         with without_stderr():
             pairs = list(zip(halves, halves, strict=True))
@@ -151,9 +151,8 @@ def _frame(vocabulary: TokenTable, *, add_bos: bool) -> tuple[list[int], list[in
             raise _MisfitError(f"it sets add_{role}_token, but has no {role}_token_id")
         return [token] if token is not None and (usual if wanted is None else wanted) else []
 
-    return mark("bos", vocabulary.add_bos_token, add_bos), mark(
-        "eos", vocabulary.add_eos_token, False
-    )
+    before = mark("bos", vocabulary.add_bos_token, usual=add_bos)
+    return before, mark("eos", vocabulary.add_eos_token, usual=False)
 
 
 def _finished(
