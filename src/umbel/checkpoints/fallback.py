@@ -30,9 +30,15 @@ def choose_config(folder: Path, options: LoadOptions) -> Family:
 def check_before_download(source: str, options: LoadOptions, folder: Path) -> None:
     """Refuses a model that cannot run, or cannot fit in the host's memory."""
     config = choose_config(folder, options)
+    least = "bfloat16"  # that "auto" may turn out to be
+    if config.quantization_config:
+        from umbel.checkpoints.quantisation.config import formats_of  # only such a model pays
+
+        formats_of(config.quantization_config, folder / CONFIG)
+        least = "int4"
     if options.device != "cpu":
         return
-    dtype = "bfloat16" if options.dtype == "auto" else options.dtype  # the least that it may be
+    dtype = least if options.dtype == "auto" else options.dtype
     if isinstance(config, FallbackConfig):
         check_memory(source, config.blueprint.parameters, dtype, falls_back=True, warns=False)
     else:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, field_validator
 
 from umbel.checkpoints.families.base import Family
 from umbel.checkpoints.families.fields import LayerCount
@@ -33,6 +33,12 @@ class FallbackConfig(Family):
         None, validation_alias=AliasChoices("num_hidden_layers", "n_layer", "num_layers")
     )
     _blueprint: Blueprint
+
+    @field_validator("quantization_config")
+    @classmethod
+    def _not_quantised(cls, value: Any) -> None:
+        if value:
+            raise ValueError("only Umbel's own families run quantised; use the original model")
 
     @property
     def blueprint(self) -> Blueprint:

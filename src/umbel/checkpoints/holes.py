@@ -51,8 +51,9 @@ def _in_model(saved: SavedModel, model: Architecture, tokenizer: Tokenizer) -> l
     vocabularies = {place_of(name).name for name in ("embedding", "head")}
     used = next((token + 1 for token in range(tokenizer.size)[::-1] if token not in specials), 1)
     unmerged = {bare_name(name, saved.config.prefix): t for name, t in saved.stored[0][1].items()}
+    scales = {n: t for n, t in unmerged.items() if n.removesuffix("_scale") in saved.tensors}
     whole, partial = [], []
-    for name, merged in saved.tensors.items():
+    for name, merged in (saved.tensors | scales).items():
         tensor = as_stored(unmerged.get(name, merged))
         if name not in gains and (len(tensor.shape) < 2 or name.endswith("bias")):
             continue

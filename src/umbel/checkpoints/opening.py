@@ -25,6 +25,8 @@ from umbel.checkpoints.weight_files import (
 from umbel.errors import CheckpointError, OptionError, warn
 from umbel.options import LoadOptions
 
+_CODES = ".qweight", "_blocks"  # these show quantised weights, if a config does not
+
 
 def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
     if options.checkpoint and not ((path := local(source)) and path.is_dir()):
@@ -51,7 +53,7 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
     if has_adapter and adapter is None:
         warn(f"{folder} has a whole model and an adapter. To add that, name it as the adapter.")
     model = replace(recognise(folder, weights, contents, options), folder=folder, adapter=adapter)
-    model = replace(model, stored=((model.config, contents.tensors),))
+    model = replace(model, stored=model.stored or ((model.config, contents.tensors),))
     if adapter and not isinstance(model.config, FallbackConfig):
         from umbel.checkpoints.adapters import adapted  # only an adapter pays for the import
 
@@ -105,4 +107,11 @@ def recognise(folder: Path, weights: Path, contents: Contents, options: LoadOpti
     config = choose_config(folder, options)
     tokenizer = partial(read_tokenizer, tokenizer_folder(folder))
     ids = read_fields(folder / GENERATION_CONFIG, TokenIds)
-    return saved_model(weights, config, contents.tensors, tokenizer, token_ids=ids)
+    tensors = stored = contents.tensors
+    if config.quantization_config or any(name.endswith(_CODES) for name in tensors):
+        from umbel.checkpoints.quantisation.matrices import assembled  # only such a model pays
+
+        tensors, stored = assembled(config, tensors, folder, weights)
+    return saved_model(
+        weights, config, tensors, tokenizer, token_ids=ids, stored=((config, stored),)
+    )

@@ -15,7 +15,9 @@ from umbel.errors import CheckpointError
 from umbel.model.weights import HELD_AS, Tensor
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_READ_AS = HELD_AS | {"U8": np.uint8}  # bytes hold quantised weights
+# The others are parts of quantised weights. Floats of 8 bits are read as their bytes.
+_READ_AS = HELD_AS | {"I8": np.int8, "I32": np.int32, "I64": np.int64}
+_READ_AS |= dict.fromkeys(("U8", "F8_E4M3", "F8_E8M0"), np.uint8)
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

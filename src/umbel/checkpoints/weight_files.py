@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from umbel.checkpoints.files import Fields, read_bytes, read_fields, some
-from umbel.checkpoints.mxfp4 import widened
 from umbel.checkpoints.safetensors_files import read_safetensors
 from umbel.errors import CheckpointError
 from umbel.model.weights import Tensor
@@ -79,7 +78,7 @@ def read_weights(path: Path) -> Contents:
             raise CheckpointError(f"{name} is in {shard} and in another shard. Remove one.")
         whole.tensors.update({n: t for n, t in tensors.items() if not n.startswith(_VALUE_HEAD)})
         whole.fields.update(fields)
-    return Contents(widened(whole.tensors, path), whole.fields)
+    return whole
 
 
 def _read_file(path: Path) -> Contents:

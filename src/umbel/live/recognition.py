@@ -57,6 +57,8 @@ def recognise(module: torch.nn.Module, text: TokenizerFiles) -> SavedModel:
     if (kind := text_config(values := model.config.to_dict())["model_type"]) not in FAMILIES:
         raise CheckpointError(f"Umbel has no family {kind!r}.")
     config = hub_config(values, origin)
+    if config.quantization_config:
+        raise CheckpointError("its weights are quantised.")
     architecture = config.architecture()
     if architecture.context_length < config.raw.get("max_position_embeddings", 0):
         raise CheckpointError("its positions change with the length.")  # only its own code follows

@@ -47,7 +47,7 @@ BLOCKS = PACKED | {
     "tq2_0": BlockSize(256, 66),
     "nvfp4": BlockSize(64, 36),
 }
-QUANTISED = frozenset({*BLOCKS, "fp8", "awq", "gptq"})
+QUANTISED = frozenset({*BLOCKS, "fp8", "awq", "gptq", "compressed-tensors"})
 READABLE = frozenset({*HELD_AS, *QUANTISED})
 
 

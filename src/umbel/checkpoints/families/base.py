@@ -5,8 +5,6 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from pydantic import field_validator
-
 from umbel.checkpoints.files import Fields
 from umbel.model.architecture import Architecture
 from umbel.model.weights import Tensor
@@ -60,13 +58,7 @@ class Family(TokenIds):
     copies: ClassVar[Mapping[str, str]] = {}  # names under which some files repeat a tensor
     conventions: ClassVar[Conventions] = Conventions()
 
-    quantization_config: Any = None
-
-    @field_validator("quantization_config")
-    @classmethod
-    def _not_quantised(cls, value: Any) -> None:
-        if value:
-            raise ValueError("quantised checkpoints are not supported; use the original model")
+    quantization_config: Any = None  # checkpoints/quantisation reads it
 
     @abstractmethod
     def architecture(self) -> Architecture:

@@ -1,9 +1,9 @@
 """gpt-oss: attention with sinks, and experts with biases and a clamped gate."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from umbel.checkpoints.families.base import Stored
 from umbel.checkpoints.families.experts import ExpertCount, WithExperts, with_experts_stacked
@@ -38,13 +38,6 @@ class GptOss(WithExperts, Llama):
     num_experts_per_tok: Size = 4
     swiglu_alpha: Annotated[float, Field(ge=1.702, le=1.702)] = 1.702
     swiglu_limit: Annotated[float, Field(ge=7, le=7)] = 7.0
-
-    @field_validator("quantization_config")
-    @classmethod
-    def _not_quantised(cls, value: Any) -> None:
-        """MXFP4 is widened as the file is read."""
-        if not isinstance(value, dict) or value.get("quant_method") != "mxfp4":
-            super()._not_quantised(value)
 
     @property
     def rope(self) -> Rope:
