@@ -140,6 +140,15 @@ def test_it_runs_as_transformers_runs_its_values(plain, write, scheme, dtype, ba
     assert opened(lm.info.source).weights["0.up"].dtype == dtype
 
 
+@pytest.mark.parametrize("scheme", [AWQ, GPTQ, Integers(PACK, 8)])
+def test_the_native_back_end_keeps_the_blocks(tmp_path, scheme):
+    save(llama_like(**SIZES | {"intermediate_size": 512}), plain := tmp_path / "plain")
+    folder = quantise(plain, tmp_path / "quantised", scheme)
+    kept, wide = umbel.load(folder, backend="native"), umbel.load(folder, dtype="bfloat16")
+    assert kept.info.dtype == scheme.config()["quant_method"]
+    assert kept.info.weight_bytes < wide.info.weight_bytes
+
+
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [

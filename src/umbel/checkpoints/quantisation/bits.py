@@ -59,13 +59,17 @@ def unpacked(words: NDArray[Any], bits: int, count: int) -> Bytes:
 
 
 def transposed(matrix: Tensor) -> Tensor:
-    """Unlike `Tensor.transposed`, it gives contiguous rows, and holds no second copy."""
+    """For words. Unlike `Tensor.transposed`, it gives contiguous rows, with no second copy."""
     height, width = matrix.shape
 
     def read(start: int, stop: int) -> NDArray[Any]:
-        result = np.empty((stop - start, height), matrix.read(0, 0).dtype)
+        result = np.empty((stop - start, height), np.int32)
+        # Padded, since rows that lie a power of two apart evict each other from the cache.
+        band = np.empty((_BAND, stop - start + 16), np.int32)[:, :-16]
         for row in range(0, height, _BAND):
-            result[:, row : row + _BAND] = matrix.read(row, min(row + _BAND, height)).T[start:stop]
+            count = min(_BAND, height - row)
+            band[:count] = matrix.read(row, row + count)[:, start:stop]
+            result[:, row : row + count] = band[:count].T
         return result
 
     return Tensor((width, height), matrix.dtype, read, sliceable=False)

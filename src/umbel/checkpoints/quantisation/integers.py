@@ -38,7 +38,8 @@ class Integers:
         """A `Quantised`, if blocks can hold it."""
         (outputs, inputs), sliceable = self.codes.shape, self.codes.words.sliceable
         if not (kind := self._kind_of_block()):
-            return Tensor((outputs, inputs), dtype, self._values, sliceable)
+            # Sliced even if each slice reads all the codes: threads would each hold it in float32.
+            return Tensor((outputs, inputs), dtype, self._values)
         shape = outputs, inputs // _BLOCK * PACKED[kind].bytes
         blocks = Tensor(shape, kind, lambda a, b: self._blocks(kind, a, b), sliceable)
         return Quantised.of(blocks, dtype)
