@@ -228,7 +228,11 @@ def test_the_advice_for_a_cut_off_file_in_the_cache_works(hub, tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "words"),
-    [({"model_type": "novel"}, "'novel'"), ({"hidden_size": 2**22, "vocab_size": 2**24}, "memory"), ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'"),],
+    [
+        ({"model_type": "novel"}, "'novel'"),
+        ({"hidden_size": 2**22, "vocab_size": 2**24}, "memory"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'"),
+    ],
 )
 def test_a_model_that_cannot_run_is_refused_before_its_weights_download(hub, changes, words):
     tiny.edit_json(hub.folder / "config.json", **changes)

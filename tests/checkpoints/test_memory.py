@@ -68,7 +68,7 @@ def test_the_fallback_is_advised_no_integers(tmp_path, machine):
     assert "No dtype fits, since bfloat16" in refusal(tmp_path)
 
 
-def test_mxfp4_counts_as_it_is_loaded_and_not_as_it_is_stored(tmp_path, machine):
+def test_mxfp4_counts_as_it_is_loaded(tmp_path, machine):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 8, "num_local_experts": 4}
     model, path = save(llama_like("gpt_oss", **sizes), tmp_path), tmp_path / "model.safetensors"
     tensors = load_file(path)
@@ -81,8 +81,10 @@ def test_mxfp4_counts_as_it_is_loaded_and_not_as_it_is_stored(tmp_path, machine)
     machine(memory := 1.7 * model.num_parameters())
     assert path.stat().st_size < memory
     size = f"{2 * model.num_parameters() / 1e6:.1f} MB"
-    assert re.search(f"{size} in bfloat16.*dtype='int8'", refusal(tmp_path))
-    assert umbel.load(tmp_path, dtype="int8", cache_memory="1MB").info.weight_bytes <= memory
+    assert re.search(f"{size} in bfloat16.*dtype='int8'", refusal(tmp_path, dtype="bfloat16"))
+    info = umbel.load(tmp_path, backend="native", cache_memory="1MB").info
+    assert info.dtype == "mxfp4"
+    assert info.weight_bytes <= memory
 
 
 def test_every_expert_counts_and_the_router_stays_wide():

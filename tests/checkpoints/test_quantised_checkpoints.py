@@ -128,7 +128,9 @@ def test_the_files_own_values(plain, write, monkeypatch, scheme, blocks):
     [name] = [name for name in weights if name.endswith("down")]
     spans = [(0, 1), (3, 5), (7, 41), (40, 64)]
     with ThreadPoolExecutor(2) as pool:
-        for (a, b), rows in zip(spans, pool.map(lambda s: weights[name].read(*s), spans), strict=True):
+        for (a, b), rows in zip(
+            spans, pool.map(lambda s: weights[name].read(*s), spans), strict=True
+        ):
             assert_array_equal(rows, expected[name].read(a, b), strict=True)
 
 
@@ -213,7 +215,11 @@ def test_gpt_oss_keeps_its_blocks(tmp_path):
     save_tensors(tensors, tmp_path)
     weights, fused = opened(tmp_path).weights, values["gate_up_proj"]
     assert blocks_of(weights) == {"mxfp4"}
-    for role, wanted in ("gate", fused[:, ::2]), ("up", fused[:, 1::2]), ("down", values["down_proj"]):
+    for role, wanted in (
+        ("gate", fused[:, ::2]),
+        ("up", fused[:, 1::2]),
+        ("down", values["down_proj"]),
+    ):
         assert_array_equal(weights[f"0.expert_{role}"].whole(), wanted)
 
 
@@ -259,14 +265,19 @@ def test_an_adapter_and_ranks(plain, write, tmp_path, scheme):
     assert_equal(ours.weights, theirs.weights)
     assert ("q5_0" in blocks_of(ours.weights)) == (scheme is AWQ)
     for rank in range(2):
-        assert_equal(*(shard(each.architecture, each.weights, rank, 2)[1] for each in (ours, theirs)))
+        assert_equal(
+            *(shard(each.architecture, each.weights, rank, 2)[1] for each in (ours, theirs))
+        )
 
 
 @pytest.mark.parametrize(
     ("scheme", "parts"),
     [
         (AWQ, ["qweight", "qzeros", "scales"]),
-        (Integers("gptq", symmetric=False, shuffled=True), ["qweight", "qzeros", "scales", "g_idx"]),
+        (
+            Integers("gptq", symmetric=False, shuffled=True),
+            ["qweight", "qzeros", "scales", "g_idx"],
+        ),
         (Integers(PACK, symmetric=False, shuffled=True), ["weight_zero_point", "weight_g_idx"]),
         (Integers(PACK), ["weight_packed", "weight_scale"]),
         (floats((999, 999), strategy="tensor"), ["weight", "weight_scale"]),
@@ -325,7 +336,11 @@ def test_a_download_is_not_refused_for_its_size_in_bfloat16(plain, write, monkey
         (FP8, {"weight_scale_inv": None}, f"they lack {UP}weight_scale_inv"),
         (FP8, {"weight_scale_inv": lambda t: t.T}, "has the shape (1, 3), not (3, 1)"),
         (FP8, {"weight": lambda t: t.to(torch.float8_e5m2)}, "has the type F8_E5M2"),
-        (FP8, {"weight": lambda t: t.float()}, "no place for layers.0.mlp.up_proj.weight_scale_inv"),
+        (
+            FP8,
+            {"weight": lambda t: t.float()},
+            "no place for layers.0.mlp.up_proj.weight_scale_inv",
+        ),
     ],
 )
 def test_a_part_that_is_wrong(write, scheme, changes, words):
