@@ -27,6 +27,8 @@ from umbel.checkpoints.weight_files import (
 from umbel.errors import CheckpointError, OptionError, warn
 from umbel.options import LoadOptions
 
+_CODES = ".qweight", "_blocks"  # these show quantised weights, if a config does not
+
 
 def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
     if options.checkpoint and not ((path := local(source)) and path.is_dir()):
@@ -56,7 +58,7 @@ def open_saved_model(source: str, options: LoadOptions) -> SavedModel:
         if "lora_args" in contents.fields or weights.name == LITGPT_LORA:
             return _on_its_base(weights, options)
         model = recognise(folder, weights, contents, options)
-        model = replace(model, stored=((model.config, contents.tensors),))
+        model = replace(model, stored=model.stored or ((model.config, contents.tensors),))
     if has_adapter and adapter is None:
         warn(f"{folder} has a whole model and an adapter. To add that, name it as the adapter.")
     model = replace(model, folder=folder, adapter=adapter)
@@ -113,4 +115,11 @@ def recognise(folder: Path, weights: Path, contents: Contents, options: LoadOpti
     config = choose_config(folder, options)
     tokenizer = partial(read_tokenizer, tokenizer_folder(folder))
     ids = read_fields(folder / GENERATION_CONFIG, TokenIds)
-    return saved_model(weights, config, contents.tensors, tokenizer, token_ids=ids)
+    tensors = stored = contents.tensors
+    if config.quantization_config or any(name.endswith(_CODES) for name in tensors):
+        from umbel.checkpoints.quantisation.matrices import assembled  # only such a model pays
+
+        tensors, stored = assembled(config, tensors, folder, weights)
+    return saved_model(
+        weights, config, tensors, tokenizer, token_ids=ids, stored=((config, stored),)
+    )
