@@ -27,6 +27,14 @@ UMBEL_INLINE Floats widen_float16(const void* halves) {
   return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(halves)));
 }
 
+UMBEL_INLINE Words zip_low(Words a, Words b) {
+  return (Words)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b);
+}
+
+UMBEL_INLINE Words zip_high(Words a, Words b) {
+  return (Words)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b);
+}
+
 UMBEL_INLINE Words look_up(const void* table, Words indices) {
   const __m128i bytes = _mm_loadu_si128(static_cast<const __m128i*>(table));
   return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), (__m256i)indices);
@@ -49,8 +57,8 @@ UMBEL_INLINE Ints add_shorts(Ints pairs, Ints sum) {
   return sum;
 }
 
-UMBEL_INLINE Ints join_shorts(Ints pairs) {
-  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+UMBEL_INLINE Ints join_shorts(Ints pairs, Words factors) {
+  return (Ints)_mm256_madd_epi16((__m256i)pairs, (__m256i)factors);
 }
 
 UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {
