@@ -79,8 +79,9 @@ def _joined(parts: list[GgufFile]) -> GgufFile:
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
     is_repeated = len(tensors) != sum(len(part.tensors) for part in parts)
     for index, part in enumerate(parts):
-        said = (part.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count"))
-        if is_repeated or not all(map(np.array_equal, said, (index, len(parts), len(tensors)))):
+        said = [part.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")]
+        are_numbers = all(isinstance(each, int) for each in said)
+        if is_repeated or not are_numbers or said != [index, len(parts), len(tensors)]:
             raise CheckpointError(
                 f"{part.path} and the parts beside it were not split from one file. Get them again."
             )

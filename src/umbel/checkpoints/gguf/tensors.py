@@ -94,7 +94,7 @@ _Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 def renamed(file: Settings, config: Family, model: Architecture) -> dict[str, Tensor]:
     """Cut as the hub cuts them, with their values and their order still the file's."""
-    parameters, found = model.parameters, {}
+    parameters, found = model.parameters, dict[str, Tensor]()
     shapes: _Shapes = {}
     for name, parameter in parameters.items():
         place, (rows, *rest) = config.place_of(name).name, parameter.shape
@@ -191,7 +191,7 @@ def with_heads_grouped(config: Family, model: Architecture, tensors: Weights) ->
         heads = np.arange(delta.heads).reshape(-1, delta.key_heads).T.ravel()
         values = np.arange(delta.heads * delta.value_size).reshape(delta.heads, -1)[heads].ravel()
         keys = 2 * delta.key_heads * delta.key_size
-        orders = {
+        orders: dict[str, NDArray[np.intp]] = {
             **dict.fromkeys(("delta_a", "delta_b", "delta_log_rate", "delta_offset"), heads),
             **dict.fromkeys(("delta_qkv", "convolution"), np.r_[:keys, keys + values]),
             **dict.fromkeys(("delta_gate", "mixer_out"), values),
