@@ -191,9 +191,10 @@ def with_heads_grouped(config: Family, model: Architecture, tensors: Weights) ->
         heads = np.arange(delta.heads).reshape(-1, delta.key_heads).T.ravel()
         values = np.arange(delta.heads * delta.value_size).reshape(delta.heads, -1)[heads].ravel()
         keys = 2 * delta.key_heads * delta.key_size
-        orders: dict[str, NDArray[np.intp]] = {
+        mixed = np.concatenate([np.arange(keys), keys + values])
+        orders = {
             **dict.fromkeys(("delta_a", "delta_b", "delta_log_rate", "delta_offset"), heads),
-            **dict.fromkeys(("delta_qkv", "convolution"), np.r_[:keys, keys + values]),
+            **dict.fromkeys(("delta_qkv", "convolution"), mixed),
             **dict.fromkeys(("delta_gate", "mixer_out"), values),
         }
         for role, order in orders.items():
