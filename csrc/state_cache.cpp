@@ -82,7 +82,8 @@ void StateCache::delta_rule(Cpu& cpu, const Step& step, const DeltaRule& layer, 
 
   cpu.share_out((step.starts.size() - 1) * layer.heads, [&](int task, int thread, bool) {
     const int sequence = task / layer.heads, head = task % layer.heads;
-    const int key_head = layer.tiled ? head % layer.key_heads : head / (layer.heads / layer.key_heads);
+    const int key_head =
+        layer.tiled ? head % layer.key_heads : head / (layer.heads / layer.key_heads);
     float *running = scratch + thread * own_floats, *query = running + head_floats;
     float* key = query + size;
     const auto state_in = [&](int slot) {

@@ -29,7 +29,7 @@ struct DeltaRule {
   int heads, key_heads, key_size, value_size, strips;
   std::vector<float> log_rates,
       offsets;  // [heads]: decay = exp(-exp(log_rate) softplus(a + offset))
-  bool tiled;  // heads take the key heads in turn, and not each in a run
+  bool tiled;   // heads take the key heads in turn, and not each in a run
 };
 
 class StateCache {

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import umbel
+from tests.support.blocks import mixed_llama
 from tests.support.spy import Spy
 from tests.support.tiny import random_ids
 
@@ -20,14 +21,21 @@ OPTIONS = {
 }
 
 
-@pytest.fixture(params=["float32", "bfloat16", "float16", "int8", "int4"])
+@pytest.fixture(params=["float32", "bfloat16", "float16", "int8", "int4", "gguf"])
 def dtype(request):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def every_type(tmp_path_factory):
+    return mixed_llama().write(tmp_path_factory.mktemp("mixed") / "model.gguf")
+
+
 @pytest.fixture
-def load(llama_folder, isa, dtype, monkeypatch):
+def load(llama_folder, every_type, isa, dtype, monkeypatch):
     monkeypatch.setenv("UMBEL_ISA", isa)
+    if dtype == "gguf":
+        return lambda **options: umbel.load(every_type, **options)
     return lambda **options: umbel.load(llama_folder, dtype=dtype, **options)
 
 

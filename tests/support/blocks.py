@@ -3,6 +3,8 @@
 import gguf
 import numpy as np
 
+from tests.support import tiny
+from tests.support.gguf_files import Contents
 from tests.support.rig import tensor_of
 from umbel.model.quantised import PACKED, Quantised
 
@@ -17,6 +19,9 @@ _HALVES = {
     "q6_k": ([208], 4000),
     "q2_k": ([80, 82], 30),
 }
+# Every type that is kept as it is, with the three of one product all unlike.
+MIXED = {"attn_q": "q4_k", "attn_k": "q5_k", "attn_v": "q8_0", "attn_output": "q5_0"}
+MIXED |= {"ffn_gate": "q4_0", "ffn_up": "mxfp4", "ffn_down": "q5_1", "token_embd": "q6_k"}
 
 
 def kind_of(dtype):
@@ -43,6 +48,25 @@ def quantised(dtype, blocks):
 
 def values_of(dtype, blocks):
     return gguf.dequantize(blocks, kind_of(dtype))
+
+
+def mixed_llama(types=MIXED):
+    """The contents of a GGUF file, whose heads are those of `tiny`'s Llama."""
+    rng, vectors = np.random.default_rng(0), ("attn_norm", "ffn_norm")
+    shapes = {"attn_q": (352, 256), "attn_k": (44, 256), "attn_v": (44, 256)}
+    shapes |= {"attn_output": (256, 352), "ffn_gate": (64, 256), "ffn_up": (64, 256)}
+    shapes |= {"ffn_down": (256, 64), "token_embd": (tiny.VOCAB, 256)}
+
+    def tensor(role):
+        if role not in shapes:
+            return np.ones(256, np.float32)
+        return random_blocks(types[role], shapes[role], rng, 0.1), kind_of(types[role])
+
+    roles = {role: role for role in ("token_embd", "output_norm")}
+    roles |= {f"blk.{i}.{r}": r for i in (0, 1) for r in (*shapes, *vectors) if r != "token_embd"}
+    keys = {"block_count": 2, "embedding_length": 256, "context_length": tiny.CONTEXT}
+    keys |= {"attention.head_count": 16, "attention.head_count_kv": 2, "attention.key_length": 22}
+    return Contents("llama", keys, {f"{name}.weight": tensor(role) for name, role in roles.items()})
 
 
 def write_for_layer(folder):
