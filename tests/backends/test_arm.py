@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.support.blocks import assert_products, write_for_layer
-from tests.support.builds import build_layer
+from tests.support.builds import build_layer, built_once
 from tests.support.rig import as_inputs
 from umbel.model.quantised import PACKED
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(
 def program(tmp_path_factory):
     flags = ["-Wall", "-Werror", "-static", "-DUMBEL_ARM"]
     sets = {"neon": [], "neondot": ["-march=armv8.2-a+dotprod"], "portable": []}
-    return build_layer(tmp_path_factory.mktemp("arm"), COMPILER, flags, sets)
+    return built_once(tmp_path_factory, "arm", lambda to: build_layer(to, COMPILER, flags, sets))
 
 
 def run(program, cpu, *arguments):
@@ -35,13 +35,14 @@ def run(program, cpu, *arguments):
 
 
 @pytest.fixture(scope="module")
-def blocks(program):
-    return write_for_layer(program.parent)
+def blocks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("blocks")
+    return folder, *write_for_layer(folder)
 
 
 @pytest.fixture(scope="module")
 def results(program, blocks):
-    return run(program, "neoverse-n1", program.parent)
+    return run(program, "neoverse-n1", blocks[0])
 
 
 def distance(ours, theirs):
@@ -70,7 +71,7 @@ def test_against_the_portable_kernels(results, isa, dtype):
 @pytest.mark.parametrize("isa", ["neon", "neondot"])
 @pytest.mark.parametrize("dtype", PACKED)
 def test_ggml_blocks_against_the_gguf_package(results, blocks, isa, dtype):
-    x, weights, whole = blocks[0], blocks[1][dtype], results[isa, dtype, "23"]
+    x, weights, whole = blocks[1], blocks[2][dtype], results[isa, dtype, "23"]
     assert_array_equal(results[isa, dtype, "weights"], weights[62])
     assert_products(whole.reshape(len(x), -1)[:, : len(weights)], as_inputs(isa, dtype, x), weights)
     for rows in "721":

@@ -1,10 +1,11 @@
 """On a CPU without AVX-512, build those kernels on SIMDe's emulation and run their tests."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from tests.support.builds import build_extension, run, run_kernel_tests
+from tests.support.builds import build_extension, built_once, run, run_kernel_tests
 from umbel.backends.native import _kernels
 
 HERE = _kernels.instruction_sets()
@@ -18,7 +19,8 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def extension(tmp_path_factory):
-    return build_extension(tmp_path_factory.mktemp("emulated"), "UMBEL_EMULATE_AVX512")
+    build = partial(build_extension, option="UMBEL_EMULATE_AVX512")
+    return built_once(tmp_path_factory, "emulated", build)
 
 
 def test_the_kernel_tests_pass(extension):

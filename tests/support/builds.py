@@ -1,5 +1,7 @@
 """Other builds of the kernels."""
 
+import fcntl
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +24,18 @@ def run(*command, cwd=ROOT, env=None):
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def built_once(tmp_path_factory, name, build):
+    """The path that `build(folder)` returns. All the processes of a test run share the result."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    folder.mkdir(exist_ok=True)
+    with (folder / "result").open("a+") as record:
+        fcntl.flock(record, fcntl.LOCK_EX)
+        if not (folder / "result").read_text():
+            record.write(str(build(folder)))
+    return Path((folder / "result").read_text())
 
 
 def build_extension(folder, option):
