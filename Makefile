@@ -60,5 +60,5 @@ build/wheel/.built: .venv/.made pyproject.toml CMakeLists.txt $(CPP) $(SOURCES)
 	@touch $@
 
 .venv/.test .venv/.lint: .venv/.%: .venv/.made pyproject.toml constraints.txt
-	$(INSTALL) --no-compile --group $*
+	$(INSTALL) --group $*
 	@touch $@
