@@ -83,6 +83,7 @@ def test_what_gguf_writes_is_read_back(tmp_path_factory, keys, tensors, alignmen
         assert (tensor.dtype, tensor.shape) == (dtype, (*leading, blocks * weights))
         assert as_stored(tensor).whole().tobytes() == stored[name].tobytes()
         assert tensor.whole().dtype == HELD_AS.get(dtype, np.float32)
+        assert tensor.read(1, 1).shape == (0, *tensor.shape[1:])
 
     data = path.read_bytes()
     path.write_bytes(data[: int(cut * (len(data) - -stored[name].size % alignment))])
@@ -190,6 +191,9 @@ def test_a_split_file(path, tmp_path_factory):
     assert f"{parts[2]} is missing. It is part 3 of 4" in refusal(parts[0])
     parts[2].write_bytes(parts[1].read_bytes())
     assert "not split from one file" in refusal(parts[0])
+    for part in parts[0], parts[3]:
+        part.write_bytes(part.read_bytes().replace(b"split.count", b"split.other"))
+        assert "split.count does not say that it is a part" in refusal(part)
 
 
 def test_a_folder_of_files(tmp_path):

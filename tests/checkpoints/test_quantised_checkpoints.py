@@ -126,7 +126,8 @@ def test_the_files_own_values(plain, write, monkeypatch, scheme, blocks):
     assert_equal(weights, expected)
     assert blocks_of(weights) == {blocks}
     [name] = [name for name in weights if name.endswith("down")]
-    spans = [(0, 1), (3, 5), (7, 41), (40, 64)]
+    assert weights[name].sliceable  # or a back end would hold all of it in float32
+    spans = [(0, 1), (2, 2), (3, 5), (7, 41), (40, 64)]
     with ThreadPoolExecutor(2) as pool:
         for (a, b), rows in zip(
             spans, pool.map(lambda s: weights[name].read(*s), spans), strict=True

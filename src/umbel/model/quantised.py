@@ -65,9 +65,12 @@ class Quantised(Tensor):
         def read(start: int, stop: int) -> NDArray[np.float32]:
             if not leading:
                 return _dequantised(blocks.whole(), blocks.dtype)[start:stop]
+            if start == stop:  # which the gguf package cannot reshape
+                return np.empty((0, *shape[1:]), np.float32)
             return _dequantised(blocks.read(start, stop), blocks.dtype)
 
-        return cls(shape, dtype or blocks.dtype, read, blocks.sliceable, blocks=blocks)
+        # Sliced even if each slice reads all the blocks, since the floats are many times as large.
+        return cls(shape, dtype or blocks.dtype, read, blocks=blocks)
 
     def rows(self, first: int, count: int) -> Tensor:
         return self._moved(lambda tensor: tensor.rows(first, count))

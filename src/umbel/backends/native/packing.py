@@ -1,12 +1,11 @@
 """A model's weights in the forms that the kernels read."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from math import prod
-from operator import call
-from typing import Any
+from threading import Thread
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +19,8 @@ from umbel.model.weights import HELD_AS, Tensor, Weights, convert
 _FILL_ELEMENTS = 1 << 24
 _MOST_THREADS = 16  # each holds a slice, and more would only wait for the memory
 
+_Fill: TypeAlias = Callable[[], None]
+
 
 class PackedWeights:
     """Its matrices are empty until `fill`."""
@@ -31,14 +32,15 @@ class PackedWeights:
         self._weights = weights
         self._precision_of = precision_of
         self._matrices: dict[tuple[Parameter, ...], _kernels.Matrix] = {}
-        self._fills: list[Callable[[], None]] = []
+        self._fills: list[_Fill] = []
+        self._whole_fills: list[_Fill] = []
         self.bytes = 0
 
     def fill(self, threads: int) -> None:
         """Reads, converts and packs. Little of that holds the GIL."""
-        fills, self._fills = self._fills, []
-        with ThreadPoolExecutor(min(threads, _MOST_THREADS), "umbel-load") as pool:
-            list(pool.map(call, fills))  # an error or Ctrl-C cancels the rest
+        shared, wholes = iter(self._fills), self._whole_fills
+        self._fills, self._whole_fills = [], []
+        _run_on_threads([chain(wholes, shared), *[shared] * (min(threads, _MOST_THREADS) - 1)])
 
     def floats(self, parameter: Parameter) -> NDArray[np.float32]:
         """For gains and biases. They are few, so they keep the checkpoint's precision."""
@@ -63,7 +65,8 @@ class PackedWeights:
             matrix = self._matrices[parts] = self._empty(parts, dtype, gated)
             for part in parts:
                 for first, piece in self._source(part, dtype).pieces(_FILL_ELEMENTS):
-                    self._fills.append(partial(_fill_rows, matrix, dtype, offset + first, piece))
+                    fill = partial(_fill_rows, matrix, dtype, offset + first, piece)
+                    self._queue_for([piece], dtype).append(fill)
                 offset += part.shape[0]
         return self._matrices[parts]
 
@@ -87,8 +90,14 @@ class PackedWeights:
         stacks = [self._source(part, dtype) for part in parts]
         for first, piece in stacks[0].pieces(_FILL_ELEMENTS):
             pieces = [stack.rows(first, piece.shape[0]) for stack in stacks]
-            self._fills.append(partial(_fill_experts, matrices[first:], dtype, pieces))
+            fill = partial(_fill_experts, matrices[first:], dtype, pieces)
+            self._queue_for(pieces, dtype).append(fill)
         return matrices
+
+    def _queue_for(self, tensors: Sequence[Tensor], dtype: str) -> list[_Fill]:
+        """Floats that are read whole are large, and may run a user's code. One thread has them."""
+        is_light = dtype in PACKED or all(each.sliceable for each in tensors)
+        return self._fills if is_light else self._whole_fills
 
     def _empty(self, parts: Sequence[Parameter], dtype: str, gated: bool) -> _kernels.Matrix:
         outputs, inputs = sum(part.shape[-2] for part in parts), parts[0].shape[-1]
@@ -99,6 +108,30 @@ class PackedWeights:
     def _source(self, parameter: Parameter, dtype: str) -> Tensor:
         tensor = self._weights[parameter.name]
         return as_stored(tensor) if dtype in PACKED else tensor
+
+
+def _run_on_threads(queues: Sequence[Iterator[_Fill]]) -> None:
+    """A thread for each. An executor would refuse work once the main thread has ended."""
+    errors: list[BaseException] = []
+
+    def run(queue: Iterator[_Fill]) -> None:
+        try:
+            while not errors and (task := next(queue, None)):
+                task()
+        except BaseException as error:
+            errors.append(error)
+
+    threads = [Thread(target=run, args=[queue], name="umbel-load") for queue in queues]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    except BaseException as error:  # after Ctrl-C, each thread ends with the task that it has
+        errors.append(error)
+        raise
+    if errors:
+        raise errors[0]
 
 
 def _fill_rows(matrix: _kernels.Matrix, dtype: str, first: int, tensor: Tensor) -> None:

@@ -59,9 +59,16 @@ def read_gguf(path: Path) -> GgufFile:
     count = given.metadata.get("split.count", 1)
     if not isinstance(count, int):
         raise CheckpointError(f"split.count in {path} is not a whole number. Get the file again.")
+    named = GGUF_PART.search(path.name)
     if count <= 1:
+        total = given.metadata.get("split.tensors.count")
+        if named and isinstance(total, int) and total > len(given.tensors):
+            raise CheckpointError(
+                f"{path} has {len(given.tensors)} of {total} tensors, but its split.count does not "
+                "say that it is a part. Get the file again."
+            )
         return given
-    if not (named := GGUF_PART.search(path.name)) or int(named[1]) != count:
+    if not named or int(named[1]) != count:
         raise CheckpointError(
             f"{path} is one of {count} parts, which are found by their names. Give them back the "
             f"names that end as in -00001-of-{count:05}.gguf."
