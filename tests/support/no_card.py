@@ -1,0 +1,141 @@
+"""Two things to do with a Triton kernel where there is no GPU: interpret it, and compile it.
+
+TRITON_INTERPRET=1 would fix the choice for the whole process, when Triton is imported.
+"""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.jit import JITFunction
+
+# What one block may use, by compute capability: an A100, an RTX 4090 or L4, and an H100.
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+
+
+@contextmanager
+def interpreted():
+    """Kernels run on CPU tensors. Yields the names of those launched, as a list that grows.
+
+    Beyond Triton's interpreter, this refuses an address outside the launch's own tensors, rounds
+    to bfloat16 as a card does, and sums a product in one order whatever its shape.
+    """
+    launches, bounds = [], []
+    rewritten = cache(lambda function: interpreter.InterpretedFunction(function).rewrite())
+
+    def run(kernel, *args, grid, warmup, **options):
+        tensors = [each for each in (*args, *options.values()) if isinstance(each, torch.Tensor)]
+        bounds[:] = [(t.data_ptr(), t.data_ptr() + _extent(t)) for t in tensors]
+        launches.append(kernel.__name__)
+        with np.errstate(all="ignore"):
+            interpreter.GridExecutor(rewritten(kernel.fn), kernel.arg_names, grid)(*args, **options)
+
+    def checked(access, mask_at):
+        def method(builder, pointers, *rest):
+            used = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)]
+            if used.size:
+                low, high = int(used.min()), int(used.max())
+                assert any(start <= low and high < end for start, end in bounds), "out of bounds"
+            return access(builder, pointers, *rest)
+
+        return method
+
+    # The interpreter would patch the language anew for every call, which takes most of its time.
+    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
+        patch.setattr(JITFunction, "run", run)
+        patch.setattr(JITFunction, "__call__", lambda f, *a, **k: rewritten(f.fn)(*a, **k))
+        patch.setattr(InterpreterBuilder, "create_dot", _dot)
+        patch.setattr(interpreter, "_convert_float", _converted)
+        for name, mask_at in ("create_masked_load", 0), ("create_masked_store", 1):
+            patch.setattr(
+                InterpreterBuilder, name, checked(getattr(InterpreterBuilder, name), mask_at)
+            )
+        try:
+            yield launches
+        finally:
+            scope.restore()
+
+
+class Compiled(NamedTuple):
+    name: str
+    ptx: str
+    shared_bytes: int
+    registers: int
+    spilled_bytes: int
+
+    @property
+    def uses_tensor_cores(self):
+        return "mma.sync" in self.ptx or "wgmma.mma_async" in self.ptx
+
+
+@contextmanager
+def compiled_for(capability):
+    """A launch only compiles its kernel, for the arguments given, which may be `meta` tensors.
+
+    Yields a list that gets a `Compiled` for each new variant.
+    """
+    results, seen, launch = [], set(), JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+
+    def run(kernel, *args, grid, warmup, **options):
+        binary = launch(kernel, *args, grid=grid, warmup=True, **options)
+        if binary.hash not in seen:
+            seen.add(binary.hash)
+            results.append(_inspected(binary))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton.runtime.driver, "_active", driver)
+        patch.setattr(JITFunction, "run", run)
+        yield results
+
+
+def _inspected(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return Compiled(binary.name, binary.asm["ptx"], binary.metadata.shared, registers, stack)
+
+
+def _extent(tensor):
+    """In bytes, from its first element to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def _converted(data, source, target, rounding):
+    """The interpreter holds bfloat16 as uint16."""
+    if source == tl.bfloat16:
+        data = (data.astype(np.uint32) << 16).view(np.float32)
+    if target == tl.bfloat16:
+        return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+    return data.astype(interpreter._get_np_dtype(target))
+
+
+def _dot(builder, a, b, total, *_):
+    """As tensor cores do: 16 exact products at a time join the sum, which is then rounded."""
+    a, b = (_converted(each.data, each.dtype.scalar, tl.float64, None) for each in (a, b))
+    sums = total.data
+    for at in range(0, a.shape[-1], 16):
+        sums = (sums + a[..., at : at + 16] @ b[..., at : at + 16, :]).astype(sums.dtype)
+    return TensorHandle(sums, total.dtype.scalar)
