@@ -93,6 +93,7 @@ class FromTorchArgs(TypedDict, total=False):
     backend: Literal["auto", "native", "torch", "transformers"] | None
     threads: Int | None
     cache_memory: Int | float | str | None
+    kernels: Literal["auto", "triton", "portable"] | None
     compile: bool | None
 
 

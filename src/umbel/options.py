@@ -261,7 +261,10 @@ class LoadOptions(_Strict):
         None, gt=0, description="The KV cache's limit: bytes, or a size such as 2GB."
     )
     tensor_parallel: int = Field(1, ge=1, le=1024, description="Devices to split the model over.")
-    compile: bool = Field(False, description="Run decode steps through torch.compile.")
+    kernels: Literal["auto", "triton", "portable"] = Field(
+        "auto", description="On CUDA: Umbel's own, in triton, or PyTorch's portable operations."
+    )
+    compile: bool = Field(False, description="Not needed: on CUDA, steps are graphs by default.")
 
     @field_validator("cache_memory", mode="before")
     @classmethod

@@ -153,6 +153,12 @@ class Sequences(NamedTuple):
         offsets: Indices = (self.tables.lengths - self.starts[1:])[self.owners]
         return np.arange(len(self.tokens), dtype=np.int32) + offsets
 
+    def slots(self, page_size: int) -> NDArray[np.int64]:
+        """[rows]: where each one's keys go, counted in tokens from the first page."""
+        depths, offsets = np.divmod(self.positions, page_size)
+        pages = self.tables.pages[self.tables.starts[self.owners] + depths].astype(np.int64)
+        return np.asarray(pages * page_size + offsets)
+
 
 class History(NamedTuple):
     """All of a sequence, for a runner that ignores the pages."""

@@ -32,10 +32,7 @@ class TPWorker(NamedTuple):
     def load(self, checkpoint: Checkpoint) -> Network:
         """This rank's shard."""
         own = shard(checkpoint.architecture, checkpoint.weights, self.ranks.rank, self.ranks.size)
-        dtype, compile = self.settings.dtype, self.settings.compile
-        return Network(
-            *own, dtype, self.device, compile=compile, all_reduce=self.ranks.all_reducer()
-        )
+        return Network(*own, self.settings.dtype, self.device, all_reduce=self.ranks.all_reduce)
 
 
 def check_divisible(model: Architecture, ranks: int) -> None:

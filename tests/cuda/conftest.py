@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.gpus import CUDA
+from umbel.backends.cuda import choice
 
 collect_ignore_glob = [] if find_spec("triton") else ["*.py"]  # it is made for Linux alone
 
@@ -32,3 +33,14 @@ def device(request):
     if request.param == "cpu":
         request.getfixturevalue("launches")
     return torch.device(request.param)
+
+
+@pytest.fixture
+def on_triton(device, monkeypatch):
+    """Options for `umbel.load`. On the CPU, the interpreter and a stand-in for graphs are a card."""
+    if device.type == "cpu":
+        from tests.support import recorded_graphs
+
+        recorded_graphs.install(monkeypatch)
+        monkeypatch.setattr(choice, "_is_fit", lambda _: True)
+    return {"device": device.type, "backend": "torch", "dtype": "float16", "cache_memory": "4MB"}

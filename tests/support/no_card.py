@@ -29,25 +29,30 @@ SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 def interpreted():
     """Kernels run on CPU tensors. Yields the names of those launched, as a list that grows.
 
-    Beyond Triton's interpreter, this refuses an address outside the launch's own tensors, rounds
-    to bfloat16 as a card does, and sums a product in one order whatever its shape.
+    Beyond Triton's interpreter, this refuses an address outside the launch's own tensors, and one
+    that a program writes and another uses. It fills new tensors with NaN, rounds to bfloat16 as a
+    card does, and sums a product in one order whatever its shape.
     """
-    launches, bounds = [], []
+    launches, bounds, accesses = [], [], []
     rewritten = cache(lambda function: interpreter.InterpretedFunction(function).rewrite())
 
     def run(kernel, *args, grid, warmup, **options):
         tensors = [each for each in (*args, *options.values()) if isinstance(each, torch.Tensor)]
         bounds[:] = [(t.data_ptr(), t.data_ptr() + _extent(t)) for t in tensors]
         launches.append(kernel.__name__)
+        accesses.clear()
         with np.errstate(all="ignore"):
             interpreter.GridExecutor(rewritten(kernel.fn), kernel.arg_names, grid)(*args, **options)
+        _assert_no_race(accesses)
 
     def checked(access, mask_at):
         def method(builder, pointers, *rest):
             used = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)]
             if used.size:
                 low, high = int(used.min()), int(used.max())
-                assert any(start <= low and high < end for start, end in bounds), "out of bounds"
+                home = next((start for start, end in bounds if start <= low and high < end), None)
+                assert home, "out of bounds"
+                accesses.append(_Access(builder.grid_idx, home, used, writes=mask_at == 1))
             return access(builder, pointers, *rest)
 
         return method
@@ -64,10 +69,32 @@ def interpreted():
             patch.setattr(
                 InterpreterBuilder, name, checked(getattr(InterpreterBuilder, name), mask_at)
             )
+        torch._C._set_deterministic_algorithms(True)  # the public function imports a compiler
         try:
             yield launches
         finally:
+            torch._C._set_deterministic_algorithms(False)
             scope.restore()
+
+
+class _Access(NamedTuple):
+    program: tuple
+    tensor: int
+    addresses: np.ndarray
+    writes: bool
+
+
+def _assert_no_race(accesses):
+    written, numbers = {each.tensor for each in accesses if each.writes}, {}
+    if accesses := [each for each in accesses if each.tensor in written]:
+        sizes = [len(each.addresses) for each in accesses]
+        programs = np.repeat([numbers.setdefault(a.program, len(numbers)) for a in accesses], sizes)
+        writes = np.repeat([each.writes for each in accesses], sizes)
+        addresses = np.concatenate([each.addresses for each in accesses])
+        distinct, places = np.unique(addresses, return_inverse=True)
+        writers = np.full(len(distinct), -1)
+        writers[places[writes]] = programs[writes]
+        assert ((writers[places] == programs) | (writers[places] < 0)).all(), "programs race"
 
 
 class Compiled(NamedTuple):

@@ -42,11 +42,13 @@ class ModelInfo:
     adapter: str | None = None
     device: str = "cpu"
     tensor_parallel: int = 1  # the sizes in bytes are then rank 0's
-    compiled: bool = False
+    compiled: bool = False  # steps replay as CUDA graphs
     experts: int = 0  # in a layer
     experts_per_token: int = 0
     recurrent_layers: int = 0
     cache_states: int = 0  # of those layers; they are a part of `cache_bytes`
+    kernels: str | None = None  # "native", "triton" or "portable"; None on another's forward pass
+    bit_identical: bool = False  # a seed's results, whatever the batch and the cache
 
 
 class LoadedRunner(NamedTuple):
@@ -60,6 +62,9 @@ class LoadedRunner(NamedTuple):
     threads: int
     weight_bytes: int
     cache_bytes: int
+    kernels: str | None = None
+    bit_identical: bool = False
+    compiled: bool = False
 
 
 def describe(
@@ -98,11 +103,13 @@ def describe(
         adapter=str(checkpoint.saved.adapter) if checkpoint.saved.adapter else None,
         device=loaded.device,
         tensor_parallel=settings.tensor_parallel,
-        compiled=settings.compile,
+        compiled=loaded.compiled,
         experts=experts.count if experts else 0,
         experts_per_token=experts.top_k if experts else 0,
         recurrent_layers=sum(not isinstance(layer.mixer, Attention) for layer in layers),
         cache_states=limits.state_count,
+        kernels=loaded.kernels,
+        bit_identical=loaded.bit_identical,
     )
 
 

@@ -33,6 +33,7 @@ def place(options: LoadOptions, home: str | None = None) -> Placement:
         f"device={options.device!r}": options.device not in ("auto", "cpu"),
         f"tensor_parallel={options.tensor_parallel}": options.tensor_parallel > 1,
         "compile=True": options.compile,
+        f"kernels={options.kernels!r}": options.kernels != "auto",
         f"backend={options.backend!r}": options.backend in ("torch", "transformers"),
     }
     for_native = {
@@ -126,7 +127,8 @@ def start(
             f"for them in {dtype}. Use a narrower dtype or a smaller model."
         ) from None
     sizes = runner.weight_bytes, runner.cache_bytes
-    return LoadedRunner(runner, "native", dtype, "cpu", runner.isa, runner.threads, *sizes)
+    where = "cpu", runner.isa, runner.threads
+    return LoadedRunner(runner, "native", dtype, *where, *sizes, "native", bit_identical=True)
 
 
 def _dtype(checkpoint: Checkpoint, settings: LoadOptions, placement: Placement) -> str:

@@ -10,12 +10,13 @@ import torch
 
 from umbel import tp_worker
 from umbel.api.info import LoadedRunner
+from umbel.backends.cuda import choice
 from umbel.backends.pytorch import devices, launch
-from umbel.backends.pytorch.network import Network, TorchRunner
+from umbel.backends.pytorch.network import Network
 from umbel.backends.pytorch.parallel import ParallelRunner, Team, follow
 from umbel.backends.pytorch.ranks import Ranks
 from umbel.checkpoints.checkpoint import Checkpoint
-from umbel.errors import OptionError
+from umbel.errors import OptionError, warn
 from umbel.host import default_threads
 from umbel.options import LoadOptions
 from umbel.tp_worker import check_divisible
@@ -34,8 +35,8 @@ def check_devices(settings: LoadOptions, name: str) -> torch.device:
         raise OptionError(
             f"dtype='bfloat16': {devices.describe(device)} lacks it. Use float16 or float32."
         )
-    if settings.compile and device.type == "mps":
-        raise OptionError("compile=True is for CUDA and CPUs, not device='mps'. Leave one out.")
+    if settings.kernels == "triton" and (cause := choice.obstacle(device, settings.dtype, size)):
+        raise choice.refusal(cause)
     return device
 
 
@@ -51,17 +52,20 @@ def start(
     if dtype == "bfloat16" and not devices.has_bfloat16(device):
         dtype = "float32"  # float16 could overflow
     threads = settings.threads or torch.get_num_threads()
+    path = choice.PORTABLE
     if size == 1:
-        model, weights = checkpoint.architecture, checkpoint.weights
-        network = Network(model, weights, dtype, device, compile=settings.compile)
-        pages = network.pages_in(settings.cache_memory, modest=modest)
-        runner = TorchRunner(network, pages, threads)
+        network = Network(checkpoint.architecture, checkpoint.weights, dtype, device)
+        path = choice.choose(network, dtype, settings.kernels)
+        runner = path.start(network, network.pages_in(settings.cache_memory, modest=modest), threads)
     else:
         check_divisible(checkpoint.architecture, size)
         settled = settings.model_copy(update={"dtype": dtype, "device": name})
         runner = _lead(source, checkpoint, settled, device)
+    if settings.compile and not path.graphs:
+        warn("compile=True has no effect here: only the Triton kernels' steps run as graphs.")
     where = devices.describe(device), devices.instruction_set(), runner.threads
-    return LoadedRunner(runner, "torch", dtype, *where, runner.weight_bytes, runner.cache_bytes)
+    sizes, facts = (runner.weight_bytes, runner.cache_bytes), (path.bit_identical, path.graphs)
+    return LoadedRunner(runner, "torch", dtype, *where, *sizes, path.kernels, *facts)
 
 
 def _lead(

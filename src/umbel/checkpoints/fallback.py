@@ -47,6 +47,7 @@ def _refuse_options(options: LoadOptions, subject: str) -> None:
         ("dtype", options.dtype in ("int8", "int4")),
         ("tensor_parallel", options.tensor_parallel > 1),
         ("compile", options.compile),
+        ("kernels", options.kernels != "auto"),
         ("cache_memory", options.cache_memory),
     ):
         if given:

@@ -43,6 +43,8 @@ def fingerprint(info: ModelInfo, load: dict[str, Any], *, version_1: bool) -> di
         "umbel": umbel.__version__,
         "instruction_set": info.instruction_set,
     }
+    if info.backend == "torch":  # which has two kinds
+        hashes["kernels"] = str(info.kernels)
     falls_back = info.backend == "transformers"
     if falls_back:
         hashes["transformers"] = sys.modules["transformers"].__version__

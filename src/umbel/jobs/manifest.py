@@ -13,6 +13,7 @@ _HASHED = {"input": "input", "model": "model", "tokenizer": "tokenizer or chat t
 _BUILD = {
     "umbel": "Umbel",
     "instruction_set": "the instruction set",
+    "kernels": "the kernels",
     "transformers": "transformers",
 }
 

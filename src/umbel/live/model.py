@@ -97,7 +97,7 @@ class LiveModule:
 
     def reload(self, runner: TorchRunner, checkpoint: Checkpoint) -> TorchRunner:
         with evaluating(self._module):
-            runner.network.load(checkpoint.weights)
+            runner.load(checkpoint.weights)
         return runner
 
     def opaque(self) -> Checkpoint:
@@ -151,6 +151,7 @@ class LiveModule:
             ("backend", settings.backend == "native"),
             ("cache_memory", settings.cache_memory),
             ("compile", settings.compile),
+            ("kernels", settings.kernels != "auto"),
         ):
             if given:
                 self._refuse(f"{name}={getattr(settings, name)!r}", reason)
@@ -232,7 +233,7 @@ class LiveModel(LanguageModel):
         elif replace(known.architecture, tied=self._architecture.tied) != self._architecture:
             raise CheckpointError(f"{live.name}'s shape has changed. Call from_torch again.")
         elif isinstance(runner, TorchRunner) and known.architecture == self._architecture:
-            return partial(live.reload, runner, known)  # which keeps its pool and what it compiled
+            return partial(live.reload, runner, known)  # which keeps its pool and its kernels
         else:
             loaded = live.start(known, dtype=self.info.dtype, cache_memory=self.info.cache_bytes)
         self._architecture = checkpoint.architecture

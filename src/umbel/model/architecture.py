@@ -171,7 +171,10 @@ class Architecture(Block):
 
     def forward(self, ops: Ops[Value]) -> Value:
         """Logits for the batch's selected rows: [selected, vocabulary]. Only rank 0 has them."""
-        x = _scaled(ops, self.decoder.forward(ops, self.embedding, select=True), self.output_scale)
+        return self.logits(ops, self.decoder.forward(ops, self.embedding, select=True))
+
+    def logits(self, ops: Ops[Value], decoded: Value) -> Value:
+        x = _scaled(ops, decoded, self.output_scale)
         if not self.head:
             return x
         logits = ops.linear(x, self.head)

@@ -16,9 +16,9 @@ class Graphs:
     """The work may only read and write tensors that outlive its graph. It returns nothing, and one
     runs at a time, so all the graphs share the memory for what they make along the way."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, captures: bool) -> None:
         self.by_key: dict[int, torch.cuda.CUDAGraph] = {}
-        self.captures = True  # until one fails
+        self.captures = captures  # until one fails
         self._stream: torch.cuda.Stream | None = None  # to share memory, they must share this
 
     def run(self, key: int, work: Callable[[], None]) -> None:

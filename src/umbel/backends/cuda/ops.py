@@ -13,9 +13,9 @@ import torch
 
 from umbel.backends.cuda.kernels import activations, attention, experts, norms, products, rotary
 from umbel.backends.cuda.kernels.norms import Scaling
-from umbel.backends.cuda.kernels.products import Affine, Tile
+from umbel.backends.cuda.kernels.products import Affine, Tiling
 from umbel.backends.cuda.kernels.rotary import Heads, Turns
-from umbel.backends.cuda.planner import Fields
+from umbel.backends.cuda.planner import PassFields
 from umbel.backends.pytorch.recurrent import RecurrentOps, Scan
 from umbel.backends.pytorch.weights import DeviceWeights
 from umbel.model.ops import (
@@ -72,7 +72,7 @@ Lazy: TypeAlias = torch.Tensor | Deferred | Turned
 class Launch(NamedTuple):
     """How kernels are spread over the card, which should change no bit."""
 
-    tiles: Sequence[Tile]
+    tilings: Sequence[Tiling]
     programs: int  # that share attention's jobs
     most_parts: int
 
@@ -84,7 +84,7 @@ class TritonOps:
         self,
         weights: DeviceWeights,
         caches: Mapping[KVSpec | StateSpec, torch.Tensor],
-        fields: Fields[torch.Tensor],
+        fields: PassFields[torch.Tensor],
         launch: Launch,
         scan: Scan | None = None,
     ) -> None:
@@ -120,11 +120,11 @@ class TritonOps:
         (affine,) = self._affines(linear)
         x = self._operand(x, affine)
         added = None if residual is None else self.computed(residual)
-        return products.product(x, affine, residual=added, tiles=self._launch.tiles)
+        return products.product(x, affine, residual=added, tilings=self._launch.tilings)
 
     def linears(self, x: Lazy, linear: Linear) -> Sequence[Lazy]:
         results = [
-            products.product(self._operand(x, affine), affine, tiles=self._launch.tiles)
+            products.product(self._operand(x, affine), affine, tilings=self._launch.tilings)
             for affine in self._affines(linear)
         ]
         is_fused = len(results) < len(linear.sizes)
@@ -143,7 +143,7 @@ class TritonOps:
             gate=gates[0] if gates else None,
             activation=kind,
             dtype=self._weights.wide_dtype if wide else self._weights.dtype,
-            tiles=self._launch.tiles,
+            tilings=self._launch.tilings,
         )
 
     def rotary(self, x: Lazy, rotary: Rotary, head_size: int) -> Lazy:
@@ -174,7 +174,7 @@ class TritonOps:
             Affine(self._tensors[weight.name], self._optional(bias))
             for weight, bias in zip([*spec.ups, spec.down], biases, strict=True)
         )
-        scales, tiles = self._optional(spec.scales), self._launch.tiles
+        scales, tilings = self._optional(spec.scales), self._launch.tilings
         groups, shares = experts.route(self.computed(logits), spec.top_k, spec.renormalise, scales)
         inner = products.product(
             self._operand(x, up),
@@ -183,9 +183,9 @@ class TritonOps:
             activation=spec.activation,
             groups=groups,
             dtype=down.weight.dtype,
-            tiles=tiles,
+            tilings=tilings,
         )
-        return experts.mix(products.product(inner, down, groups=groups, tiles=tiles), shares)
+        return experts.mix(products.product(inner, down, groups=groups, tilings=tilings), shares)
 
     def convolve(self, x: Lazy, spec: ConvSpec) -> Lazy:
         return self._recurrent.convolve(self.computed(x), spec)

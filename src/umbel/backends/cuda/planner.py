@@ -34,7 +34,7 @@ class Reading(NamedTuple, Generic[Array]):
     part_starts: Array  # [rows + 1]
 
 
-class Fields(NamedTuple, Generic[Array]):
+class PassFields(NamedTuple, Generic[Array]):
     numbers: Array  # the whole array
     tokens: Array  # [rows]
     positions: Array
@@ -55,7 +55,7 @@ def bucket(rows: int) -> int:
     return -(-rows // step) * step
 
 
-def fields_of(numbers: Array, rows: int) -> Fields[Array]:
+def fields_of(numbers: Array, rows: int) -> PassFields[Array]:
     """Views of an array or a tensor."""
     starts = iter(range(0, _fixed_size(rows), _aligned(rows + 1)))
 
@@ -64,7 +64,7 @@ def fields_of(numbers: Array, rows: int) -> Fields[Array]:
 
     tokens, positions, slots = take(rows, rows, rows)
     own, source = (Reading(*take(2, rows, rows, rows + 1)) for _ in range(2))
-    return Fields(numbers, tokens, positions, slots, own, source)
+    return PassFields(numbers, tokens, positions, slots, own, source)
 
 
 class Planner(NamedTuple):
@@ -87,9 +87,8 @@ class Planner(NamedTuple):
         writer = _Writer(rows)
         fields, own, count = fields_of(writer.fixed, rows), sequences.tables, len(sequences.tokens)
         owners, positions = sequences.owners, sequences.positions
-        depths, offsets = np.divmod(positions, self.page_size)
         fields.tokens[:count], fields.positions[:count] = sequences.tokens, positions
-        fields.slots[:count] = own.pages[own.starts[owners] + depths] * self.page_size + offsets
+        fields.slots[:count] = sequences.slots(self.page_size)
         fields.slots[count:] = -1
         is_few = np.diff(sequences.starts) <= _FEW_ROWS
         allowed = np.where(is_few, self.most_parts(rows) // count, 1)[owners]

@@ -1,1 +1,1 @@
-"""The back end for CUDA, MPS and live modules. Importing any of its modules imports PyTorch."""
+"""The portable path: PyTorch's own operations, on any device. Its modules import PyTorch."""

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,9 +22,7 @@ _PAGE_ID = np.dtype(">u4")  # the high byte first, so that bytes sort as the num
 Numbers: TypeAlias = NDArray[np.int64]
 GroupSize: TypeAlias = tuple[int, int, int]  # tiles, and the rows and pages of each
 
-# Two pages stand before the engine's: padding reads the first and writes the second.
-ZEROS, SCRATCH, SPARE_PAGES = 0, 1, 2
-_DECODE_ROWS = 16  # of one sequence in a decode step: a token, and guesses
+ZEROS, SPARE_PAGES = 0, 1  # a page for padding to read stands before the engine's
 
 
 class Piece(NamedTuple):
@@ -127,7 +125,6 @@ class Shape(NamedTuple):
     selected: int
     own: tuple[GroupSize, ...]  # for attention to a row's own sequence
     source: tuple[GroupSize, ...]  # and to the encoder's input
-    bucketed: bool  # padded to one of a few sizes
 
 
 class Layout(NamedTuple):
@@ -167,15 +164,12 @@ class Inputs(NamedTuple):
     source: TileGroups
 
 
-def plan(batch: Batch, *, bucket: bool = False) -> Step:
-    """With `bucket`, a decode step is padded to a shape that many others share."""
+def plan(batch: Batch) -> Step:
     sequences, inputs, wanted = batch.sequences, batch.encode, batch.logit_rows
-    counts = np.diff(sequences.starts)
-    decodes = counts.max() <= _DECODE_ROWS and counts.sum() == len(wanted)
     return Step(
         _moves(batch.copies, [inputs, sequences] if inputs else [sequences]),
-        inputs and _layout(inputs, None, wanted[:0], causal=False, bucket=False),
-        _layout(sequences, batch.sources, wanted, causal=True, bucket=bool(bucket and decodes)),
+        inputs and _layout(inputs, None, wanted[:0], causal=False),
+        _layout(sequences, batch.sources, wanted, causal=True),
         batch.states and (sequences.starts, batch.states),
     )
 
@@ -200,19 +194,12 @@ def unpack(numbers: torch.Tensor, shape: Shape) -> Inputs:
     return Inputs(tokens, positions, slots, selected, groups(shape.own), groups(shape.source))
 
 
-def _slots(sequences: Sequences) -> Numbers:
-    """[rows]: where each one's keys go, counted in slots from the engine's first page."""
-    tables, (depths, offsets) = sequences.tables, np.divmod(sequences.positions, PAGE_SIZE)
-    pages = tables.pages[tables.starts[sequences.owners] + depths].astype(np.int64)
-    return np.asarray(pages * PAGE_SIZE + offsets)
-
-
 def _moves(copies: Indices, written: Sequence[Sequences]) -> Numbers:
     origins: dict[int, int] = {}
     for origin, target in copies.tolist():
         origins[target] = origins.get(origin, origin)
     # A mask cannot hide a NaN, so a page is wiped as it is begun.
-    pages, offsets = np.divmod(np.concatenate([_slots(each) for each in written]), PAGE_SIZE)
+    pages, offsets = np.divmod(np.concatenate([each.slots(PAGE_SIZE) for each in written]), PAGE_SIZE)
     origins |= dict.fromkeys(pages[offsets == 0].tolist(), ZEROS - SPARE_PAGES)
     return np.array([list(origins.values()), list(origins)], np.int64) + SPARE_PAGES
 
@@ -230,54 +217,26 @@ def _tiles(sequences: Sequences, tables: PageTables, *, causal: bool) -> list[Ti
 
 
 def _layout(
-    sequences: Sequences,
-    sources: PageTables | None,
-    selected: Indices,
-    *,
-    causal: bool,
-    bucket: bool,
+    sequences: Sequences, sources: PageTables | None, selected: Indices, *, causal: bool
 ) -> Layout:
-    own = _tiles(sequences, sequences.tables, causal=causal)
-    views = own, _tiles(sequences, sources, causal=False) if sources else []
-    rows, wanted = len(sequences.tokens), len(selected)
-    groups = [[tiles] if tiles else [] for tiles in views]
-    sizes = [[_bucket(tiles) for tiles in view] for view in groups] if bucket else []
-    bucket = bucket and rows <= TILE_ROWS
-    bucket = bucket and all(size[0] <= tiles_that_fit(*size[1:]) for size in chain(*sizes))
-    if bucket:
-        rows = wanted = round_up(rows, 4)
-    else:
-        groups = [groups_of(tiles) for tiles in views]
-        sizes = [[_size(tiles) for tiles in view] for view in groups]
-    parts = [
-        _padded(sequences.tokens, rows, 0),
-        _padded(sequences.positions, rows, 0),
-        _padded(_slots(sequences) + SPARE_PAGES * PAGE_SIZE, rows, SCRATCH * PAGE_SIZE),
-        _padded(selected, wanted, 0),
-        *_numbers(groups[0], sizes[0], rows),
-        *_numbers(groups[1], sizes[1], rows),
-    ]
-    shape = Shape(rows, wanted, tuple(sizes[0]), tuple(sizes[1]), bucket)
-    return Layout(shape, np.concatenate(parts, axis=None))
+    own = groups_of(_tiles(sequences, sequences.tables, causal=causal))
+    source = groups_of(_tiles(sequences, sources, causal=False) if sources else [])
+    rows, slots = len(sequences.tokens), sequences.slots(PAGE_SIZE) + SPARE_PAGES * PAGE_SIZE
+    parts = [sequences.tokens, sequences.positions, slots, selected]
+    shape = Shape(rows, len(selected), tuple(map(_size, own)), tuple(map(_size, source)))
+    numbers = np.concatenate([*parts, *_numbers(own, rows), *_numbers(source, rows)], axis=None)
+    return Layout(shape, numbers)
 
 
 def _size(tiles: Sequence[Tile]) -> GroupSize:
     return len(tiles), max(len(t.rows) for t in tiles), max(len(t.pages) for t in tiles)
 
 
-def _bucket(tiles: Sequence[Tile]) -> GroupSize:
-    count, rows, pages = _size(tiles)
-    return round_up(count, 4), round_up(rows, 4), round_up(pages, 2, least=16)
-
-
-def _padded(values: Indices | Numbers, length: int, filler: int) -> Numbers:
-    return np.concatenate([values, np.full(length - len(values), filler, np.int64)])
-
-
-def _numbers(groups: list[list[Tile]], sizes: list[GroupSize], total: int) -> Iterator[Numbers]:
-    """The fields of `TileGroups`. Padding repeats a real row or tile, so each query sees a key."""
+def _numbers(groups: list[list[Tile]], total: int) -> Iterator[Numbers]:
+    """The fields of `TileGroups`. Padding repeats a real row, so each query sees a key."""
     places, start = np.zeros(total if groups else 0, np.int64), 0
-    for tiles, (count, rows, pages) in zip(groups, sizes, strict=True):
+    for tiles in groups:
+        count, rows, pages = _size(tiles)
         by_row = np.empty((2, count, rows), np.int64)
         by_page = np.zeros((4, count, pages), np.int64)
         for index, tile in enumerate(tiles):
@@ -287,7 +246,6 @@ def _numbers(groups: list[list[Tile]], sizes: list[GroupSize], total: int) -> It
             by_page[:, index, :used] = tile.pages, tile.depths, tile.first_readers, tile.reader_ends
             by_page[0, index, :used] += SPARE_PAGES
             places[tile.rows] = np.arange(len(tile.rows)) + start + index * rows
-        by_row[:, len(tiles) :], by_page[:, len(tiles) :] = by_row[:, :1], by_page[:, :1]
         start += count * rows
         yield by_row
         yield by_page

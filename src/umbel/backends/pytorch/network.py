@@ -1,6 +1,8 @@
 """A model, or one rank's shard of it, on a device: its weights, its pool, and a step on them."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import prod
 
 import numpy as np
@@ -9,17 +11,16 @@ import torch
 from umbel import host
 from umbel.backends.pytorch import devices, layout
 from umbel.backends.pytorch.attention import kernels_for
-from umbel.backends.pytorch.compiled import CompiledSteps
 from umbel.backends.pytorch.devices import memory_for, upload, use_threads
-from umbel.backends.pytorch.layout import PAGE_SIZE, SPARE_PAGES, ZEROS, Shape, Step, plan, unpack
+from umbel.backends.pytorch.layout import PAGE_SIZE, SPARE_PAGES, ZEROS, Layout, Step, plan, unpack
 from umbel.backends.pytorch.logits import TorchLogits
 from umbel.backends.pytorch.ops import TorchOps
 from umbel.backends.pytorch.recurrent import Scan
 from umbel.backends.pytorch.weights import DeviceWeights
-from umbel.errors import CapacityError, OptionError
+from umbel.errors import CapacityError
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
-from umbel.model.ops import ExpertsSpec, KVSpec, Linear, StateSpec
+from umbel.model.ops import KVSpec, Linear, StateSpec
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, Limits
 
@@ -34,7 +35,6 @@ class Network:
         dtype: str,
         device: torch.device,
         *,
-        compile: bool = False,
         all_reduce: Callable[[torch.Tensor], torch.Tensor] = lambda x: x,
     ) -> None:
         self.model, self.device = model, device
@@ -44,31 +44,17 @@ class Network:
         self._slot_bytes = [2 * s.heads * s.head_size * self._dtype.itemsize for s in self._specs]
         self.page_bytes = PAGE_SIZE * sum(self._slot_bytes)
         self.state_bytes, self.slots = sum(4 * prod(spec.shape) for spec in model.states), 0
-        if compile and (self.state_bytes or model.find(ExpertsSpec)):
-            raise OptionError(
-                f"compile=True needs steps of fixed shapes, and {model.family} has experts or "
-                "recurrent layers. Leave it out."
-            )
-        self._states: dict[StateSpec, torch.Tensor] = {}  # each [slots + 1, ...]
-        self.compiled = CompiledSteps() if compile else None
+        # Keys and values are [pages, slots, 2, KV heads, head size], and states [slots + 1, ...].
+        self.caches: dict[KVSpec | StateSpec, torch.Tensor] = {}
         self._all_reduce = all_reduce
-        self._caches: list[torch.Tensor] = []  # by spec: [pages, slots, 2, KV heads, head size]
         self.load(weights)
-
-    @property
-    def weight_bytes(self) -> int:
-        return self._weights.bytes
 
     def load(self, weights: Weights) -> None:
         """In place of the weights so far, which go first."""
-        vars(self).pop("_weights", None)
-        if self.compiled:
-            self.compiled.forget_addresses()
+        vars(self).pop("weights", None)
         way_out = "Use a narrower dtype or tensor_parallel, or lower another model's cache_memory"
         with memory_for("the weights", self.device, way_out):
-            self._weights = DeviceWeights(
-                self.model, weights, self._dtype, self.device, compile=bool(self.compiled)
-            )
+            self.weights = DeviceWeights(self.model, weights, self._dtype, self.device)
 
     def pages_in(self, cache_memory: int | None, *, modest: bool = False) -> int:
         """By default the pool takes most of a CUDA device that it need not share.
@@ -86,43 +72,49 @@ class Network:
         cache_memory -= self.slots * self.state_bytes
         return min(host.pages_in(cache_memory, self.page_bytes, PAGE_SIZE), 1 << 40)
 
-    def allocate(self, pages: int) -> None:
-        """Pages are wiped as they are begun, so on a CPU they take memory only when used."""
-        shapes = [(pages + SPARE_PAGES, PAGE_SIZE, 2, s.heads, s.head_size) for s in self._specs]
+    def allocate(self, pages: int, *, stacked: bool = False) -> list[torch.Tensor]:
+        """Returns the pools, each [layers, pages, ...]. With `stacked`, layers of a size share one.
+
+        Pages are wiped as they are begun, so on a CPU they take memory only when used.
+        """
+        alike, pools, self.caches = defaultdict(list), [], {}
+        for spec in self._specs:
+            alike[spec[1:] if stacked else spec].append(spec)
         what = f"a KV cache of {pages * self.page_bytes} bytes"
         with memory_for(what, self.device, "Lower cache_memory"):
-            self._caches = [torch.empty(s, dtype=self._dtype, device=self.device) for s in shapes]
-            for spec in self.model.states:
-                self._states[spec] = torch.empty(
-                    self.slots + 1, *spec.shape, dtype=torch.float32, device=self.device
+            for specs in alike.values():
+                shape = len(specs), pages + SPARE_PAGES, PAGE_SIZE, 2, *specs[0][1:]
+                pools.append(torch.empty(shape, dtype=self._dtype, device=self.device))
+                pools[-1][:, ZEROS] = 0
+                self.caches.update(zip(specs, pools[-1], strict=True))
+            for state in self.model.states:
+                self.caches[state] = torch.empty(
+                    self.slots + 1, *state.shape, dtype=torch.float32, device=self.device
                 )
-                self._states[spec][-1] = 0
-        for cache in self._caches:
-            cache[ZEROS] = 0
+                self.caches[state][-1] = 0
+        return pools
 
-    def run(self, step: Step) -> torch.Tensor:
-        """[selected rows and padding, vocabulary], in float32"""
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        way_out = "Lower cache_memory, to leave more for the work"
         with (
             torch.inference_mode(),
             devices.current(self.device),
-            kernels_for(self.device),
-            memory_for("a step", self.device, "Lower cache_memory, to leave more for the work"),
+            memory_for("a step", self.device, way_out),
         ):
+            yield
+
+    def run(self, step: Step) -> torch.Tensor:
+        """[selected rows, vocabulary], in float32"""
+        with self.stepping(), kernels_for(self.device):
             if step.moves.size:
                 origins, targets = upload(step.moves, np.int64, self.device)
-                for cache in self._caches:
+                for cache in (self.caches[spec] for spec in self._specs):
                     cache.index_put_((targets,), cache.index_select(0, origins))
-            state = [*self._caches, *self._weights.tensors.values()]
             if step.encoder:
-                numbers = upload(step.encoder.numbers, np.int64, self.device)
-                self.model.encode(self._ops(step.encoder.shape, numbers, state))
-            numbers, shape = upload(step.decoder.numbers, np.int64, self.device), step.decoder.shape
-            if step.states:
-                scan = Scan.of(*step.states, self.device)
-                return self.model.forward(self._ops(shape, numbers, state, scan)).float()
-            if self.compiled and self.compiled.takes(shape):
-                return self.compiled.run(self._decode, shape, numbers, state)
-            return self._decode(shape, numbers, state)
+                self.model.encode(self._ops(step.encoder))
+            scan = step.states and Scan.of(*step.states, self.device)
+            return self.model.forward(self._ops(step.decoder, scan)).float()
 
     def _default_memory(self, modest: bool) -> int:
         on_host = self.device.type in ("cpu", "meta")
@@ -139,33 +131,23 @@ class Network:
         enough = max(_MOST_TOKENS // PAGE_SIZE * self.page_bytes, context)
         return min(max(free * 9 // 10 - work, free // 4), enough)
 
-    def _decode(
-        self, shape: Shape, numbers: torch.Tensor, state: list[torch.Tensor]
-    ) -> torch.Tensor:
-        return self.model.forward(self._ops(shape, numbers, state)).float()
-
-    def _ops(
-        self,
-        shape: Shape,
-        numbers: torch.Tensor,
-        state: list[torch.Tensor],
-        scan: Scan | None = None,
-    ) -> TorchOps:
-        """All tensors come as arguments, so that a compiled step holds on to none."""
-        caches: dict[KVSpec | StateSpec, torch.Tensor] = dict(zip(self._specs, state, strict=False))
-        weights = self._weights.holding(state[len(caches) :])
-        caches.update(self._states.items())
-        return TorchOps(weights, caches, unpack(numbers, shape), self._all_reduce, scan)
+    def _ops(self, layout: Layout, scan: Scan | None = None) -> TorchOps:
+        inputs = unpack(upload(layout.numbers, np.int64, self.device), layout.shape)
+        return TorchOps(self.weights, self.caches, inputs, self._all_reduce, scan)
 
 
 class TorchRunner:
-    def __init__(self, network: Network, pages: int, threads: int) -> None:
-        network.allocate(pages)
+    def __init__(self, network: Network, pages: int, threads: int, stacked: bool = False) -> None:
+        self.pools = network.allocate(pages, stacked=stacked)
         self.network, self.threads = network, threads
         self.limits = Limits(PAGE_SIZE, pages, network.batch_rows, state_count=network.slots)
-        self.weight_bytes = network.weight_bytes
+        self.weight_bytes = network.weights.bytes
         self.cache_bytes = pages * network.page_bytes + network.slots * network.state_bytes
+
+    def load(self, weights: Weights) -> None:
+        """Others of the same shapes."""
+        self.network.load(weights)
 
     def run(self, batch: Batch) -> TorchLogits:
         use_threads(self.threads)  # the setting is each thread's own
-        return TorchLogits(self.network.run(plan(batch, bucket=self.network.compiled is not None)))
+        return TorchLogits(self.network.run(plan(batch)))

@@ -7,15 +7,14 @@ from itertools import zip_longest
 import torch
 from torch.nn import functional
 
-from umbel.backends.pytorch import onednn, recurrent
+from umbel.backends.pytorch import onednn
 from umbel.backends.pytorch.attention import attend, mask_of
 from umbel.backends.pytorch.layout import Inputs
+from umbel.backends.pytorch.recurrent import RecurrentOps, Scan
 from umbel.backends.pytorch.weights import DeviceWeights
 from umbel.model.ops import (
     Activation,
     AttentionSpec,
-    ConvSpec,
-    DeltaSpec,
     ExpertsSpec,
     KVSpec,
     Linear,
@@ -38,7 +37,7 @@ _WIDEN_FROM = 4  # rows
 _WIDEN_ELEMENTS = 1 << 21
 
 
-class TorchOps:
+class TorchOps(RecurrentOps):
     """For one forward pass. `all_reduce` sums a tensor over the ranks of a split model."""
 
     def __init__(
@@ -47,10 +46,10 @@ class TorchOps:
         caches: Mapping[KVSpec | StateSpec, torch.Tensor],
         inputs: Inputs,
         all_reduce: Callable[[torch.Tensor], torch.Tensor],
-        scan: recurrent.Scan | None = None,
+        scan: Scan | None = None,
     ) -> None:
-        self._weights, self._tensors, self._caches = weights, weights.tensors, caches
-        self._inputs, self._all_reduce, self._scan = inputs, all_reduce, scan
+        super().__init__(weights.tensors, caches, scan)
+        self._weights, self._inputs, self._all_reduce = weights, inputs, all_reduce
         # Layers share these.
         self._turns: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._masks: dict[object, list[torch.Tensor]] = {}
@@ -146,23 +145,6 @@ class TorchOps:
         results = torch.cat(parts)[order.argsort()] if parts else x
         y = (results.view(*shares.shape, x.shape[1]) * shares[..., None]).sum(1)
         return self._all_reduce(y) if spec.all_reduce else y
-
-    def convolve(self, x: torch.Tensor, spec: ConvSpec) -> torch.Tensor:
-        assert self._scan
-        y = recurrent.convolve(
-            x, self._tensors[spec.weight.name], self._caches[spec.state], self._scan
-        )
-        y = y + self._tensors[spec.bias.name] if spec.bias else y
-        return functional.silu(y) if spec.silu else y
-
-    def delta_rule(
-        self, qkv: torch.Tensor, a: torch.Tensor, b: torch.Tensor, spec: DeltaSpec
-    ) -> torch.Tensor:
-        assert self._scan
-        steps = functional.softplus(a + self._tensors[spec.offset.name])
-        gates = -self._tensors[spec.log_rate.name].exp() * steps, b.float().sigmoid()
-        pool = self._caches[spec.state]
-        return recurrent.delta_rule(qkv, *gates, spec.key_heads, pool, self._scan)
 
     def multiply(
         self, a: torch.Tensor, b: torch.Tensor, kind: Activation | None = None

@@ -99,7 +99,7 @@ class ParallelRunner(TorchRunner):
 
     def run(self, batch: Batch) -> Any:
         devices.use_threads(self.threads)
-        step = plan(batch, bucket=self.network.compiled is not None)
+        step = plan(batch)
         message = _packed(step)
         with self._team.together():
             for peer in self._team.peers:
@@ -143,11 +143,9 @@ def follow(
 
 def _load(ranks: Ranks, load: Callable[[], Network]) -> Network:
     network = load()
-    if network.compiled:
-        ranks.drop_graphs = network.compiled.forget_addresses
     # NCCL connects, and takes its memory, at the first sum. So that comes before the pool.
     with devices.current(network.device):
-        ranks.all_reducer()(torch.zeros(1, device=network.device)).item()
+        ranks.all_reduce(torch.zeros(1, device=network.device)).item()
     return network
 
 
@@ -175,9 +173,9 @@ def _packed(step: Step) -> Numbers:
 
 def _unpacked(message: Numbers) -> Step:
     def layout(fields: Any, numbers: Numbers) -> Layout:
-        rows, selected, *views, bucketed = fields
+        rows, selected, *views = fields
         own, source = (tuple(map(tuple, sizes)) for sizes in views)
-        return Layout(Shape(rows, selected, own, source, bucketed), numbers)
+        return Layout(Shape(rows, selected, own, source), numbers)
 
     shapes, moves, encoder, decoder = np.split(message[3:], message[:3].cumsum())
     first, second = json.loads(bytes(shapes.tolist()))

@@ -9,23 +9,19 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from itertools import count
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 
 from umbel.backends.pytorch.layout import Numbers
 
-_PATIENCE = timedelta(minutes=30)  # for a rank that is alive, and loading or compiling
+_PATIENCE = timedelta(minutes=30)  # for a rank that is alive, and loading
 _FOR_EVER = timedelta(days=3650)  # an idle model is no fault
 _ORDERS, _LIFELINE = 1, 2  # tags
 _LAST_WORDS = 1024  # bytes
 
 distributed: Any = torch.distributed  # what it has depends on the build
-_by_number: WeakValueDictionary[int, "Ranks"] = WeakValueDictionary()
-_numbers = count()  # a number is compiled into the steps, so it must be the same at the next run
 
 
 class Ranks:
@@ -33,20 +29,16 @@ class Ranks:
         self, store: Any, rank: int, size: int, device: torch.device, *, loopback: bool
     ) -> None:
         self.rank, self.size = rank, size
-        self._number = next(_numbers)
-        _by_number[self._number] = self
         self._control = _gloo(distributed.PrefixStore("control", store), rank, size, loopback)
-        self.drop_graphs: Callable[[], None] = lambda: None
         self._nccl: Any = None
         if device.type == "cuda":
             self._nccl = _nccl(distributed.PrefixStore("sums", store), rank, size, loopback)
 
-    def all_reducer(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        number = self._number
-        return lambda x: _all_reduce(x, number)
-
-    def add_up(self, x: torch.Tensor) -> None:
-        (self._nccl if x.is_cuda else self._control).allreduce([x]).wait()
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        """In place."""
+        if x.numel():
+            (self._nccl if x.is_cuda else self._control).allreduce([x]).wait()
+        return x
 
     def send(self, peer: int, numbers: Numbers) -> None:
         for part in np.array([len(numbers)], np.int64), numbers:
@@ -88,7 +80,6 @@ class Ranks:
     def abort(self) -> None:
         """Free a thread that waits for a sum on a GPU."""
         if self._nccl is not None:
-            self.drop_graphs()  # NCCL would wait for ever for a CUDA graph that holds a sum
             self._nccl.abort()
 
 
@@ -109,17 +100,3 @@ def _nccl(store: Any, rank: int, size: int, loopback: bool) -> Any:
     options = distributed.ProcessGroupNCCL.Options()
     options._timeout = _PATIENCE
     return distributed.ProcessGroupNCCL(store, rank, size, options)
-
-
-# An operator, so that torch.compile takes the sum into its graph.
-@torch.library.custom_op("umbel::all_reduce", mutates_args=())
-def _all_reduce(x: torch.Tensor, ranks: int) -> torch.Tensor:
-    result = x.clone(memory_format=torch.contiguous_format)
-    if result.numel():
-        _by_number[ranks].add_up(result)
-    return result
-
-
-@_all_reduce.register_fake
-def _(x: torch.Tensor, ranks: int) -> torch.Tensor:
-    return x.new_empty(x.shape)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 from umbel.backends.pytorch.devices import upload
+from umbel.model.ops import ConvSpec, DeltaSpec, KVSpec, StateSpec
 from umbel.protocols import NO_SLOT, Indices, StateSlots
 
 _LONGEST_RUN = 64  # the delta rule's work for a token grows with it
@@ -68,7 +69,33 @@ class Scan(NamedTuple):
         return torch.cat(outputs)[self.places]
 
 
-def convolve(
+class RecurrentOps:
+    """The part of `Ops` that the Triton kernels leave to PyTorch."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        caches: Mapping[KVSpec | StateSpec, torch.Tensor],
+        scan: Scan | None,
+    ) -> None:
+        self._tensors, self._caches, self._scan = tensors, caches, scan
+
+    def convolve(self, x: torch.Tensor, spec: ConvSpec) -> torch.Tensor:
+        assert self._scan
+        y = _convolve(x, self._tensors[spec.weight.name], self._caches[spec.state], self._scan)
+        y = y + self._tensors[spec.bias.name] if spec.bias else y
+        return functional.silu(y) if spec.silu else y
+
+    def delta_rule(
+        self, qkv: torch.Tensor, a: torch.Tensor, b: torch.Tensor, spec: DeltaSpec
+    ) -> torch.Tensor:
+        assert self._scan
+        steps = functional.softplus(a + self._tensors[spec.offset.name])
+        gates = -self._tensors[spec.log_rate.name].exp() * steps, b.float().sigmoid()
+        return _delta_rule(qkv, *gates, spec.key_heads, self._caches[spec.state], self._scan)
+
+
+def _convolve(
     x: torch.Tensor,  # [rows, width]
     weight: torch.Tensor,  # [width, 1, taps]
     pool: torch.Tensor,  # [slots, taps - 1, width]
@@ -84,7 +111,7 @@ def convolve(
     return scan.run(pool, advance)
 
 
-def delta_rule(
+def _delta_rule(
     qkv: torch.Tensor,  # [rows, queries | keys | values]
     log_decays: torch.Tensor,  # [rows, heads]
     rates: torch.Tensor,

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from copy import copy
 
 import numpy as np
 import torch
@@ -16,13 +15,7 @@ from umbel.model.weights import Tensor, Weights
 
 class DeviceWeights:
     def __init__(
-        self,
-        model: Architecture,
-        weights: Weights,
-        dtype: torch.dtype,
-        device: torch.device,
-        *,
-        compile: bool = False,
+        self, model: Architecture, weights: Weights, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         # For each `Linear`, the keys of its matrices and biases: one pair if they are fused.
@@ -30,7 +23,7 @@ class DeviceWeights:
         self.dtype = dtype
         self.wide_dtype = torch.float32 if dtype == torch.float16 else dtype
         self.widens = multiplies_slowly(dtype, device)
-        self.uses_onednn = not compile and onednn.suits(dtype, device)
+        self.uses_onednn = onednn.suits(dtype, device)
         self._device = device
 
         rest = model.parameters
@@ -49,12 +42,6 @@ class DeviceWeights:
         self.rotaries = list(dict.fromkeys(model.find(Rotary)))
         for kind, rotary in enumerate(self.rotaries):
             self.tensors[f"frequencies.{kind}"] = upload(rotary.frequencies, np.float32, device)
-
-    def holding(self, tensors: Sequence[torch.Tensor]) -> "DeviceWeights":
-        """A copy with these in place of its own, in order."""
-        other = copy(self)
-        other.tensors = dict(zip(self.tensors, tensors, strict=True))
-        return other
 
     @property
     def bytes(self) -> int:

@@ -14,7 +14,7 @@ import triton.language as tl
 from umbel.backends.cuda.kernels.activations import activated, gated
 
 
-class Tile(NamedTuple):
+class Tiling(NamedTuple):
     rows: int
     columns: int
     depth: int  # inputs that a stage of the pipeline holds
@@ -23,12 +23,12 @@ class Tile(NamedTuple):
 
 
 # The largest first. Each fits in 99 KiB, which is the least shared memory since Ampere.
-TILES = (
-    Tile(128, 128, 64, 8, 3),
-    Tile(64, 64, 64, 4, 4),
-    Tile(64, 32, 128, 4, 4),
-    Tile(16, 32, 256, 4, 4),
-    Tile(16, 16, 256, 2, 4),
+TILINGS = (
+    Tiling(128, 128, 64, 8, 3),
+    Tiling(64, 64, 64, 4, 4),
+    Tiling(64, 32, 128, 4, 4),
+    Tiling(16, 32, 256, 4, 4),
+    Tiling(16, 16, 256, 2, 4),
 )
 _ENOUGH_PROGRAMS = 120  # about one for each multiprocessor of a large card
 
@@ -111,7 +111,7 @@ def product(
     residual: torch.Tensor | None = None,
     groups: Groups | None = None,
     dtype: torch.dtype = torch.float32,
-    tiles: Sequence[Tile] = TILES,
+    tilings: Sequence[Tiling] = TILINGS,
 ) -> torch.Tensor:
     """activation(affine(x)) + residual, or with a gate, activation(gate(x)) * affine(x).
 
@@ -122,11 +122,11 @@ def product(
     experts, rows = groups.picks.shape if groups else (1, len(x))
     total = rows * groups.top_k if groups else rows
     used = min(experts, total)
-    tile = _tile_for(tiles, triton.cdiv(total, used), outputs * used * (2 if gate else 1))
+    tiling = _tiling_for(tilings, triton.cdiv(total, used), outputs * used * (2 if gate else 1))
     # Two matrices, or wider numbers, must fit in the same registers and shared memory.
-    columns = max(tile.columns // 2, 16) if gate else tile.columns
-    depth = tile.depth * 2 // x.element_size()
-    blocks = used + (total - used) // tile.rows  # the most that the experts can need between them
+    columns = max(tiling.columns // 2, 16) if gate else tiling.columns
+    depth = tiling.depth * 2 // x.element_size()
+    blocks = used + (total - used) // tiling.rows  # the most that the experts can need between them
     y = x.new_empty(total, outputs, dtype=dtype)
     _product[blocks, triton.cdiv(outputs, columns)](
         x.contiguous(), *affine, *(gate or (None, None)),
@@ -134,16 +134,16 @@ def product(
         *(groups[:2] if groups else (None, None)), rows, outputs, inputs,
         *(each.weight.stride(0) if groups and each else 0 for each in (affine, gate)),
         activation, experts, triton.next_power_of_2(experts), total // len(x),
-        tile.rows, columns, depth,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
+        tiling.rows, columns, depth,
+        num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False,
     )  # fmt: skip
     return y
 
 
-def _tile_for(tiles: Sequence[Tile], rows: int, columns: int) -> Tile:
+def _tiling_for(tilings: Sequence[Tiling], rows: int, columns: int) -> Tiling:
     """The largest that is at least half full and keeps the card busy."""
-    for tile in tiles:
-        programs = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns)
-        if tile.rows <= max(2 * rows, tiles[-1].rows) and programs >= _ENOUGH_PROGRAMS:
-            return tile
-    return tiles[-1]
+    for tiling in tilings:
+        programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(columns, tiling.columns)
+        if tiling.rows <= max(2 * rows, tilings[-1].rows) and programs >= _ENOUGH_PROGRAMS:
+            return tiling
+    return tilings[-1]
