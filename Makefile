@@ -1,11 +1,11 @@
-# Every target sets up what it needs in .venv.
+# Every target but gpu-check sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/* tests/backends/*.cpp)
 SOURCES := $(shell find src -type f -not -name '*.pyc')
 
-.PHONY: demo test test-large base lowest sanitize release lint format bench
+.PHONY: demo test test-large base lowest sanitize release lint format bench gpu-check
 
 demo: .venv/.built
 	$(BIN)/umbel generate -m HuggingFaceTB/SmolLM2-135M-Instruct "Once upon a time" \
@@ -41,6 +41,11 @@ format: .venv/.built .venv/.lint
 
 bench: .venv/.built .venv/.test
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, so that it needs no network. Its Python is PYTHON if given, else .venv's.
+gpu-check:
+	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) \
+		-m benchmarks.gpu_check $(ARGS)
 
 .venv/.made:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

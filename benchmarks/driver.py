@@ -27,7 +27,10 @@ _GRACE = 1.0  # seconds for a worker that is out of time to stop by itself, and 
 class Worker:
     """An engine in a process of its own, suspended between calls so that no thread spins."""
 
-    def __init__(self, contender: Contender, model: str, threads: int) -> None:
+    def __init__(
+        self, contender: Contender, model: str, threads: int, limit: float | None = None
+    ) -> None:
+        """Raises OutOfTime if loading takes over `limit` seconds."""
         try:
             python, source = install.python(contender.engine), install.source(contender, model)
         except install.SetUpError as error:
@@ -44,7 +47,7 @@ class Worker:
                 process_group=0,  # the kernel hangs up on a suspended group whose parent dies
             )
         try:
-            self.load_seconds: float = self._exchange((source, contender, threads), None)
+            self.load_seconds: float = self._exchange((source, contender, threads), limit)
         except BaseException:
             self.close()
             raise

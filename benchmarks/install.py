@@ -86,6 +86,8 @@ def checkpoint(model: str) -> Path:
 
 def source(contender: Contender, model: str) -> str:
     """What the engine opens: the hub name if it reads checkpoints, else a converted copy."""
+    if Path(model).is_absolute():  # a folder that the caller has made
+        return model
     if model == TINY:
         if not (folder := HOME / "models" / TINY).exists():
             tiny.write(folder)

@@ -1,7 +1,8 @@
-"""`transformers.generate` on PyTorch."""
+"""`transformers.generate` on PyTorch. A variant is a device, then "compiled" if it is."""
 
 import torch
 import transformers
+from torch._dynamo.utils import counters
 
 from benchmarks.engines import Contender, Run
 from benchmarks.workloads import Prompts, Workload
@@ -15,8 +16,14 @@ class Engine:
         self._has_encoder = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
         kind = "AutoModelForSeq2SeqLM" if self._has_encoder else "AutoModelForCausalLM"
         self._model = getattr(transformers, kind).from_pretrained(source, dtype=contender.dtype)
-        self._model.to(contender.variant or "cpu")
+        device, _, self._compiled = contender.variant.partition(" ")
+        self._model.to(device or "cpu")
         self._model.generation_config.eos_token_id = None
+        self._options = {}
+        if self._compiled:
+            compiling = transformers.CompileConfig()
+            compiling._compile_all_devices = True  # or a CPU would run eagerly
+            self._options = {"cache_implementation": "static", "compile_config": compiling}
 
     def prepare(self, workload: Workload) -> Run:
         longest = max(workload.prompt_lengths)
@@ -37,7 +44,11 @@ class Engine:
                 do_sample=workload.samples > 1,
                 pad_token_id=0,
                 **workload.sampling,
+                **self._options,
             )
+            # Its beam search takes the static cache, but is never compiled.
+            if self._compiled and workload.width == 1 and not counters["stats"]["unique_graphs"]:
+                raise RuntimeError("transformers compiled nothing")
             return [len(row) - given for row in output.cpu()]
 
         return run

@@ -9,4 +9,6 @@ class Engine(Native):
     def __init__(self, source: str, contender: Contender, threads: int) -> None:
         device, _, compiled = contender.variant.partition(" ")
         options = {"device": device, "compile": bool(compiled), "threads": threads}
+        if device == "cuda":  # by default it would leave the other engines no memory
+            options["cache_memory"] = "2GB"
         self.lm = umbel.load(source, backend="torch", dtype=contender.dtype, **options)
