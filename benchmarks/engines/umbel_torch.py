@@ -1,4 +1,4 @@
-"""Umbel's PyTorch back end. A contender's variant is its device, and then "compiled" if it is."""
+"""Umbel's PyTorch back end. A contender's variant is its device."""
 
 import umbel
 from benchmarks.engines import Contender
@@ -7,8 +7,7 @@ from benchmarks.engines.umbel import Engine as Native
 
 class Engine(Native):
     def __init__(self, source: str, contender: Contender, threads: int) -> None:
-        device, _, compiled = contender.variant.partition(" ")
-        options = {"device": device, "compile": bool(compiled), "threads": threads}
-        if device == "cuda":  # by default it would leave the other engines no memory
+        options = {"device": contender.variant, "threads": threads}
+        if contender.variant == "cuda":  # by default it would leave the other engines no memory
             options["cache_memory"] = "2GB"
         self.lm = umbel.load(source, backend="torch", dtype=contender.dtype, **options)

@@ -16,6 +16,7 @@ from benchmarks.sections import (
     limits,
     models,
     overheads,
+    planning,
     pytorch,
     quantisation,
     release,
@@ -39,6 +40,7 @@ SECTIONS: dict[str, ModuleType] = {
         isa,
         costs,
         pytorch,
+        planning,
         server,
         jobs,
     )

@@ -26,13 +26,13 @@ def measure(bench: Bench) -> dict[str, Any]:
     # Without instructions for bfloat16, transformers is at its best in float32.
     fast = devices.has_bfloat16(device) and not devices.multiplies_slowly(torch.bfloat16, device)
     dtype = (bench.flags.dtypes or ["bfloat16" if fast else "float32"])[0]
-    ours = Contender("umbel_torch", dtype, "cuda compiled" if kind == "cuda" else kind)
+    ours = Contender("umbel_torch", dtype, kind)
     contenders = {"umbel": ours, "transformers": Contender("transformers", dtype, kind)}
     seconds = {}
     for name in bench.flags.workloads or TARGETS[kind]:
         log(name)
         workload, times = WORKLOADS[name], {engine: [] for engine in contenders}
-        # Compiling needs every shape that the timed run will meet.
+        # So that each graph that the timed run needs has been captured.
         rehearsal = workload if kind == "cuda" else workload.shortened()
         for _ in range(bench.flags.runs or (3 if kind == "cuda" else 1)):
             warm_up, prompts = bench.prompts(rehearsal), bench.prompts(workload)

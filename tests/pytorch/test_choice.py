@@ -52,6 +52,9 @@ def test_auto_takes_a_gpu_where_the_options_allow(monkeypatch):
         ({"device": "mps", "backend": "native"}, ["device='mps'", "native"]),
         ({"tensor_parallel": 2, "backend": "native"}, ["tensor_parallel=2", "native"]),
         ({"tensor_parallel": 7}, ["tensor_parallel=7", "6 or fewer"]),
+        ({"kernels": "triton", "device": "cpu"}, ["kernels='triton'", "NVIDIA"]),
+        ({"kernels": "triton", "tensor_parallel": 2}, ["kernels='triton'", "tensor_parallel"]),
+        ({"kernels": "portable", "dtype": "int8"}, ["kernels='portable'", "dtype='int8'"]),
         ({"backend": "torch", "cache_memory": 100}, ["cache_memory=100", "11264 bytes"]),
     ],
 )
@@ -108,6 +111,13 @@ def test_the_pool_is_sized_from_the_free_memory(llama_folder, monkeypatch):
     assert 0.2 < share(10**8) <= 0.25
     with pytest.raises(CapacityError, match="cache_memory"):
         share(1000)
+
+
+def test_info_says_which_kernels_run_and_compile_is_still_accepted(llama_folder, shared_model):
+    with pytest.warns(umbel.UmbelWarning, match="compile=True has no effect"):
+        portable = umbel.load(llama_folder, compile=True)
+    facts = [(m.info.kernels, m.info.bit_identical, m.info.compiled) for m in (shared_model, portable)]
+    assert facts == [("native", True, False), ("portable", False, False)]
 
 
 def test_info_and_threads(llama_folder):

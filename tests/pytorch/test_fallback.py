@@ -168,6 +168,7 @@ def test_a_family_of_umbels_own_can_be_sent_there(llama_folder, recwarn):
     [
         *({"dtype": "int8"}, {"dtype": "int4"}, {"backend": "native"}, {"backend": "torch"}),
         *({"tensor_parallel": 2}, {"compile": True}, {"cache_memory": "1GB"}, {"revision": "a"}),
+        {"kernels": "portable"},
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_named(saved_opt, option):

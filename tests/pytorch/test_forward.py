@@ -104,8 +104,8 @@ def test_copies_act_in_order():
 
 def test_what_a_page_held_before_cannot_leak(llama_folder, shared_model):
     lm = umbel.load(llama_folder, cache_memory="1MB", **TORCH)
-    for cache in lm._thread.engine.runner.network._caches:
-        cache[layout.SCRATCH :] = torch.nan
+    for cache in lm._thread.engine.runner.network.caches.values():
+        cache[layout.SPARE_PAGES :] = torch.nan
     assert_agree(lm, shared_model, requests=["samples"])
 
 
@@ -160,8 +160,7 @@ REQUESTS = [
 @pytest.mark.parametrize(
     "name", ["llama", "gpt_neo", "gemma3", "gpt_neox", "t5, gated", "gemma2", "gemma4"]
 )
-@pytest.mark.parametrize("bucket", [False, True])
-def test_no_tensor_is_on_the_wrong_device_and_nothing_waits_for_one(tmp_path, name, bucket):
+def test_no_tensor_is_on_the_wrong_device_and_nothing_waits_for_one(tmp_path, name):
     """The meta device has no values, so the first thing to ask for one raises."""
     save(CONFIGS[name], tmp_path)
     network = network_for(tmp_path, "meta", "bfloat16")
@@ -169,7 +168,7 @@ def test_no_tensor_is_on_the_wrong_device_and_nothing_waits_for_one(tmp_path, na
     spans = Span(tuple(IDS[:20]), 19, (0, 1), source), Span(tuple(IDS[:3]), 0, (2,), source)
     batch = batch_of(spans, range(4), [(5, 1)])
     with Watch() as watch:
-        logits = network.run(layout.plan(batch, bucket=bucket))
+        logits = network.run(layout.plan(batch))
         with pytest.raises(NotImplementedError, match="copy out of meta") as transfer:
             results_of(TorchLogits(logits), REQUESTS)
     assert (logits.shape, logits.dtype) == ((4, tiny.VOCAB), torch.float32)

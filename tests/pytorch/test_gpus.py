@@ -30,14 +30,6 @@ def test_the_tokens_of_the_cpu_and_16_bits_near_them(llama_folder, shared_model,
 
 
 @pytest.mark.parametrize("device", [CUDA])
-def test_decode_steps_replay_as_graphs(llama_folder, shared_model, device):
-    lm = umbel.load(llama_folder, device=device, compile=True, **SMALL)
-    assert_agree(lm, shared_model, [IDS], ["greedy", "beams"])
-    compiled = lm._thread.engine.runner.network.compiled
-    assert compiled._graphs.keys() == compiled.functions.keys() != set()
-
-
-@pytest.mark.parametrize("device", [CUDA])
 def test_the_pool_fits_the_free_memory_and_is_given_back(llama_folder, device):
     with pytest.raises(umbel.CapacityError, match="cache_memory"):
         umbel.load(llama_folder, device=device, cache_memory="100TB")
@@ -57,9 +49,8 @@ def test_a_module_stays_on_its_gpu(llama_folder, shared_model, device):
 
 
 @pytest.mark.parametrize("device", [TWO_CUDA])
-@pytest.mark.parametrize("compile", [False, True])
-def test_nccl(llama_folder, shared_model, device, compile):
-    with umbel.load(llama_folder, device=device, tensor_parallel=2, compile=compile, **SMALL) as lm:
+def test_nccl(llama_folder, shared_model, device):
+    with umbel.load(llama_folder, device=device, tensor_parallel=2, **SMALL) as lm:
         assert_agree(lm, shared_model, [IDS], ["greedy", "beams"])
         lm._thread.engine.runner._team._processes[0].kill()
         with pytest.raises(umbel.UmbelError, match="Rank 1"):

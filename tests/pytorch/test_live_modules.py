@@ -94,7 +94,7 @@ def test_a_known_family_runs_on_the_fast_path(live, name, backend):
 
 def test_the_pytorch_back_end_shares_the_modules_memory(live):
     module = hub_model(CONFIGS["llama"])
-    held = live(module, backend="torch")._thread.engine.runner.network._weights.tensors
+    held = live(module, backend="torch")._thread.engine.runner.network.weights.tensors
     assert {t.data_ptr() for t in held.values()} >= {p.data_ptr() for p in module.parameters()}
 
 
@@ -414,6 +414,7 @@ class NeedsMore(nn.Module):
         (WithTimestep(), {"context_length": 0}, "context_length=0"),
         (WithTimestep(), {"adapter": "x"}, "adapter"),
         (WithTimestep(), {"compile": True}, "compile=True.*own forward"),
+        (WithTimestep(), {"kernels": "portable"}, "kernels='portable'.*own forward"),
         (WithTimestep(), {"cache_memory": "1GB"}, "cache_memory"),
         (WithTimestep(), {"backend": "native"}, "backend"),
         (WithTimestep(), {"dtype": "bfloat16"}, "dtype='bfloat16'.*float32"),

@@ -9,7 +9,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -140,16 +139,6 @@ def test_ranks_listen_on_loopback_and_one_that_dies_ends_the_others(tmp_path):
             with pytest.raises(umbel.UmbelError, match="Rank 2 of tensor_parallel=3 died"):
                 lm.generate(IDS, **options)
         assert survivor.wait(NO_HANG) != 0
-
-
-def test_cuda_graphs_go_before_nccl_which_would_wait_for_them(llama_folder):
-    with umbel.load(llama_folder, compile=True, **SPLIT) as lm:
-        runner, left = lm._thread.engine.runner, []
-        graphs = runner.network.compiled._graphs
-        graphs["a shape"] = "a graph"
-        runner._team.ranks._nccl = SimpleNamespace(abort=lambda: left.append(len(graphs)))
-        del runner
-    assert left == [0]
 
 
 def test_a_rank_that_cannot_start(llama_folder, monkeypatch):

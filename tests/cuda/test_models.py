@@ -1,0 +1,151 @@
+"""A tiny model of each kind of block, end to end on the kernels and in graphs."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from safetensors.numpy import load_file, save_file
+
+import umbel
+from tests.checkpoints.test_families import CONFIGS
+from tests.support import hub_models, oracle, seq2seq_models
+from tests.support.batches import Span, batch_of
+from tests.support.hub_models import IDS, save
+from tests.pytorch.test_forward import Watch, network_for
+from umbel.backends.cuda import check, planner, runner
+from umbel.backends.cuda.kernels import products
+
+KINDS = {
+    "llama, grouped and tied": "bfloat16",
+    "gpt2": "float16",  # layer norms, biases and learned positions
+    "gemma2": "float16",  # caps, a window, and norms on both sides
+    "gemma4": "float16",  # norms on heads, two sizes of head, shared keys and inputs to layers
+    "gpt_oss": "float16",  # experts and sinks
+    "qwen3_5_moe": "float16",  # recurrent layers, gated attention and a shared expert
+    "t5, gated": "float16",  # an encoder, position bias and wide values
+    "bart": "float16",  # norms after the sum
+}
+ALL = CONFIGS | {"bart": seq2seq_models.bart(encoder_layers=1, decoder_layers=2)}
+
+
+@pytest.fixture(autouse=True)
+def quickly(device, monkeypatch):
+    """The interpreter's time goes by the program and by the step."""
+    monkeypatch.setattr(planner, "SEGMENT", 32)
+    if device.type == "cpu":
+        monkeypatch.setattr(products, "TILINGS", (products.Tiling(64, 512, 64, 4, 1),))
+        monkeypatch.setattr(runner, "_MOST_PARTS", 99)
+        monkeypatch.setattr(
+            check, "check", lambda n: check.Verdict(None, not n.model.states, not n.model.states)
+        )
+
+
+def runner_of(lm):
+    return lm._thread.engine.runner
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in KINDS else pytest.param(name, marks=pytest.mark.large) for name in ALL]
+)
+def test_as_close_to_float32_as_transformers_and_the_same_in_any_batch(tmp_path, on_triton, name):
+    dtype, prompt = KINDS.get(name, "float16"), IDS[:34]
+    exact = save(ALL[name], tmp_path, getattr(torch, dtype))
+    lm = umbel.load(tmp_path, **(settings := on_triton | {"dtype": dtype}))
+    assert lm.info.kernels == "triton"
+    options = {"n": 2, "max_tokens": 3, "temperature": 9.0, "seed": 1, "ignore_eos": True}
+    drawn = lm.generate(prompt, speculate=0, **options).completions[1]
+    # The same tokens again, as a part of one long step on an empty cache.
+    lm, graphs, tokens = umbel.load(tmp_path, **settings), runner_of(lm).graphs, drawn.tokens + IDS[:20]
+    ours = lm.score(prompt, [tokens]).completions[0]
+    if lm.info.recurrent_layers:
+        assert_allclose(ours.logprobs[:3], drawn.logprobs, rtol=0, atol=0.02)
+    else:
+        assert ours.logprobs[:3] == drawn.logprobs
+        assert 2 in graphs.by_key
+
+    start, source = ([0], prompt) if lm.info.encoder_layers else (prompt, None)
+    ids, targets = start + tokens[:-1], (np.arange(-len(tokens), 0), tokens)
+    expected = oracle.logprobs(exact, ids, source)[targets]
+    theirs = oracle.logprobs(oracle.load(tmp_path, dtype), ids, source)[targets]
+    assert 0 < np.abs(ours.logprobs - expected).mean() < 1.5 * np.abs(theirs - expected).mean()
+
+
+def test_t5_in_float16_with_activations_beyond_its_range(tmp_path, on_triton):
+    save(hub_models.t5(feed_forward_proj="gated-gelu", num_layers=1), tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    louder = {n: t * (300 if "wi_" in n else 1) for n, t in tensors.items()}
+    save_file(louder, tmp_path / "model.safetensors")
+    half, full = umbel.load(tmp_path, **on_triton), umbel.load(tmp_path)
+    ours, expected = (lm.score(IDS[:9], [IDS[:9]]).completions[0].logprobs for lm in (half, full))
+    assert_allclose(ours, expected, rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("config", [hub_models.llama_like, hub_models.gpt2])
+def test_a_graph_follows_a_live_modules_weights(tmp_path, on_triton, device, dtype, config):
+    """Only a Llama that is float16 already has its own tensors read, which do not move."""
+    sizes = config()
+    sizes.num_hidden_layers = 1
+    module = save(sizes, tmp_path).to(device, dtype)
+    lm = umbel.from_torch(module, tmp_path, **on_triton)
+    before = lm.score([0], [IDS[:4]]).completions[0].logprobs
+    graph = runner_of(lm).graphs.by_key[4]
+    for weight in module.parameters():
+        weight.data.mul_(0.7)
+    after = lm.score([0], [IDS[:4]]).completions[0].logprobs
+    expected = oracle.logprobs(module.to("cpu", torch.float32), [0, *IDS[:3]])[range(4), IDS[:4]]
+    assert_allclose(after, expected, rtol=0, atol=0.02)
+    assert np.abs(before - expected).max() > 0.1
+    if (dtype, config) == (torch.float16, hub_models.llama_like):
+        assert runner_of(lm).graphs.by_key[4] is graph
+
+
+def test_graphs_go_when_a_plan_outgrows_their_buffer(llama_folder, on_triton, monkeypatch):
+    monkeypatch.setattr(runner, "_FIRST_NUMBERS", 100)
+    ours = runner_of(lm := umbel.load(llama_folder, **on_triton))
+    logits = [
+        ours.run(batch_of([Span((token,), 0, tuple(range(pages)))], [0])).rows.clone()
+        for token, pages in ((5, 1), (6, 1), (5, 90))
+    ]
+    assert torch.equal(logits[0], logits[2])
+    assert not torch.equal(logits[0], logits[1])
+    lm.close()
+
+
+@pytest.mark.parametrize(
+    ("kind", "launches_a_layer"),
+    [
+        *((kind, 9) for kind in ("llama", "qwen3", "granite", "gemma2", "gemma3_text", "gpt_neox")),
+        ("olmo2", 11),
+        ("mixtral", 13),
+    ],
+)
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_the_launches_of_a_decode_step(tmp_path, on_triton, monkeypatch, kind, launches_a_layer):
+    from triton.runtime.jit import JITFunction
+
+    monkeypatch.setattr(JITFunction, "run", lambda *_, **__: None)
+    counts, batch = [], batch_of([Span((0, 1), 1, (0,))], [0])
+    for layers in 1, 2:
+        save(hub_models.llama_like(kind, num_hidden_layers=layers, head_dim=8), tmp_path / str(layers))
+        with umbel.load(tmp_path / str(layers), **on_triton) as lm:
+            runner_of(lm).run(batch)
+            counts.append(len(runner_of(lm).graphs.by_key[1].launches))
+    assert counts[1] - counts[0] == launches_a_layer
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_the_forward_pass_takes_one_copy_in_and_waits_for_nothing(
+    llama_folder, on_triton, monkeypatch
+):
+    """The meta device has no values, so to ask for one would raise."""
+    from triton.runtime.jit import JITFunction
+
+    monkeypatch.setattr(JITFunction, "run", lambda *_, **__: None)
+    ours = runner.CudaRunner(
+        network_for(llama_folder, "meta", "float16"), 9, 1, graphs=False, guesses=False
+    )
+    with Watch() as watch:
+        ours.run(batch_of([Span((0, 1), 1, (page,)) for page in range(3)], range(3), [(0, 1)]))
+    mixed = [name for name, tensors in watch.calls if len({t.device for t in tensors}) > 1]
+    assert mixed == ["copy_"]
