@@ -30,7 +30,7 @@ def _milliseconds(shared: int) -> float:
     pages[:, : shared // _PAGE] = pages[0, : shared // _PAGE]
     tables = PageTables.of([_TOKENS] * _SEQUENCES, [array("i", own) for own in pages.tolist()])
     sequences, rows = Sequences.of([[0]] * _SEQUENCES, tables), np.arange(_SEQUENCES, dtype=np.int32)
-    planner, times = Planner(_PAGE, job_rows=16, spare_parts=8192), []  # as for Llama 8B
+    planner, times = Planner(_PAGE, job_rows=8, spare_parts=8192), []  # as for Llama 8B
     for _ in range(_RUNS):
         start = time.perf_counter()
         planner.plan(sequences, _SEQUENCES, None, rows[:0], rows)

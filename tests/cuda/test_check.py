@@ -24,8 +24,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def quickly(device, monkeypatch):
     if device.type == "cpu":
-        monkeypatch.setattr(planner, "SEGMENT", 32)
-        monkeypatch.setattr(products, "TILINGS", (products.Tiling(64, 512, 64, 4, 1),))
+        monkeypatch.setattr(planner, "SEGMENT", 64)
+        monkeypatch.setattr(products, "TILINGS", (products.Tiling(128, 128, 64, 4, 1),))
         monkeypatch.setattr(runner, "_MOST_PARTS", 99)
 
 

@@ -1,5 +1,7 @@
 """The kernels compile for real cards at the shapes of real models, with no card and no weights."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -22,9 +24,9 @@ def turned(width, heads, kv_heads, size, **options):
     return Attention(width, heads, kv_heads, size, rotary=Rotary((1.0,) * (size // 2)), **options)
 
 
-def decoder(vocab, mixer, mlp, norm=RMS, wiring="pre", **options):
+def decoder(vocab, mixer, mlp, norm=RMS, wiring="pre"):
     stack = Stack(mixer.hidden_size, [Layer(mixer, mlp, norm, wiring)] * 2, norm)
-    return Architecture("", vocab, 4096, stack, tied=True, **options)
+    return Architecture("", vocab, 4096, stack, tied=True)
 
 
 def t5():
@@ -40,7 +42,7 @@ def t5():
 
 def gemma(size, **options):
     mixer, mlp = turned(2304, 8, 4, size, **options), Dense(2304, 9216, "gelu_tanh", gated=True)
-    return decoder(256000, mixer, mlp, wiring="sandwich", logit_cap=30.0)
+    return decoder(256000, mixer, mlp, wiring="sandwich")
 
 
 BIASED = {"qkv_bias": True, "out_bias": True}
@@ -70,6 +72,7 @@ MODELS = {
 def assert_compiles(name, capability, tilings):
     """Returns the kernels' names."""
     model, dtype = MODELS[name], "float16" if "float16" in name else "bfloat16"
+    model = replace(model, logit_cap=30.0)  # for one more kernel
     weights = {
         key: Tensor(p.shape, dtype, None, resident=lambda p=p: torch.empty(p.shape, device="meta"))
         for key, p in model.parameters.items()
@@ -91,13 +94,17 @@ def assert_compiles(name, capability, tilings):
     return {kernel.name for kernel in kernels}
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel(capability):
+@pytest.mark.parametrize(
+    ("capability", "tilings"),
+    [
+        (80, {"Qwen3 30B": 1}),
+        (89, {"gpt-oss 20B": 2, "Llama 8B": 3}),
+        (90, {"Qwen3 30B": 4, "Llama 8B": 0}),
+    ],
+)
+def test_every_kernel(capability, tilings):
     """The cards share the tilings out between them. `make test-large` tries each on each."""
-    dense, sparse, capped = {80: (1, 3, 3), 89: (2, 0, 0), 90: (0, 4, 0)}[capability]
-    names = assert_compiles("Llama 8B", capability, [TILINGS[dense]])
-    names |= assert_compiles("gpt-oss 20B", capability, [TILINGS[sparse]])
-    names |= assert_compiles("Gemma 2 2B", capability, [TILINGS[capped]])
+    names = {k for m, i in tilings.items() for k in assert_compiles(m, capability, [TILINGS[i]])}
     assert names == {
         *("_product", "_norm", "_place", "_attend", "_merge", "_copy"),
         *("_route", "_group", "_mix", "_multiply"),

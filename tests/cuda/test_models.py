@@ -31,9 +31,9 @@ ALL = CONFIGS | {"bart": seq2seq_models.bart(encoder_layers=1, decoder_layers=2)
 @pytest.fixture(autouse=True)
 def quickly(device, monkeypatch):
     """The interpreter's time goes by the program and by the step."""
-    monkeypatch.setattr(planner, "SEGMENT", 32)
+    monkeypatch.setattr(planner, "SEGMENT", 64)
     if device.type == "cpu":
-        monkeypatch.setattr(products, "TILINGS", (products.Tiling(64, 512, 64, 4, 1),))
+        monkeypatch.setattr(products, "TILINGS", (products.Tiling(128, 128, 64, 4, 1),))
         monkeypatch.setattr(runner, "_MOST_PARTS", 99)
         monkeypatch.setattr(
             check, "check", lambda n: check.Verdict(None, not n.model.states, not n.model.states)
@@ -48,7 +48,7 @@ def runner_of(lm):
     "name", [name if name in KINDS else pytest.param(name, marks=pytest.mark.large) for name in ALL]
 )
 def test_as_close_to_float32_as_transformers_and_the_same_in_any_batch(tmp_path, on_triton, name):
-    dtype, prompt = KINDS.get(name, "float16"), IDS[:34]
+    dtype, prompt = KINDS.get(name, "float16"), IDS[:66]
     exact = save(ALL[name], tmp_path, getattr(torch, dtype))
     lm = umbel.load(tmp_path, **(settings := on_triton | {"dtype": dtype}))
     assert lm.info.kernels == "triton"
@@ -80,24 +80,22 @@ def test_t5_in_float16_with_activations_beyond_its_range(tmp_path, on_triton):
     assert_allclose(ours, expected, rtol=0, atol=0.1)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("config", [hub_models.llama_like, hub_models.gpt2])
-def test_a_graph_follows_a_live_modules_weights(tmp_path, on_triton, device, dtype, config):
-    """Only a Llama that is float16 already has its own tensors read, which do not move."""
+@pytest.mark.parametrize(
+    ("config", "dtype"), [(hub_models.llama_like, torch.float32), (hub_models.gpt2, torch.float16)]
+)
+def test_a_live_modules_new_weights_are_used(tmp_path, on_triton, device, config, dtype):
+    """The one's are converted and not fused, and the other's are transposed."""
     sizes = config()
     sizes.num_hidden_layers = 1
     module = save(sizes, tmp_path).to(device, dtype)
     lm = umbel.from_torch(module, tmp_path, **on_triton)
     before = lm.score([0], [IDS[:4]]).completions[0].logprobs
-    graph = runner_of(lm).graphs.by_key[4]
     for weight in module.parameters():
         weight.data.mul_(0.7)
     after = lm.score([0], [IDS[:4]]).completions[0].logprobs
     expected = oracle.logprobs(module.to("cpu", torch.float32), [0, *IDS[:3]])[range(4), IDS[:4]]
     assert_allclose(after, expected, rtol=0, atol=0.02)
     assert np.abs(before - expected).max() > 0.1
-    if (dtype, config) == (torch.float16, hub_models.llama_like):
-        assert runner_of(lm).graphs.by_key[4] is graph
 
 
 def test_graphs_go_when_a_plan_outgrows_their_buffer(llama_folder, on_triton, monkeypatch):
@@ -115,7 +113,7 @@ def test_graphs_go_when_a_plan_outgrows_their_buffer(llama_folder, on_triton, mo
 @pytest.mark.parametrize(
     ("kind", "launches_a_layer"),
     [
-        *((kind, 9) for kind in ("llama", "qwen3", "granite", "gemma2", "gemma3_text", "gpt_neox")),
+        *((kind, 9) for kind in ("llama", "qwen3", "granite", "gemma2", "gemma3_text", "phi3")),
         ("olmo2", 11),
         ("mixtral", 13),
     ],

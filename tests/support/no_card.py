@@ -7,6 +7,7 @@ import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -61,6 +62,9 @@ def interpreted():
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
+        # Its checks for overflow take half of what is left, and report nothing.
+        options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+        patch.setattr(interpreter.interpreter_builder, "options", options)
         patch.setattr(JITFunction, "run", run)
         patch.setattr(JITFunction, "__call__", lambda f, *a, **k: rewritten(f.fn)(*a, **k))
         patch.setattr(InterpreterBuilder, "create_dot", _dot)

@@ -44,14 +44,12 @@ class CudaRunner(TorchRunner):
         self._decoded = torch.empty(shape, dtype=torch.float32, device=device)
         self._no_logits = self._decoded.new_empty(0, model.vocab_size)
         self._logits = CudaLogits(self._no_logits)
-        self._addresses = self._settle_weights()
+        self._make_weights_dense()
 
     def load(self, weights: Weights) -> None:
-        """The graphs stay if a live module has changed its weights in place."""
+        self.graphs.clear()  # which point at the old ones
         super().load(weights)
-        before, self._addresses = self._addresses, self._settle_weights()
-        if self._addresses != before:
-            self.graphs.clear()
+        self._make_weights_dense()
 
     def run(self, batch: Batch) -> CudaLogits:
         network, sequences, plan = self.network, batch.sequences, self._planner.plan
@@ -95,14 +93,13 @@ class CudaRunner(TorchRunner):
         launch = Launch(self.tilings, self._programs, self._planner.most_parts(rows))
         return TritonOps(network.weights, network.caches, fields, launch, scan)
 
-    def _settle_weights(self) -> list[object]:
-        """Copies a live module's matrices that are not dense rows. Returns where they all are."""
+    def _make_weights_dense(self) -> None:
+        """A live module's may be views. Only the step from one expert to the next is free."""
         tensors = self.network.weights.tensors
         with memory_for("the weights", self.network.device, "Use kernels='portable'"):
             for name, tensor in tensors.items():
                 if not (tensor[0] if tensor.ndim == 3 else tensor).is_contiguous():
                     tensors[name] = tensor.contiguous()
-        return [(name, tensor.data_ptr(), tensor.stride()) for name, tensor in tensors.items()]
 
 
 def _multiprocessors(device: torch.device) -> int:

@@ -43,6 +43,7 @@ def _attend(
     BLOCK: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """A lane is one head of one row. The grid is fixed, so that one graph serves any batch."""
+    tl.static_assert(SEGMENT % KEYS == 0)
     CHUNKS: tl.constexpr = (GROUP + LANES - 1) // LANES  # if 2 or more, a job has one row
     column = tl.arange(0, BLOCK)[None, :]
     inside = column < SIZE
@@ -138,7 +139,7 @@ def attend(
     programs: int,
 ) -> torch.Tensor:
     rows, (page, _, kv_heads, size) = len(queries), cache.shape[1:]
-    heads, (block, lanes, keys, warps) = queries.shape[1] // size, _tile(size)
+    heads, (block, lanes, keys) = queries.shape[1] // size, _tile(size)
     peaks, masses, mixes = (
         queries.new_empty(most_parts, heads, width, dtype=torch.float32) for width in (1, 1, size)
     )
@@ -147,7 +148,8 @@ def attend(
         peaks, masses, mixes, float(spec.scale), float(spec.cap) if spec.cap else None,
         min(spec.window, 1 << 30) if spec.window else None, bias, len(spec.buckets) // 2,
         kv_heads, heads // kv_heads, size, page, planner.SEGMENT, block, lanes, keys,
-        num_warps=warps, num_stages=3, enable_fp_fusion=False,
+        num_stages=3, enable_fp_fusion=False,
+        maxnreg=255,  # or the assembler may spill a few, to fit more programs on the card
     )  # fmt: skip
     y, lanes = torch.empty_like(queries), max(_MERGED_ELEMENTS // block, 1)
     _merge[(triton.cdiv(rows * heads, lanes),)](
@@ -157,9 +159,10 @@ def attend(
     return y
 
 
-def _tile(head_size: int) -> tuple[int, int, int, int]:
-    """Columns, lanes, keys and warps. The batch has no say, since the keys' blocks set the bits."""
+def _tile(head_size: int) -> tuple[int, int, int]:
+    """Columns, lanes and keys: what leaves room in the registers for a lane's two sums.
+
+    The batch has no say, since the blocks of keys set the bits.
+    """
     block = max(triton.next_power_of_2(head_size), 16)
-    if block <= 128:
-        return block, 64, 32, 4
-    return block, 16, 32 if block == 256 else 16, 4
+    return block, 32 if block <= 128 else 16, 64 if block <= 64 else 32 if block <= 256 else 16
