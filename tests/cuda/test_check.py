@@ -53,7 +53,7 @@ def test_sound_kernels_pass_with_no_warning(folder, on_triton):
 
 def test_a_product_that_is_a_little_wrong(folder, on_triton, monkeypatch):
     def without_a_column(y, _):
-        y[:, -1] = 0
+        y[:, -1].zero_()
         return y
 
     spoil(monkeypatch, products, "product", without_a_column)

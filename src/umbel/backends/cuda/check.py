@@ -44,7 +44,7 @@ def check(network: Network) -> Verdict:
     network = copy(network)  # with the same weights, and a small pool of its own
     network.model = model = _shortened(network.model)
     network.weights = copy(network.weights)
-    steps, threads = _Steps(model), torch.get_num_threads()
+    steps, threads = _TrialSteps(model), torch.get_num_threads()
 
     def logits(runner: TorchRunner, *batches: Batch) -> torch.Tensor:
         return torch.stack([runner.run(batch).rows.cpu() for batch in batches])
@@ -85,7 +85,7 @@ def check(network: Network) -> Verdict:
     return Verdict(fault, is_invariant and not model.states, runner.graphs.captures)
 
 
-class _Steps:
+class _TrialSteps:
     """A prompt that passes a segment's end, and then a step that computes some of it again: on
     forks, which share its pages, and from the start. All ask for the logits of the same places."""
 

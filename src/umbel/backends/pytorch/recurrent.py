@@ -92,7 +92,7 @@ class RecurrentOps:
         assert self._scan
         steps = functional.softplus(a + self._tensors[spec.offset.name])
         gates = -self._tensors[spec.log_rate.name].exp() * steps, b.float().sigmoid()
-        return _delta_rule(qkv, *gates, spec.key_heads, self._caches[spec.state], self._scan)
+        return _delta_rule(qkv, *gates, spec, self._caches[spec.state], self._scan)
 
 
 def _convolve(
@@ -115,14 +115,18 @@ def _delta_rule(
     qkv: torch.Tensor,  # [rows, queries | keys | values]
     log_decays: torch.Tensor,  # [rows, heads]
     rates: torch.Tensor,
-    key_heads: int,
+    spec: DeltaSpec,
     pool: torch.Tensor,  # [slots, heads, key size, value size]
     scan: Scan,
 ) -> torch.Tensor:
     _, heads, key_size, value_size = pool.shape
-    both = torch.unflatten(qkv[:, : 2 * key_heads * key_size].float(), 1, (-1, key_size))
+    both = torch.unflatten(qkv[:, : 2 * spec.key_heads * key_size].float(), 1, (-1, key_size))
     both = functional.rms_norm(both, [key_size], None, 1e-6 / key_size) * key_size**-0.5  # L2
-    queries, keys = both.repeat_interleave(heads // key_heads, 1).chunk(2, 1)
+    group = heads // spec.key_heads
+    queries, keys = (
+        each.repeat(1, group, 1) if spec.tiled else each.repeat_interleave(group, 1)
+        for each in both.chunk(2, 1)
+    )
     values = torch.unflatten(qkv[:, -heads * value_size :], 1, (heads, value_size))
     inputs = queries, keys, values, log_decays[..., None], rates[..., None]
 
