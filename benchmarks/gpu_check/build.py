@@ -25,6 +25,9 @@ def provide_umbel(folder: Path, deadline: float) -> None:
         )
     paths = str(folder), os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    _, found = run_until(deadline + 10, sys.executable, "-c", "import umbel; print(umbel.__file__)")
+    if str(folder) not in found:  # an editable install comes before PYTHONPATH
+        raise SetUpError(f"Another Umbel hides this tree's. Uninstall it: {found.strip()}")
 
 
 def _is_installed() -> bool:

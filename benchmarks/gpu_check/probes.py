@@ -20,7 +20,9 @@ def distinct_results(engine: Any, length: int, steps: int) -> dict[str, int]:
     def result(others: int, samples: int, **more: Any) -> tuple[tuple[float, ...], ...]:
         prompts = [*(text(rng.randrange(1, length)) for _ in range(others)), prompt]
         seeds = [7] * len(prompts)
-        generations = lm.generate(prompts, seed=seeds, n=samples, ignore_eos=True, **options, **more)
+        generations = lm.generate(
+            prompts, seed=seeds, n=samples, ignore_eos=True, **options, **more
+        )
         first = generations[-1].completions[0]
         return tuple(first.tokens), tuple(first.logprobs)
 

@@ -76,13 +76,19 @@ def render(figures: Figures) -> str:
         [
             shape,
             name,
-            *(_shown(_seconds(figures, shape, e, name), "{:.3f} s") for e in (UMBEL, EAGER, COMPILED)),
+            *(
+                _shown(_seconds(figures, shape, e, name), "{:.3f} s")
+                for e in (UMBEL, EAGER, COMPILED)
+            ),
             *(_shown(_ratio(figures, shape, name, e), "{:.2f}") for e in (EAGER, COMPILED)),
         ]
         for shape in runs
         for name in figures["workloads"]
     ]
-    parts.append(table(["Shape", "Work", UMBEL, EAGER, COMPILED, "Times eager", "Times compiled"], times))
+    parts.append(
+        table(["Shape", "Work", UMBEL, EAGER, COMPILED, "Times eager", "Times compiled"], times)
+    )
+    parts.append("Medians. In beam search, transformers has its static cache but never compiles.")
     facts = [
         [shape, _shown(_share(figures, shape), "{:.1%}"), _said(engines[UMBEL]["info"])]
         for shape, engines in runs.items()

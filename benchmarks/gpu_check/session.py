@@ -53,6 +53,7 @@ class Session:
             names = ["info", *plan.workloads, "seeded"] if engine == UMBEL else plan.workloads
             runs.setdefault(shape, {})[engine] = dict.fromkeys(names, NOT_RUN)
         self.figures = facts | {
+            "seconds": 0,
             "device": plan.device,
             "dtype": plan.dtype,
             "workloads": {name: each._asdict() for name, each in plan.workloads.items()},
@@ -120,7 +121,9 @@ class Session:
         if name in self._plan.workloads:
             self._warmed(shape, engine, name, deadline)
             return [round(self._time(shape, engine, name, deadline), 5) for _ in range(_RUNS)]
-        probe = (probes.kernels,) if name == "info" else (probes.distinct_results, *self._plan.seeded)
+        probe = (
+            (probes.kernels,) if name == "info" else (probes.distinct_results, *self._plan.seeded)
+        )
         return self._worker(shape, engine, deadline).call(*probe, limit=_left(deadline))
 
     def _warmed(self, shape: str, engine: str, name: str, deadline: float) -> None:
