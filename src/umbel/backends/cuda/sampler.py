@@ -8,7 +8,6 @@ import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
-from operator import itemgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -175,13 +174,15 @@ class CudaLogits:
                 if kind == _COPY:
                     output.rows[i] = values[start : start + words].copy()
             elif total > 0:
-                table = values[start : start + 3 * int(number)].reshape(-1, 3).tolist()
-                table.sort(key=itemgetter(1), reverse=True)  # ties stay in order of id
+                table = values[start : start + 3 * int(number)].reshape(-1, 3)
+                table = table.take((-table[:, 1]).argsort(kind="stable"), 0)  # ties stay by id
+                ids = table[:, 0].astype(np.int32).tolist()
+                logprobs = (table[:, 2].astype(np.float64) - shift).tolist()
                 if is_top:
-                    output.top[i] = _filled([(int(t), x - shift) for t, _, x in table], best)
+                    output.top[i] = _filled(list(zip(ids, logprobs, strict=True)), best)
                 else:
-                    less = 0 if edited else shift
-                    output.candidates[i] = [(int(t), v - less, x - shift) for t, v, x in table]
+                    ranks = table[:, 1].tolist() if edited else logprobs
+                    output.candidates[i] = list(zip(ids, ranks, logprobs, strict=True))
             start += words
 
     def _pack(self, batch: SamplingBatch, questions: list[_Question]) -> tuple[bytes, list[bool]]:
