@@ -29,7 +29,10 @@ def _milliseconds(shared: int) -> float:
     pages = pages.reshape(_SEQUENCES, -1)
     pages[:, : shared // _PAGE] = pages[0, : shared // _PAGE]
     tables = PageTables.of([_TOKENS] * _SEQUENCES, [array("i", own) for own in pages.tolist()])
-    sequences, rows = Sequences.of([[0]] * _SEQUENCES, tables), np.arange(_SEQUENCES, dtype=np.int32)
+    sequences, rows = (
+        Sequences.of([[0]] * _SEQUENCES, tables),
+        np.arange(_SEQUENCES, dtype=np.int32),
+    )
     planner, times = Planner(_PAGE, job_rows=8, spare_parts=8192), []  # as for Llama 8B
     for _ in range(_RUNS):
         start = time.perf_counter()
@@ -39,6 +42,10 @@ def _milliseconds(shared: int) -> float:
 
 
 def render(data: dict[str, Any], _: dict[str, Any]) -> dict[str, str]:
-    rows = [[name, f"**{ms:.2f} ms**", f"{_TARGET_MS} ms"] for name, ms in data["milliseconds"].items()]
-    times = table([f"{_SEQUENCES} sequences of {_TOKENS:,} tokens", "To plan a step", "Target"], rows)
+    rows = [
+        [name, f"**{ms:.2f} ms**", f"{_TARGET_MS} ms"] for name, ms in data["milliseconds"].items()
+    ]
+    times = table(
+        [f"{_SEQUENCES} sequences of {_TOKENS:,} tokens", "To plan a step", "Target"], rows
+    )
     return {"planning": f"{times}\n\n{provenance.describe(data['machine'])}"}

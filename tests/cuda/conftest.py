@@ -37,7 +37,7 @@ def device(request):
 
 @pytest.fixture
 def on_triton(device, monkeypatch):
-    """Options for `umbel.load`. On the CPU, the interpreter and a stand-in for graphs are a card."""
+    """Options for `umbel.load`. The interpreter and a stand-in for graphs make a CPU a card."""
     if device.type == "cpu":
         from tests.support import recorded_graphs
 

@@ -142,7 +142,9 @@ def test_against_numpy_and_in_any_jobs(device, monkeypatch, group, kv_heads, siz
     # With less memory for parts, a job folds two segments itself.
     assert torch.equal(attend(q, cache, work, spec, (bias, sinks), 10, sources), y)
     if not sources:
-        assert torch.equal(attend(q[3:4], cache, [(127, 1, work[2][2])], spec, (bias, sinks), 0), y[3:4])
+        assert torch.equal(
+            attend(q[3:4], cache, [(127, 1, work[2][2])], spec, (bias, sinks), 0), y[3:4]
+        )
 
 
 def test_a_page_beyond_the_reach_of_32_bits(device):

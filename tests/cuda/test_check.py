@@ -71,6 +71,7 @@ def test_attention_that_loses_the_later_segments(folder, on_triton, monkeypatch)
     assert_falls_back(folder, on_triton, r"logits are [\d.]+% off")
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_keys_that_are_never_stored(folder, on_triton, monkeypatch):
     right = rotary.place
     monkeypatch.setattr(rotary, "place", lambda q, k, v, *rest: right(q, None, None, *rest))

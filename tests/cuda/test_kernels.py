@@ -25,7 +25,9 @@ HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=s
 @pytest.fixture
 def random(device):
     rng = np.random.default_rng(0)
-    return lambda *shape, dtype=torch.float32: torch.tensor(rng.normal(size=shape)).to(device, dtype)
+    return lambda *shape, dtype=torch.float32: torch.tensor(rng.normal(size=shape)).to(
+        device, dtype
+    )
 
 
 def exact(tensor):
@@ -75,7 +77,9 @@ def test_a_cap(random):
 def test_a_product_of_values_past_the_range_of_float16(random):
     x, affine = 1e7 * random(5, 150), Affine(random(18, 150), random(18))
     expected = applied(affine, x)  # which TF32 has 11 bits for
-    assert_allclose(exact(products.product(x, affine)), expected, atol=3e-3 * np.abs(expected).max())
+    assert_allclose(
+        exact(products.product(x, affine)), expected, atol=3e-3 * np.abs(expected).max()
+    )
 
 
 def normed(x, scaling, size):
@@ -132,7 +136,9 @@ def test_experts(random, renormalise):
 
     def run(which):
         groups, shares = experts.route(logits[which], 3, renormalise, scales)
-        inner = products.product(x[which], up, gate=up, activation="relu", groups=groups, dtype=half)
+        inner = products.product(
+            x[which], up, gate=up, activation="relu", groups=groups, dtype=half
+        )
         return inner, experts.mix(products.product(inner, down, groups=groups), shares)
 
     inner, y = run(slice(None))

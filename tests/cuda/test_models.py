@@ -8,10 +8,10 @@ from safetensors.numpy import load_file, save_file
 
 import umbel
 from tests.checkpoints.test_families import CONFIGS
+from tests.pytorch.test_forward import Watch, network_for
 from tests.support import hub_models, oracle, seq2seq_models
 from tests.support.batches import Span, batch_of
 from tests.support.hub_models import IDS, save
-from tests.pytorch.test_forward import Watch, network_for
 from umbel.backends.cuda import check, planner, runner
 from umbel.backends.cuda.kernels import products
 
@@ -55,7 +55,11 @@ def test_as_close_to_float32_as_transformers_and_the_same_in_any_batch(tmp_path,
     options = {"n": 2, "max_tokens": 3, "temperature": 9.0, "seed": 1, "ignore_eos": True}
     drawn = lm.generate(prompt, speculate=0, **options).completions[1]
     # The same tokens again, as a part of one long step on an empty cache.
-    lm, graphs, tokens = umbel.load(tmp_path, **settings), runner_of(lm).graphs, drawn.tokens + IDS[:20]
+    lm, graphs, tokens = (
+        umbel.load(tmp_path, **settings),
+        runner_of(lm).graphs,
+        drawn.tokens + IDS[:20],
+    )
     ours = lm.score(prompt, [tokens]).completions[0]
     if lm.info.recurrent_layers:
         assert_allclose(ours.logprobs[:3], drawn.logprobs, rtol=0, atol=0.02)
@@ -125,7 +129,10 @@ def test_the_launches_of_a_decode_step(tmp_path, on_triton, monkeypatch, kind, l
     monkeypatch.setattr(JITFunction, "run", lambda *_, **__: None)
     counts, batch = [], batch_of([Span((0, 1), 1, (0,))], [0])
     for layers in 1, 2:
-        save(hub_models.llama_like(kind, num_hidden_layers=layers, head_dim=8), tmp_path / str(layers))
+        save(
+            hub_models.llama_like(kind, num_hidden_layers=layers, head_dim=8),
+            tmp_path / str(layers),
+        )
         with umbel.load(tmp_path / str(layers), **on_triton) as lm:
             runner_of(lm).run(batch)
             counts.append(len(runner_of(lm).graphs.by_key[1].launches))

@@ -116,7 +116,9 @@ def test_the_pool_is_sized_from_the_free_memory(llama_folder, monkeypatch):
 def test_info_says_which_kernels_run_and_compile_is_still_accepted(llama_folder, shared_model):
     with pytest.warns(umbel.UmbelWarning, match="compile=True has no effect"):
         portable = umbel.load(llama_folder, compile=True)
-    facts = [(m.info.kernels, m.info.bit_identical, m.info.compiled) for m in (shared_model, portable)]
+    facts = [
+        (m.info.kernels, m.info.bit_identical, m.info.compiled) for m in (shared_model, portable)
+    ]
     assert facts == [("native", True, False), ("portable", False, False)]
 
 

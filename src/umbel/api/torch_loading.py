@@ -56,7 +56,9 @@ def start(
     if size == 1:
         network = Network(checkpoint.architecture, checkpoint.weights, dtype, device)
         path = choice.choose(network, dtype, settings.kernels)
-        runner = path.start(network, network.pages_in(settings.cache_memory, modest=modest), threads)
+        runner = path.start(
+            network, network.pages_in(settings.cache_memory, modest=modest), threads
+        )
     else:
         check_divisible(checkpoint.architecture, size)
         settled = settings.model_copy(update={"dtype": dtype, "device": name})

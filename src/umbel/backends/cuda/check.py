@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
     graphs: bool
 
 
-class _Rows(NamedTuple):
+class _Stretch(NamedTuple):
     """Some positions of the one text."""
 
     positions: range
@@ -98,21 +98,24 @@ class _TrialSteps:
 
         self._model = model
         self._text = np.random.default_rng(0).integers(model.vocab_size, size=length).tolist()
-        whole, self._source = _Rows(range(length), pages(length)), _Rows(range(short), pages(short))
+        whole, self._source = (
+            _Stretch(range(length), pages(length)),
+            _Stretch(range(short), pages(short)),
+        )
         forks = [
-            _Rows(range(max(length - rows, last_page), length), whole.pages[:-1] + pages(1))
+            _Stretch(range(max(length - rows, last_page), length), whole.pages[:-1] + pages(1))
             for rows in (1, 1, 3)
         ]
         copies = [(whole.pages[-1], fork.pages[-1]) for fork in forks]
-        again = [*forks, _Rows(range(short), pages(short))]
+        again = [*forks, _Stretch(range(short), pages(short))]
         places = [position for rows in again for position in rows.positions]
         self.page_count = next(free)
         self.prompt = self._batch([whole], places, [])
-        self.forks = self._batch(again, range(len(places)), copies)._replace(encode=None)
+        self.forks = self._batch(again, range(len(places)), copies)
         self.forks_reversed = self._batch(again[::-1], range(len(places)), copies)
 
     def _batch(
-        self, work: list[_Rows], logit_rows: Sequence[int], copies: list[tuple[int, int]]
+        self, work: list[_Stretch], logit_rows: Sequence[int], copies: list[tuple[int, int]]
     ) -> Batch:
         sequences, has_source = self._sequences(work), bool(self._model.encoder)
         nowhere = np.full(len(sequences.tokens), NO_SLOT, np.int32)
@@ -126,7 +129,7 @@ class _TrialSteps:
             StateSlots(nowhere[: len(work)], nowhere) if self._model.states else None,
         )
 
-    def _sequences(self, work: list[_Rows]) -> Sequences:
+    def _sequences(self, work: list[_Stretch]) -> Sequences:
         tables = [array("i", rows.pages) for rows in work]
         tokens = [[self._text[position] for position in rows.positions] for rows in work]
         return Sequences.of(tokens, PageTables.of([rows.positions.stop for rows in work], tables))
@@ -147,6 +150,6 @@ def _shortened(model: Architecture) -> Architecture:
 
 
 def _error(ours: torch.Tensor, theirs: torch.Tensor, share: float) -> float:
-    """What that share of the rows is within, as a part of their length. NaN if any logit is not finite."""
+    """The relative error that this share of the rows is within. NaN unless all are finite."""
     errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-30)
     return float(np.quantile(errors.numpy(), share)) if errors.isfinite().all() else np.nan

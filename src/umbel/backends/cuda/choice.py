@@ -40,11 +40,12 @@ def refusal(cause: str) -> OptionError:
 
 def choose(network: Network, dtype: str, wish: str) -> KernelChoice:
     """`wish` is the option `kernels`. This comes before the network has its pool."""
-    cause = "portable" if wish == "portable" else obstacle(network.device, dtype)
-    if cause and wish != "triton":
+    if wish == "portable":
         return PORTABLE
-    if cause:
-        raise refusal(cause)
+    if cause := obstacle(network.device, dtype):
+        if wish == "triton":
+            raise refusal(cause)
+        return PORTABLE
     try:
         from umbel.backends.cuda.check import check
 

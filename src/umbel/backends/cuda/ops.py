@@ -169,7 +169,7 @@ class TritonOps:
         )
 
     def experts(self, x: Lazy, logits: Lazy, spec: ExpertsSpec) -> Lazy:
-        biases = [*(spec.up_biases or [None, None]), spec.down_bias]
+        biases = [*(spec.up_biases or (None, None)), spec.down_bias]
         gate, up, down = (
             Affine(self._tensors[weight.name], self._optional(bias))
             for weight, bias in zip([*spec.ups, spec.down], biases, strict=True)

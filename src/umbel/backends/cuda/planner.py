@@ -49,7 +49,7 @@ class PlannedPass(NamedTuple):
 
 
 def bucket(rows: int) -> int:
-    """Powers of two up to 16, which is the least that a tile holds. Then at most a fifth is idle."""
+    """Powers of two up to the smallest tile. Past 64 rows, under a fifth are padding."""
     power = 1 << (rows - 1).bit_length()
     step = power if rows <= 16 else max(power // 8, 16)
     return -(-rows // step) * step
@@ -112,7 +112,10 @@ class Planner(NamedTuple):
         segments = reaches // SEGMENT + 1
         counts = np.minimum(segments, allowed)
         stops = counts.cumsum()
-        reading.reaches[:rows], reading.tables[:rows] = reaches, firsts + writer.append(tables.pages)
+        reading.reaches[:rows], reading.tables[:rows] = (
+            reaches,
+            firsts + writer.append(tables.pages),
+        )
         reading.part_starts[1 : rows + 1], reading.part_starts[rows + 1 :] = stops, stops[-1]
 
         # A row's first part has all the segments that cannot have a part each.

@@ -199,7 +199,9 @@ def _moves(copies: Indices, written: Sequence[Sequences]) -> Numbers:
     for origin, target in copies.tolist():
         origins[target] = origins.get(origin, origin)
     # A mask cannot hide a NaN, so a page is wiped as it is begun.
-    pages, offsets = np.divmod(np.concatenate([each.slots(PAGE_SIZE) for each in written]), PAGE_SIZE)
+    pages, offsets = np.divmod(
+        np.concatenate([each.slots(PAGE_SIZE) for each in written]), PAGE_SIZE
+    )
     origins |= dict.fromkeys(pages[offsets == 0].tolist(), ZEROS - SPARE_PAGES)
     return np.array([list(origins.values()), list(origins)], np.int64) + SPARE_PAGES
 

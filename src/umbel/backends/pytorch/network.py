@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import prod
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
 from umbel.model.ops import KVSpec, Linear, StateSpec
 from umbel.model.weights import Weights
-from umbel.protocols import Batch, Limits
+from umbel.protocols import Batch, Limits, Logits
 
 _MOST_TOKENS = 1 << 21  # by default: a small model has no use for all of a large GPU
 
@@ -136,6 +137,11 @@ class Network:
         return TorchOps(self.weights, self.caches, inputs, self._all_reduce, scan)
 
 
+class DeviceLogits(Logits, Protocol):
+    @property
+    def rows(self) -> torch.Tensor: ...
+
+
 class TorchRunner:
     def __init__(self, network: Network, pages: int, threads: int, stacked: bool = False) -> None:
         self.pools = network.allocate(pages, stacked=stacked)
@@ -148,6 +154,6 @@ class TorchRunner:
         """Others of the same shapes."""
         self.network.load(weights)
 
-    def run(self, batch: Batch) -> TorchLogits:
+    def run(self, batch: Batch) -> DeviceLogits:
         use_threads(self.threads)  # the setting is each thread's own
         return TorchLogits(self.network.run(plan(batch)))

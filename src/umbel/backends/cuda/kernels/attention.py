@@ -66,7 +66,9 @@ def _attend(
         all_peak, all_mass, all_mixed = _nothing(LANES, BLOCK)
         for segment in range(first // SEGMENT * SEGMENT, stop, SEGMENT):
             peak, mass, mixed = _nothing(LANES, BLOCK)
-            for start in range(tl.maximum(segment, first), tl.minimum(segment + SEGMENT, stop), KEYS):
+            for start in range(
+                tl.maximum(segment, first), tl.minimum(segment + SEGMENT, stop), KEYS
+            ):
                 key = start + tl.arange(0, KEYS)
                 # What lies past the end may be a stale NaN, which a weight of 0 would not hide.
                 held = (key < stop)[:, None] & inside

@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
 
 
 # The largest first. Each fits in 99 KiB, which is the least shared memory since Ampere.
-TILINGS = (
+TILINGS: Sequence[Tiling] = (
     Tiling(128, 128, 64, 8, 3),
     Tiling(64, 64, 64, 4, 4),
     Tiling(64, 32, 128, 4, 4),
@@ -92,11 +92,11 @@ def _product(
         total += tl.load(bias + expert * outputs + column, inside).to(tl.float32)[None, :]
     if gate_bias is not None:
         gate_total += tl.load(gate_bias + expert * outputs + column, inside).to(tl.float32)[None, :]
-    if gate is None:
-        total = activated(total, ACTIVATION)
-    else:
-        total = gated(gate_total, total, ACTIVATION)
-    at, kept = row.to(tl.int64)[:, None] * outputs + column[None, :], live[:, None] & inside[None, :]
+    total = activated(total, ACTIVATION) if gate is None else gated(gate_total, total, ACTIVATION)
+    at, kept = (
+        row.to(tl.int64)[:, None] * outputs + column[None, :],
+        live[:, None] & inside[None, :],
+    )
     if residual is not None:
         total += tl.load(residual + at, kept).to(tl.float32)
     tl.store(y + at, total, kept)
