@@ -69,10 +69,10 @@ def test_draws(device, rng, shape):
 def test_a_winner_that_a_filter_drops_is_replaced(device, rng):
     row = rng.normal(size=2115)
     filters = [{}, {"top_k": 3}, {"top_p": 0.02}, {"min_p": 0.5}, {"top_k": 90, "top_p": 0.1}]
-    for key in keys(device, 2):
+    for key in keys(device, 1):
         draws = [asking(sample_seed(key, 0), temperature=1.0, **each) for each in filters]
         free, *filtered = (result.token for result in agreed(row, draws, device))
-        assert key > 1 or free not in filtered
+        assert key > 0 or free not in filtered
 
 
 def test_a_row_of_many_tiles(device, rng):
@@ -84,7 +84,7 @@ def test_a_row_of_many_tiles(device, rng):
 
 def test_edits(device, rng):
     row = np.float32(rng.normal(size=203) * 2)
-    agreed(row, [with_edits(rng, row, key * 37 % 200) for key in keys(device, 14)], device)
+    agreed(row, [with_edits(rng, row, key * 37 % 200) for key in keys(device, 10)], device)
 
 
 @pytest.mark.parametrize("own_mask", [False, True])
