@@ -38,6 +38,7 @@ Float: TypeAlias = float | np.floating[Any] | Int
 ALSO_TAKES = {
     "_schema_as_data": "str | type[BaseModel]",
     "_one_or_several": "{item}",
+    "_tools_as_data": "Collection[Mapping[str, Any] | Callable[..., Any]]",
     "_size_in_bytes": "float | str",
     "_known_device": "torch.device",
 }
@@ -74,6 +75,8 @@ def types_of(model: type[BaseModel]) -> dict[str, str]:
         for key, validator in validators.items():
             if name in validator.info.fields and key in ALSO_TAKES:
                 kinds.append(ALSO_TAKES[key].format(item=own.partition("[")[2][:-1]))
+        if kinds[-1].startswith(own[:-1] + " | "):  # it includes the option's own type
+            del kinds[0]
         if model is LoadOptions and kinds == ["str"]:
             kinds.append("PathLike[str]")
         union = " | ".join([*kinds, "None"])
@@ -88,12 +91,13 @@ def source() -> str:
     # Each class's bases, and all its options. Predictor has a `seed` of its own, and no padding.
     classes = {
         "_Padding": ([], set(PADDING)),
-        "_Common": ([], decoding & TAKES["score"]),
+        "_Prompt": ([], TAKES["prefill"]),
+        "_Common": (["_Prompt"], decoding & TAKES["score"]),
         "_Decoding": (["_Common"], decoding - {"seed"}),
         "GenerateArgs": (["_Decoding", "_Padding"], decoding),
         "ScoreArgs": (["_Common", "_Padding"], TAKES["score"]),
         "PerplexityArgs": (["_Padding"], TAKES["perplexity"]),
-        "PrefillArgs": (["_Padding"], TAKES["prefill"]),
+        "PrefillArgs": (["_Prompt", "_Padding"], TAKES["prefill"]),
         "PredictorArgs": (["_Decoding"], (decoding | TAKES["score"]) - {"seed"}),
         "FromTorchArgs": ([], loading - {"tokenizer", *FOR_FILES}),
         "LoadArgs": (["FromTorchArgs"], loading),
@@ -102,7 +106,8 @@ def source() -> str:
     for title, (bases, names) in classes.items():
         own = names.difference(*(classes[base][1] for base in bases))
         text += f"\n\nclass {title}({', '.join(bases) or 'TypedDict'}, total=False):\n"
-        text += "".join(f"    {name}: {kind}\n" for name, kind in types.items() if name in own)
+        lines = [f"    {name}: {kind}\n" for name, kind in types.items() if name in own]
+        text += "".join(lines) or "    pass\n"
     return text
 
 

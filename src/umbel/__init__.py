@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from umbel.errors import CapacityError, CheckpointError, OptionError, UmbelError, UmbelWarning
-from umbel.results import Alternative, Completion, Event, Generation
+from umbel.results import Alternative, Completion, Event, Generation, ToolCall
 
 if TYPE_CHECKING:
     from umbel.api.async_stream import AsyncStream
@@ -19,6 +19,7 @@ __version__ = "0.1.0"
 
 __all__ = ["AsyncStream", "Branch", "LanguageModel", "Stream", "from_torch", "load"]
 __all__ += ["Alternative", "Completion", "Event", "Generation", "ModelInfo", "Statistics"]
+__all__ += ["ToolCall"]
 __all__ += ["CapacityError", "CheckpointError", "OptionError", "UmbelError", "UmbelWarning"]
 
 # Imported on first use, so that `import umbel` and `umbel --help` stay quick.

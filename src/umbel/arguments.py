@@ -19,10 +19,17 @@ class _Padding(TypedDict, total=False):
     pad_id: Int | None
 
 
-class _Common(TypedDict, total=False):
-    eos_token_id: Collection[Int] | Int | None
+class _Prompt(TypedDict, total=False):
+    tools: Collection[Mapping[str, Any] | Callable[..., Any]] | None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
     bos_token_id: Int | None
     parse_special: bool | None
+
+
+class _Common(_Prompt, total=False):
+    eos_token_id: Collection[Int] | Int | None
     top_logprobs: Int | None
     prompt_logprobs: bool | None
     context_length: Int | None
@@ -52,6 +59,9 @@ class _Decoding(_Common, total=False):
     regex: str | None
     choices: Collection[str] | None
     grammar: str | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    max_reasoning_tokens: Int | None
     stop: Collection[str] | str | None
     min_tokens: Int | None
     never_end: bool | None
@@ -77,9 +87,8 @@ class PerplexityArgs(_Padding, total=False):
     stride: Int | None
 
 
-class PrefillArgs(_Padding, total=False):
-    bos_token_id: Int | None
-    parse_special: bool | None
+class PrefillArgs(_Prompt, _Padding, total=False):
+    pass
 
 
 class PredictorArgs(_Decoding, total=False):

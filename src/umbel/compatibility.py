@@ -1,11 +1,13 @@
 """Which options each method takes, and which go together. The rest are refused by name."""
 
+import reprlib
 from collections.abc import Iterator
 
 from umbel.errors import OptionError
-from umbel.options import CONSTRAINTS, FILTERS, Options
+from umbel.options import CONSTRAINTS, FILTERS, FOR_THE_TEMPLATE, Options
+from umbel.tools import read_choice
 
-_PROMPT = {"bos_token_id", "parse_special"}
+_PROMPT = {"bos_token_id", "parse_special", *FOR_THE_TEMPLATE}
 _CONTEXT = {"context_length", "overflow", "context_stride"}
 _REPORTS = {"top_logprobs", "prompt_logprobs", "use_cache", "speculate"}
 _BEAMS = {"width", "length_penalty", "early_stopping", "groups", "diversity"}
@@ -71,8 +73,25 @@ def _conflicts(method: str, options: Options) -> Iterator[str]:
     for name in "never_end", "ignore_eos":
         if constraints and name in used:
             yield f"{constraints[0]} finishes with an end token, which {name} prevents. Give one."
+    if "tool_choice" in used:
+        yield from _tool_conflicts(options)
     if options.width is not None:
         yield from _beam_conflicts(options, options.width)
+
+
+def _tool_conflicts(options: Options) -> Iterator[str]:
+    known = [tool["function"]["name"] for tool in options.tools]
+    for name in read_choice(options.tool_choice)[1] or ():
+        if name not in known:
+            yield (
+                f"tool_choice names {reprlib.repr(name)}, which is not one of the tools. Give "
+                f'"auto", "none", "required" or one of {reprlib.repr(known)}.'
+            )
+    if options.must_call and not known:
+        yield 'tool_choice="required" needs tools.'
+    for name in "never_end", "ignore_eos":
+        if options.must_call and name in options.in_use:
+            yield f"tool_choice asks for a call and then an end token, which {name} prevents."
 
 
 def _beam_conflicts(options: Options, width: int) -> Iterator[str]:

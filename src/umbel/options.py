@@ -15,12 +15,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic.errors import PydanticUserError
 
 from umbel.errors import OptionError
+from umbel.tools import Tool, as_tools, read_choice
 
 TokenId = Annotated[int, Field(ge=0)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
 FILTERS = ("top_k", "top_fraction", "top_p", "min_p", "typical_p", "entmax")
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+# What a chat template is given beside the messages.
+FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")
 _ALSO_OFF = {"top_k": -1, "top_fraction": 0, "top_p": 0, "typical_p": 0, "temperature": 0}
 
 
@@ -48,15 +51,19 @@ class _Strict(BaseModel):
             options = ", ".join(cls.model_fields)
             hint = f"Did you mean {close[0]}?" if close else f"The options are {options}."
             raise OptionError(f"{name} is not an option. {hint}")
-        given = {
-            name: _plain(value)
-            for name, value in values.items()
-            if value is not None or name == "max_tokens"
-        }
+        given = {}
+        for name, value in values.items():
+            try:
+                if value is not None or name == "max_tokens":
+                    given[name] = _plain(value)
+            except RecursionError:
+                raise OptionError(f"{name} is nested too deep.") from None
         try:
             return cls(**given)
         except ValidationError as error:
             problem = error.errors()[0]
+            if isinstance(worded := problem.get("ctx", {}).get("error"), OptionError):
+                raise worded from None
             name = str(problem["loc"][0])
             reason = re.sub(r"^(Value error, |Input |String )", "", problem["msg"])
             raise OptionError(f"{name}={reprlib.repr(given[name])}: {reason}.") from None
@@ -109,6 +116,25 @@ class Options(_Strict):
         None, description="Write one of these texts."
     )
     grammar: str | None = Field(None, description="Write text in this Lark or GBNF grammar.")
+    tools: list[Tool] = Field(
+        default_factory=list, description="Functions that the model may call, in OpenAI's form."
+    )
+    tool_choice: str | dict[str, Any] = Field(
+        "auto", description="Whether to call a tool: auto, none, required, or a tool's name."
+    )
+    parallel_tool_calls: bool = Field(True, description="Allow several calls in one reply.")
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        Field(None, description="For a chat template that reads it; none turns thinking off.")
+    )
+    max_reasoning_tokens: int | None = Field(
+        None, ge=0, description="Close the model's thinking after this many tokens."
+    )
+    chat_template_kwargs: dict[str, Any] = Field(
+        default_factory=dict, description="Variables for the chat template."
+    )
+    continue_final_message: bool = Field(
+        False, description="Go on from a last assistant message, and open no new turn."
+    )
     stop: list[Annotated[str, Field(min_length=1)]] = Field(
         default_factory=list, description="End at this text, and cut it off."
     )
@@ -163,6 +189,17 @@ class Options(_Strict):
         except RecursionError:
             raise ValueError("is nested too deep") from None
 
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _tools_as_data(cls, value: Any) -> Any:
+        return as_tools(value) if isinstance(value, list) else value
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _known_choice(cls, value: Any) -> Any:
+        read_choice(value)
+        return value
+
     @field_validator("early_stopping", mode="before")
     @classmethod
     def _one_message(cls, value: Any) -> Any:
@@ -215,6 +252,17 @@ class Options(_Strict):
         if self.temperature is not None:
             return self.temperature
         return float(bool(self.filters) or (self.n > 1 and self.width is None))
+
+    @cached_property
+    def callable_tools(self) -> list[Tool]:
+        """Those that `tool_choice` lets the model call. The prompt still describes them all."""
+        mode, names = read_choice(self.tool_choice)
+        tools = [] if mode == "none" else self.tools
+        return [tool for tool in tools if names is None or tool["function"]["name"] in names]
+
+    @property
+    def must_call(self) -> bool:
+        return read_choice(self.tool_choice)[0] == "required"
 
     @property
     def slides(self) -> bool:

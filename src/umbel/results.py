@@ -1,9 +1,10 @@
 """What generation returns."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeAlias
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,10 +17,19 @@ class Alternative:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A finished call of one of the `tools`."""
+
+    id: str  # for the `tool_call_id` of its result; the same prompt and reply give the same id
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     """One continuation of a prompt. Log-probabilities are the raw model's, at temperature 1."""
 
-    text: str
+    text: str  # all that was generated
     tokens: list[int]  # without the end token, but with those of a stop string
     logprobs: list[float]
     top_logprobs: list[list[Alternative]] | None
@@ -29,6 +39,24 @@ class Completion:
     stop_string: str | None
     score: float  # the sum of `logprobs` and `end_logprob`; for a beam, see docs/decoding.md
     end_top_logprobs: list[Alternative] | None = None  # at the end token's position
+    # The parts of a reply to messages. After any other prompt, all the text is `content`.
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0  # how many of the `tokens` it took
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an assistant's message in OpenAI's form, to add to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for call in self.tool_calls:
+            arguments = json.dumps(call.arguments, ensure_ascii=False)
+            function = {"name": call.name, "arguments": arguments}
+            calls = message.setdefault("tool_calls", [])
+            calls.append({"id": call.id, "type": "function", "function": function})
+        return message
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,3 +100,7 @@ class Event:
     end_token: int | None = None
     end_logprob: float | None = None
     end_top_logprobs: list[Alternative] | None = None
+    # What it added to each part of a `Completion`. A call comes once, whole, when it is finished.
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)

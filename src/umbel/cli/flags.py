@@ -46,12 +46,23 @@ def _text_or_file(text: str) -> str:
         return read_prompt(file)
 
 
+def _json_or_file(text: str) -> Any:
+    try:
+        return json.loads(_text_or_file(text))
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it is neither JSON nor a file of JSON: {error}") from None
+
+
 # How to read the options that are not plain text, int, float or bool: (parser, metavar).
 _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "max_tokens": (_value, "N|none"),
     "logit_bias": (json.loads, "JSON"),
     "json_schema": (_text_or_file, "JSON|FILE"),
     "grammar": (_text_or_file, "TEXT|FILE"),
+    "tools": (_json_or_file, "JSON|FILE"),
+    "tool_choice": (str, "auto|none|required|NAME"),
+    "reasoning_effort": (str, "none|low|medium|high"),
+    "chat_template_kwargs": (_json_or_file, "JSON|FILE"),
     "overflow": (str, "stop|slide"),
     "seed": (int, "N"),
     "eos_token_id": (int, "ID"),

@@ -94,10 +94,11 @@ class Continuation:
         if self.task.emit is None:
             return
         tokens, characters = (0, 0) if whole else self._reported
-        self._reported = len(self.tokens), len(self.text)
+        text = self.text[characters:]
+        self._reported = len(self.tokens), len(self._text)
         event = Event(
             index=index,
-            text=self.text[characters:],
+            text=text,
             tokens=self.tokens[tokens:],
             logprobs=self._logprobs[tokens:],
             top_logprobs=self._alternatives[tokens:] if self.task.options.top_logprobs else None,
@@ -108,6 +109,7 @@ class Continuation:
             end_token=self.end_token,
             end_logprob=self._end_logprob,
             end_top_logprobs=self._end_alternatives,
+            content=text,
         )
         self.task.emit(event)
 
@@ -124,6 +126,7 @@ class Continuation:
             stop_string=self._stop_string,
             score=math.fsum([*self._logprobs, self._end_logprob or 0.0]),
             end_top_logprobs=self._end_alternatives,
+            content=self._text,
         )
 
     def _fork_for_a_draw(self) -> "Continuation":
