@@ -172,7 +172,7 @@ class Preparer:
                     "text, or load it with a chat_template."
                 )
             parts = self._chat_template.render(item)
-            encode = partial(self.tokenizer.encode_marked, parts)
+            encode = partial(self._chat_template.encode, parts)
         elif isinstance(item, list):
             return token_ids(item, self.vocab_size)
         else:

@@ -24,8 +24,22 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._variables = variables  # bos_token and the like
 
-    def render(self, messages: Sequence[Message]) -> list[str | int]:
-        """The conversation, ending where the assistant's next turn begins."""
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        continue_final_message: bool = False,
+    ) -> list[str | int]:
+        """The conversation up to where the assistant writes next, as parts for `encode`.
+
+        A tool is {"type": "function", "function": {"name", "description", "parameters"}}.
+        """
+        extra = {"tools": list(tools) or None, **(chat_template_kwargs or {})}
+        if reasoning_effort:
+            extra |= {"enable_thinking": reasoning_effort != "none"}
         secret = secrets.token_hex(16)
 
         def disguise(text: str) -> str:
@@ -38,7 +52,7 @@ class ChatTemplate:
 
         disguised = [_map_strings(_checked(m, i), disguise) for i, m in enumerate(messages)]
         try:
-            text = self._render(_in_parts(disguised) if self._needs_parts else disguised)
+            text = self._render(_in_parts(disguised) if self._needs_parts else disguised, **extra)
         except Exception as error:  # a template is a program, and can raise anything
             raise OptionError(
                 f"The chat template failed: {reveal(str(error))}. "
@@ -47,8 +61,18 @@ class ChatTemplate:
         marked = self._tokenizer.split_special(text)
         return [part if isinstance(part, int) else reveal(part) for part in marked]
 
-    def _render(self, messages: Sequence[Message]) -> str:
-        return self._compiled(messages=messages, add_generation_prompt=True, **self._variables)
+    def encode(self, parts: Sequence[str | int]) -> list[int]:
+        """The ids of what `render` gave."""
+        return self._tokenizer.encode_marked(parts)
+
+    @cached_property
+    def knows_tools(self) -> bool:
+        """If not, `render` describes them in the system message and asks for the plain form."""
+        return "tools" in self.source
+
+    def _render(self, messages: Sequence[Message], **extra: Any) -> str:
+        variables = {**self._variables, **extra}
+        return self._compiled(messages=messages, add_generation_prompt=True, **variables)
 
     @cached_property
     def _needs_parts(self) -> bool:
