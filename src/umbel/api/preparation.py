@@ -19,7 +19,7 @@ from umbel.decoding.task import Prompt, Task, Window
 from umbel.errors import OptionError
 from umbel.options import Options
 from umbel.results import Event
-from umbel.text.chat import check_no_media
+from umbel.text.messages import check_no_media
 from umbel.text.long_texts import LongTexts, too_long
 from umbel.text.tokenizer import Tokenizer, check_in_model, warn_of_losses
 

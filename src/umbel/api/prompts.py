@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from umbel.api.branch import Branch
 from umbel.errors import OptionError
-from umbel.text.chat import Message
+from umbel.text.messages import Message
 
 OnePrompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Branch
 Prompts: TypeAlias = Sequence[OnePrompt | NDArray[np.integer[Any]]]

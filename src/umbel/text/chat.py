@@ -1,92 +1,118 @@
-"""Messages to text and special tokens, through a chat template."""
+"""Messages and tools to a prompt, through a chat template."""
 
-import re
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from umbel.errors import OptionError
+from umbel.text.dialect import Dialect, Tools
+from umbel.text.marks import Disguise, Marks, encode_parts, marks_in
+from umbel.text.messages import Message, checked_message
+from umbel.text.plain_tools import PLAIN_MARKS
+from umbel.text.template_variables import template_variables
 from umbel.text.tokenizer import Tokenizer
-
-Message: TypeAlias = Mapping[str, Any]
-
-# By a word in a part's type or in a field's name, as in image_url, input_audio and Ollama's images.
-_MEDIA = {"image": "an image", "audio": "audio", "video": "a video"}
-_MEDIA_NAME = re.compile(rf"(?:input_)?({'|'.join(_MEDIA)})s?(?:_(?:url|pil|embeds|file|path)s?)?")
 
 
 class ChatTemplate:
-    """Only the template can write a special token. In a message, one stays text."""
+    """Only the template can write a mark. In a message or a tool, one stays text."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, variables: Mapping[str, str]) -> None:
         self.source = source
         self._tokenizer = tokenizer
         self._variables = variables  # bos_token and the like
+        self._dialect = Dialect(source, self._run)
 
     def render(
         self,
         messages: Sequence[Message],
         *,
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Tools = (),
+        plain_tools: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
         continue_final_message: bool = False,
     ) -> list[str | int]:
         """The conversation up to where the assistant writes next, as parts for `encode`.
 
-        A tool is {"type": "function", "function": {"name", "description", "parameters"}}.
+        A tool is {"type": "function", "function": {"name", "description", "parameters"}}. With
+        `plain_tools`, the prompt asks for the plain form of call even if the template has its own.
         """
-        extra = {"tools": list(tools) or None, **(chat_template_kwargs or {})}
-        if reasoning_effort:
-            extra |= {"enable_thinking": reasoning_effort != "none"}
-        secret = secrets.token_hex(16)
-
-        def disguise(text: str) -> str:
-            parts = self._tokenizer.split_special(text)
-            return "".join(f"{secret}x{p}x" if isinstance(p, int) else p for p in parts)
-
-        def reveal(text: str) -> str:
-            specials = self._tokenizer.special_tokens
-            return re.sub(rf"{secret}x(\d+)x", lambda m: specials[int(m[1])], text)
-
-        disguised = [_map_strings(_checked(m, i), disguise) for i, m in enumerate(messages)]
+        variables = self._checked_variables(chat_template_kwargs or {}, reasoning_effort)
+        checked = [checked_message(message, number) for number, message in enumerate(messages)]
+        has_tools = bool(tools) or any("tool_calls" in message for message in checked)
+        marks = self._marks_with_tools if has_tools else self._marks
+        disguise = Disguise([self.source, self._variables, checked, tools, variables])
         try:
-            text = self._render(_in_parts(disguised) if self._needs_parts else disguised, **extra)
+            hidden = [self._hidden(message, disguise, marks) for message in checked]
+            tools, variables = disguise.hide([tools, variables], marks)
+        except RecursionError:
+            raise OptionError("A message is nested too deep. Flatten it.") from None
+        if continue_final_message:
+            end = disguise.new_stand_in()
+            hidden[-1] = _to_continue(hidden[-1], end)
+        try:
+            adapted = self._dialect.adapted(hidden, tools, plain=plain_tools)
+            opens_turn = not continue_final_message
+            text = self._dialect.render(*adapted, **variables, add_generation_prompt=opens_turn)
         except Exception as error:  # a template is a program, and can raise anything
+            reason = "".join(disguise.reveal(str(error))).rstrip(".")
             raise OptionError(
-                f"The chat template failed: {reveal(str(error))}. "
+                f"The chat template failed: {reason}. "
                 "Change the messages, or give another chat_template."
             ) from None
-        marked = self._tokenizer.split_special(text)
-        return [part if isinstance(part, int) else reveal(part) for part in marked]
+        if continue_final_message:
+            text = _up_to(end, text)
+        parts: list[str | int] = []
+        for part in self._tokenizer.split_special(text):
+            parts += [part] if isinstance(part, int) else disguise.reveal(part)
+        return parts
 
     def encode(self, parts: Sequence[str | int]) -> list[int]:
         """The ids of what `render` gave."""
-        return self._tokenizer.encode_marked(parts)
+        return encode_parts(self._tokenizer, parts)
 
-    @cached_property
+    @property
     def knows_tools(self) -> bool:
         """If not, `render` describes them in the system message and asks for the plain form."""
-        return "tools" in self.source
+        return self._dialect.lists_tools
 
-    def _render(self, messages: Sequence[Message], **extra: Any) -> str:
-        variables = {**self._variables, **extra}
-        return self._compiled(messages=messages, add_generation_prompt=True, **variables)
+    def _checked_variables(self, given: Mapping[str, Any], effort: str | None) -> dict[str, Any]:
+        if not given and effort is None:
+            return {}
+        for name in sorted(given.keys() & self._variables.keys()):
+            raise OptionError(f"chat_template_kwargs cannot set {name}, which is the tokenizer's.")
+        return template_variables(self.source, self._variables_read, given, effort)
+
+    def _hidden(self, message: Message, disguise: Disguise, marks: Marks) -> dict[str, Any]:
+        hidden: dict[str, Any] = disguise.hide(message, marks)
+        if message["role"] == "assistant":
+            hidden["content"] = disguise.hide(message["content"], self._marks_of_turns)
+        return hidden
+
+    def _run(self, **variables: Any) -> str:
+        return self._compiled({"add_generation_prompt": True, **self._variables, **variables})
 
     @cached_property
-    def _needs_parts(self) -> bool:
-        """Some multimodal models' templates read only a list of parts, and drop a string."""
-        text = "two\nlines"  # a list that is merely printed would have the line break escaped
+    def _marks(self) -> Marks:
+        return Marks(self._tokenizer, marks_in(self.source, self._dialect.sample, self._tokenizer))
 
-        def keeps_text(messages: Sequence[Message]) -> bool:
-            try:
-                return text in self._render(messages)
-            except Exception:  # the real messages will show the error
-                return False
+    @cached_property
+    def _marks_with_tools(self) -> Marks:
+        sample = self._dialect.sample + self._dialect.sample_with_tools
+        found = marks_in(self.source, sample, self._tokenizer)
+        return Marks(self._tokenizer, found | PLAIN_MARKS)
 
-        trial = [{"role": "user", "content": text}]
-        return not keeps_text(trial) and keeps_text(_in_parts(trial))
+    @cached_property
+    def _marks_of_turns(self) -> Marks:
+        """A past reply may hold the rest, as the model wrote them. Templates look for </think>."""
+        found = marks_in("", self._dialect.sample, self._tokenizer)
+        return Marks(self._tokenizer, {mark for mark in found if "think" not in mark.lower()})
+
+    @cached_property
+    def _variables_read(self) -> set[str]:
+        from umbel.text.sandbox import variables_read
+
+        return variables_read(self.source) - self._variables.keys()
 
     @cached_property
     def _compiled(self) -> Callable[..., str]:
@@ -95,49 +121,21 @@ class ChatTemplate:
         return compile_template(self.source)
 
 
-def check_no_media(messages: Sequence[Message]) -> None:
-    """A template would drop an image in silence, or write a placeholder that nothing fills."""
-    for number, message in enumerate(messages):
-        content = message.get("content")
-        listed = content if isinstance(content, list | tuple) else [content]
-        parts = [part for part in listed if isinstance(part, Mapping)]
-        fields = (k for each in (message, *parts) for k, v in each.items() if not _is_empty(v))
-        for name in (*(part.get("type") for part in parts), *fields):
-            if isinstance(name, str) and (match := _MEDIA_NAME.fullmatch(name)):
-                raise OptionError(
-                    f"Message {number} has {_MEDIA[match[1]]} ({name}), but Umbel reads only "
-                    "text. Leave it out."
-                )
-
-
-def _is_empty(value: object) -> bool:
-    return value is None or (isinstance(value, str | list | tuple | dict) and not value)
-
-
-def _checked(message: Message, number: int) -> dict[str, Any]:
-    """The message, with its content as one string."""
-    content = message.get("content")
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(message.get("role"), str) or not isinstance(content, str):
+def _to_continue(message: Message, end: str) -> dict[str, Any]:
+    """`end` shows where its text stops, and the space after it whether the template trims."""
+    if message["role"] != "assistant" or "tool_calls" in message:
         raise OptionError(
-            f'Message {number} needs text for its "role" and "content", as in '
-            '{"role": "user", "content": "Hi"}.'
+            "continue_final_message needs the last message to be the assistant's, with no "
+            "tool_calls. Add one, or leave the option out."
         )
-    return {**message, "content": content}
+    return {**message, "content": f"{message['content']}{end} "}
 
 
-def _in_parts(messages: Sequence[Message]) -> list[Message]:
-    return [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+def _up_to(end: str, text: str) -> str:
+    before, found, after = text.rpartition(end)
+    if not found or end in before:
+        raise OptionError(
+            "continue_final_message cannot be honoured, since the chat template does not write "
+            "the last message once and as it is. Give the prompt as text."
+        )
+    return before if after.startswith(" ") else before.rstrip()

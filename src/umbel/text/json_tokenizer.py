@@ -27,7 +27,7 @@ def spelled(data: bytes) -> str:
 
 
 def _alias(token: int) -> str:
-    """A spelling of a special token that no user can type."""
+    """A spelling of a special token that no user can type. It never reaches a prompt."""
     return f"<{_SECRET}{token}>"
 
 
@@ -86,6 +86,11 @@ class JsonTokenizer(Tokenizer):
         # tokenizer that knows no others.
         marked, token_of = self._marked
         aliased = self._encode(marked, self._with_aliases(parts))
+        if sum(token in token_of for token in aliased) != sum(isinstance(p, int) for p in parts):
+            raise OptionError(  # or the model would read an alias as text
+                "The tokenizer cannot find its special tokens beside this text. Leave out any "
+                "text that spells one."
+            )
         return [token_of.get(token, token) for token in aliased]
 
     def token_bytes(self, token: int) -> bytes:
@@ -98,6 +103,10 @@ class JsonTokenizer(Tokenizer):
 
     def is_added(self, token: int) -> bool:
         return token in self._added
+
+    @property
+    def added_texts(self) -> Collection[str]:
+        return [token.content for token in self._added.values() if not token.special]
 
     def _spells_special(self, text: str) -> bool:
         return any(special in text for special in self.special_tokens.values())

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from umbel.errors import OptionError
+from umbel.text.marks import Spelled
 from umbel.text.tokenizer import Tokenizer, check_text
 
 _PIECE = 2**16  # characters
@@ -30,7 +31,7 @@ class LongTexts:
             yield
 
     def _surely_exceed(self, parts: Sequence[str | int], most: int) -> bool:
-        count = sum(isinstance(part, int) for part in parts)
+        count = sum(isinstance(part, int | Spelled) for part in parts)
         for text in (check_text(part) for part in parts if isinstance(part, str)):
             for start in range(0, len(text), _PIECE):
                 if count > most:

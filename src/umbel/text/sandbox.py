@@ -6,10 +6,12 @@ from datetime import datetime
 from functools import partial
 from typing import ClassVar, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from umbel.errors import OptionError
 
 
 class _GenerationTag(Extension):
@@ -26,15 +28,23 @@ def _fail(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def compile_template(source: str) -> Callable[..., str]:
+def _environment() -> ImmutableSandboxedEnvironment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # no HTML escapes
-    variables = {
-        "raise_exception": _fail,
-        "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-        "tools": None,
-        "documents": None,
-    }
-    return environment.from_string(source, variables).render
+    environment.globals["raise_exception"] = _fail
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def compile_template(source: str) -> Callable[..., str]:
+    return _environment().from_string(source, {"tools": None, "documents": None}).render
+
+
+def variables_read(source: str) -> set[str]:
+    """Those that a template takes from its caller."""
+    try:
+        return meta.find_undeclared_variables(_environment().parse(source))
+    except (TemplateError, RecursionError) as error:
+        raise OptionError(f"The chat template failed: {error}. Give another.") from None

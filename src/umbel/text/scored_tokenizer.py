@@ -87,6 +87,10 @@ class ScoredTokenizer(Tokenizer):
     def is_added(self, token: int) -> bool:
         return self._kinds[token] in (_CONTROL, _USER_DEFINED, _UNUSED)
 
+    @property
+    def added_texts(self) -> Collection[str]:
+        return [self._texts[token] for token in np.flatnonzero(self._kinds == _USER_DEFINED)]
+
     def _with_added(self, parts: Sequence[str | int]) -> Iterator[str | int]:
         """Texts that stand side by side are joined, and then split at the added tokens."""
         for is_text, run in groupby(parts, lambda part: isinstance(part, str)):

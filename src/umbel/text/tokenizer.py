@@ -45,6 +45,11 @@ class Tokenizer(ABC):
         return token in self.special_tokens
 
     @property
+    def added_texts(self) -> Collection[str]:
+        """Of the added tokens that are not special. Any text that spells one becomes it."""
+        return ()
+
+    @property
     def for_output(self) -> "Tokenizer":
         """The one that splits a text as the model writes it. The two have the same ids."""
         return self
