@@ -1,0 +1,1 @@
+"""How a model writes its reasoning, its answer and its tool calls."""
