@@ -54,6 +54,16 @@ def check_against_model(
             raise OptionError(f"{name} has {value}, which is above {what}, {limit}.")
 
 
+def check_without_messages(options: Options) -> None:
+    """For a prompt that no chat template writes. There is no thinking in it to turn off."""
+    for name in options.in_use:
+        if name in (*FOR_THE_TEMPLATE, "max_reasoning_tokens") and getattr(options, name) != "none":
+            raise OptionError(
+                f"{name} is for a chat, so the prompt should be messages, such as "
+                '[{"role": "user", "content": "Hi"}]. On the command line, add --chat.'
+            )
+
+
 def _conflicts(method: str, options: Options) -> Iterator[str]:
     used = options.in_use
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
@@ -71,6 +81,8 @@ def _conflicts(method: str, options: Options) -> Iterator[str]:
     if len(constraints) > 1:
         yield f"{' and '.join(constraints)} each constrain the whole text. Give one."
     for name in "never_end", "ignore_eos":
+        if options.callable_tools and name in used:
+            yield f"tools need an end token after a call, which {name} prevents. Give one."
         if constraints and name in used:
             yield f"{constraints[0]} finishes with an end token, which {name} prevents. Give one."
     if "tool_choice" in used:
@@ -89,9 +101,6 @@ def _tool_conflicts(options: Options) -> Iterator[str]:
             )
     if options.must_call and not known:
         yield 'tool_choice="required" needs tools.'
-    for name in "never_end", "ignore_eos":
-        if options.must_call and name in options.in_use:
-            yield f"tool_choice asks for a call and then an end token, which {name} prevents."
 
 
 def _beam_conflicts(options: Options, width: int) -> Iterator[str]:

@@ -254,6 +254,10 @@ class Options(_Strict):
         return float(bool(self.filters) or (self.n > 1 and self.width is None))
 
     @cached_property
+    def constraint_name(self) -> str | None:
+        return next((name for name in self.in_use if name in CONSTRAINTS), None)
+
+    @cached_property
     def callable_tools(self) -> list[Tool]:
         """Those that `tool_choice` lets the model call. The prompt still describes them all."""
         mode, names = read_choice(self.tool_choice)
@@ -263,6 +267,12 @@ class Options(_Strict):
     @property
     def must_call(self) -> bool:
         return read_choice(self.tool_choice)[0] == "required"
+
+    @property
+    def asks_to_think(self) -> bool:
+        switch = self.chat_template_kwargs.get
+        effort = self.reasoning_effort not in (None, "none")
+        return bool(effort or self.max_reasoning_tokens or switch("enable_thinking"))
 
     @property
     def slides(self) -> bool:

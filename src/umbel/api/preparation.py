@@ -4,23 +4,25 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from umbel.api.prompts import is_conversation, split_batch, token_ids
+from umbel.api.replies import Replies
 from umbel.checkpoints.checkpoint import Checkpoint
-from umbel.compatibility import TAKES, check_against_model, check_options
+from umbel.compatibility import TAKES, check_against_model, check_options, check_without_messages
 from umbel.decoding.grammars import ConstraintCompiler
 from umbel.decoding.penalties import Ngrams
 from umbel.decoding.randomness import fresh_seed, prompt_seed
 from umbel.decoding.task import Prompt, Task, Window
 from umbel.errors import OptionError
-from umbel.options import Options
+from umbel.options import FOR_THE_TEMPLATE, Options
 from umbel.results import Event
 from umbel.text.chat import check_no_media
 from umbel.text.long_texts import LongTexts, too_long
+from umbel.text.replies.format import ReplyFormat
 from umbel.text.tokenizer import Tokenizer, check_in_model, warn_of_losses
 
 
@@ -78,6 +80,7 @@ class Preparer:
         compiled = cache(partial(self._constraints.compile, options))
         ends, vocabulary = frozenset(self.end_tokens(options)), (self.vocab_size, self._spellable)
         task = partial(Task, options, ends, self.tokenizer, *vocabulary, window, emit)
+        replies = self._replies(call, ends)
         tasks = []
         for index, seed in enumerate(_seeds(options, len(call.prompts))):
             with naming_prompt(index, call):
@@ -88,15 +91,20 @@ class Preparer:
                     self._check_source(len(prompt.source))
                 max_tokens = _max_tokens(options, window.length - len(prompt.tokens))
             first = self.forced_first(prompt)
+            is_reply = is_conversation(call.prompts[index])
+            reply = replies.start(prompt.tokens) if replies and is_reply else None
             opens_text = self.tokenizer.opens_text(prompt.tokens)
-            constraint = compiled(opens_text=opens_text, lead=first, can_end=bool(ends))
+            parser, constraint = reply or (
+                None,
+                compiled(opens_text=opens_text, lead=first, can_end=bool(ends)),
+            )
             forced = {} if first is None else {0: first}
             if not constraint:  # which would not be met by a text that is cut short
                 forced |= self._forced_last(options, ends, max_tokens)
             size = options.no_repeat_ngram
             ngrams = Ngrams(size, prompt.tokens) if size else None
-            ready = task(prompt, index, seed, max_tokens, constraint, ngrams, forced)
-            tasks.append(self._as_reply(ready) if is_conversation(call.prompts[index]) else ready)
+            ready = task(prompt, index, seed, max_tokens, constraint, ngrams, forced, parser)
+            tasks.append(self._as_reply(ready) if is_reply else ready)
         return tasks
 
     def end_tokens(self, options: Options) -> list[int]:
@@ -119,6 +127,8 @@ class Preparer:
             raise too_long(f"{what} {tokens}", most)
 
     def prompt(self, item: object, options: Options, *, must_fit: bool = False) -> Prompt:
+        if not is_conversation(item):
+            check_without_messages(options)
         if isinstance(item, Prompt):
             return item
         most = self._longest_source if self.has_encoder else self.most_tokens(options)
@@ -138,9 +148,19 @@ class Preparer:
             tokens = [self._bos_token_id]
         return Prompt(tuple(tokens))
 
+    def _replies(self, call: Call, ends: Set[int]) -> Replies | None:
+        generates = "max_tokens" in TAKES[call.method]
+        if not (generates and self._chat_template and any(map(is_conversation, call.prompts))):
+            return None
+        return Replies(self._reply_format, self._constraints, call.options, ends)
+
+    @cached_property
+    def _reply_format(self) -> ReplyFormat:
+        return ReplyFormat(self.tokenizer, self._chat_template.source)
+
     def _as_reply(self, task: Task) -> Task:
         """Unless a grammar rules, it also stops at the text that closes the model's turn."""
-        if task.constraint or not self.conventions.chat_stop:
+        if task.options.constraint_name or not self.conventions.chat_stop:
             return task
         stop = [*task.options.stop, *self.conventions.chat_stop]
         return replace(task, options=task.options.model_copy(update={"stop": stop}))
@@ -171,7 +191,8 @@ class Preparer:
                     "The model has no chat template, so it cannot take messages. Give it plain "
                     "text, or load it with a chat_template."
                 )
-            parts = self._chat_template.render(item)
+            settings = {name: getattr(options, name) for name in FOR_THE_TEMPLATE}
+            parts = self._chat_template.render(item, **settings)
             encode = partial(self._chat_template.encode, parts)
         elif isinstance(item, list):
             return token_ids(item, self.vocab_size)

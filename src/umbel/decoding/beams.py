@@ -7,6 +7,7 @@ from itertools import count
 from umbel.decoding.continuation import Continuation
 from umbel.decoding.prompt_reading import read_prompt
 from umbel.decoding.randomness import noise_key, path_key, sample_seed
+from umbel.decoding.reply import begin
 from umbel.decoding.sampler import Sampler, dead_end
 from umbel.decoding.task import Task
 from umbel.protocols import Candidate, LogitsRequest, LogitsResult, Steps, Top, Tree, TreeBranch
@@ -33,7 +34,7 @@ class Beams:
 
     def start(self) -> Steps[Beam]:
         """The prompt as a beam."""
-        beam = Beam(Continuation(self._task), 0.0, noise_key(sample_seed(self._task.seed, 0), 0))
+        beam = Beam(begin(self._task), 0.0, noise_key(sample_seed(self._task.seed, 0), 0))
         requests = [] if beam.text.finish_reason else [self._sampler.request(beam.text)]
         self._prompt = yield from read_prompt(self._task, self._tree, requests)
         beam.branch = self._prompt.root
@@ -79,9 +80,10 @@ class Beams:
         """From beams in order, each with its score."""
         if not finished:
             raise dead_end(self._task)
-        for index, (beam, _) in enumerate(finished):
+        completions = []
+        for index, (beam, score) in enumerate(finished):
             beam.text.report(index, next(self._numbers), whole=True)
-        completions = [replace(beam.text.completion(), score=score) for beam, score in finished]
+            completions.append(replace(beam.text.completion(index), score=score))
         return self._prompt.generation(completions)
 
     def _take(self, beam: Beam, request: LogitsRequest, result: LogitsResult) -> None:

@@ -1,15 +1,16 @@
 """One growing completion: its tokens, its text, and whether it has ended."""
 
 import math
-from typing import TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 from umbel.decoding.penalties import TokenCounts
 from umbel.decoding.task import Task
 from umbel.protocols import Top
-from umbel.results import Alternative, Completion, Event, FinishReason
+from umbel.results import Alternative, Completion, Event, FinishReason, ToolCall
 from umbel.text.incremental import IncrementalDecoder
 from umbel.text.stops import StopMatcher
 
+Parts: TypeAlias = tuple[str, str, list[ToolCall]]  # content, reasoning and calls
 _Plain = TypeVar("_Plain")
 
 
@@ -19,6 +20,7 @@ class Continuation:
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = "length" if task.max_tokens == 0 else None
         self.constraint = task.constraint and task.constraint.fork()
+        self.forced_by_step = task.forced
         options, prompt = task.options, task.prompt.tokens
         is_counted = options.presence_penalty or options.frequency_penalty
         self.counts = TokenCounts() if is_counted or options.repetition_penalty != 1 else None
@@ -53,17 +55,21 @@ class Continuation:
         return len(self.tokens) + (self.end_token is not None)
 
     @property
-    def forced(self) -> int | None:
-        """The next token, if the model's settings leave no choice."""
-        return self.task.forced.get(len(self.tokens))
+    def score(self) -> float:
+        return math.fsum([*self._logprobs, self._end_logprob or 0.0])
 
-    def fork(self) -> "Continuation":
+    @property
+    def forced(self) -> int | None:
+        """The next token, if the model's settings or a reasoning budget leave no choice."""
+        return self.forced_by_step.get(len(self.tokens))
+
+    def fork(self) -> Self:
         twin = self._fork_for_a_draw()
         twin._logprobs, twin._alternatives = self._logprobs.copy(), self._alternatives.copy()
         twin._decoder, twin._stops = _copy(self._decoder), self._stops and _copy(self._stops)
         return twin
 
-    def supposing(self, token: int) -> "Continuation":
+    def supposing(self, token: int) -> Self:
         """A stand-in with one more token: enough to ask for a draw, and not to be accepted into."""
         twin = self._fork_for_a_draw()
         twin._push(token)
@@ -88,7 +94,13 @@ class Continuation:
             self.finish_reason = "stop" if complete else "length"
 
     def report(
-        self, index: int | None, branch: int, parent: int | None = None, *, whole: bool = False
+        self,
+        index: int | None,
+        branch: int,
+        parent: int | None = None,
+        *,
+        whole: bool = False,
+        parts: Parts | None = None,
     ) -> None:
         """Send what is new, or the `whole` completion, to the task's stream if it has one."""
         if self.task.emit is None:
@@ -96,6 +108,7 @@ class Continuation:
         tokens, characters = (0, 0) if whole else self._reported
         text = self.text[characters:]
         self._reported = len(self.tokens), len(self._text)
+        content, reasoning, calls = parts or (text, "", [])
         event = Event(
             index=index,
             text=text,
@@ -109,11 +122,13 @@ class Continuation:
             end_token=self.end_token,
             end_logprob=self._end_logprob,
             end_top_logprobs=self._end_alternatives,
-            content=text,
+            content=content,
+            reasoning=reasoning,
+            tool_calls=calls,
         )
         self.task.emit(event)
 
-    def completion(self) -> Completion:
+    def completion(self, index: int) -> Completion:
         assert self.finish_reason is not None
         return Completion(
             text=self.text,
@@ -124,12 +139,12 @@ class Continuation:
             end_token=self.end_token,
             end_logprob=self._end_logprob,
             stop_string=self._stop_string,
-            score=math.fsum([*self._logprobs, self._end_logprob or 0.0]),
+            score=self.score,
             end_top_logprobs=self._end_alternatives,
             content=self._text,
         )
 
-    def _fork_for_a_draw(self) -> "Continuation":
+    def _fork_for_a_draw(self) -> Self:
         twin = _copy(self)
         twin.tokens = self.tokens.copy()
         twin.counts = self.counts and self.counts.fork()
@@ -143,7 +158,8 @@ class Continuation:
         return may_end and self.constraint is not None and self.constraint.complete
 
     def _push(self, token: int) -> None:
-        if self.constraint and self.forced is None:  # a forced token is special, and adds no text
+        # A token that the model's settings force is special, and adds no text.
+        if self.constraint and len(self.tokens) not in self.task.forced:
             self.constraint.push(token)
         self.tokens.append(token)
         if self.counts:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from umbel.decoding.constraints import Choices, Constraint
 from umbel.decoding.grammar_text import grammar_text, refusal, with_stack_for
 from umbel.errors import OptionError, warn
-from umbel.options import CONSTRAINTS, Options
+from umbel.options import Options
 from umbel.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -80,8 +80,7 @@ class ConstraintCompiler:
 
         `lead` is a forced token that comes before them. Only a model with an end token `can_end`.
         """
-        name = next((name for name in options.in_use if name in CONSTRAINTS), None)
-        if name is None:
+        if (name := options.constraint_name) is None:
             return None
         if lead is not None and lead not in self._tokenizer.special_tokens:
             raise OptionError(
@@ -98,11 +97,13 @@ class ConstraintCompiler:
                     "token, so it cannot stop there. Close each choice, as with a full stop."
                 )
             return choices
+        grammar = grammar_text(name, getattr(options, name))
+        return self.matcher(name, _after_a_space(grammar) if opens_text else grammar)
+
+    def matcher(self, name: str, grammar: str) -> Matcher:
+        """Its errors name this option."""
         from llguidance import LLMatcher, LLParserLimits  # only a grammar pays for the import
 
-        grammar = grammar_text(name, getattr(options, name))
-        if opens_text:
-            grammar = _after_a_space(grammar)
         limits = LLParserLimits(verbose_errors=False)
         build = partial(LLMatcher, self._vocabulary, grammar, log_level=0, limits=limits)
         return Matcher(name, with_stack_for(name, grammar, build), count())

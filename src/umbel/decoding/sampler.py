@@ -25,7 +25,15 @@ from umbel.protocols import NO_TOKEN, Candidate, Edits, LogitsRequest, LogitsRes
 
 Ids: TypeAlias = NDArray[np.intp]
 
-_BANNING = ("logit_bias", "no_repeat_ngram", "processors", "min_tokens", "never_end", *CONSTRAINTS)
+_BANNING = (
+    "logit_bias",
+    "no_repeat_ngram",
+    "processors",
+    "min_tokens",
+    "never_end",
+    *CONSTRAINTS,
+    "tools",
+)
 _HUGE = float(np.finfo(np.float32).max)
 
 
@@ -44,8 +52,8 @@ class Sampler:
         """For the token that follows `text`."""
         step, edits = len(text.tokens), None
         position = self._task.position_after(step)
-        if step in self._task.forced:
-            return self._task.scoring(position, self._task.forced[step])
+        if step in text.forced_by_step:
+            return self._task.scoring(position, text.forced_by_step[step])
         if text.counts or text.ngrams or text.constraint or step < self._ends_from:
             edits = self._edits(text)
         return LogitsRequest(position, self._asked, seed, step, NO_TOKEN, edits)

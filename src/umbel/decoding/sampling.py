@@ -6,6 +6,7 @@ from contextlib import suppress
 from umbel.decoding.continuation import Continuation
 from umbel.decoding.prompt_reading import read_prompt
 from umbel.decoding.randomness import sample_seed
+from umbel.decoding.reply import begin
 from umbel.decoding.sampler import Sampler
 from umbel.decoding.speculation import Proposer
 from umbel.decoding.task import Task
@@ -15,7 +16,7 @@ from umbel.results import Generation
 
 
 def sample(task: Task, tree: Tree) -> Steps[Generation]:
-    sampler, empty, samples = Sampler(task), Continuation(task), []
+    sampler, empty, samples = Sampler(task), begin(task), []
     for index in range(task.options.n):
         samples.append(_Sample(tree, sampler, empty.fork(), index))
         yield from tree.pause()
@@ -38,8 +39,8 @@ def sample(task: Task, tree: Tree) -> Steps[Generation]:
             break
         completed = yield
     completions = []
-    for each in samples:
-        completions.append(each.text.completion())
+    for index, each in enumerate(samples):
+        completions.append(each.text.completion(index))
         yield from tree.pause()
     return prompt.generation(completions)
 

@@ -58,6 +58,7 @@ def _completion(
         stop_string=None,
         score=math.fsum(logprobs),
         end_top_logprobs=top[-1] if top and given.end_token is not None else None,
+        content=given.text,
     )
 
 

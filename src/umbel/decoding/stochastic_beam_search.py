@@ -35,9 +35,7 @@ def stochastic_beam_search(task: Task, tree: Tree) -> Steps[Generation]:
         yield from beams.advance([beam for beam in kept if not beam.text.finish_reason])
 
     penalty = task.options.length_penalty
-    return beams.result(
-        [(b, per_length(b.text.completion().score, b.text.steps, penalty)) for b in kept]
-    )
+    return beams.result([(b, per_length(b.text.score, b.text.steps, penalty)) for b in kept])
 
 
 def _successors(beam: Beam, logprob: float) -> Iterator[tuple[float, Beam, Candidate | None]]:

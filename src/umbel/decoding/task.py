@@ -13,6 +13,7 @@ from umbel.decoding.penalties import Ngrams
 from umbel.options import Options
 from umbel.protocols import Lease, LogitsRequest, SamplingParams, Top, Tree, TreeBranch
 from umbel.results import Alternative, Event
+from umbel.text.replies.parser import ReplyParser
 from umbel.text.tokenizer import Tokenizer
 
 
@@ -73,6 +74,7 @@ class Task:
     constraint: Constraint | None
     ngrams: Ngrams | None
     forced: Mapping[int, int]  # by step, the tokens that the model's settings leave no choice about
+    parser: ReplyParser | None  # for a reply that may have reasoning or tool calls
 
     def position_after(self, generated: int) -> int:
         """In a branch, of its last token when so many follow the prompt."""
