@@ -39,6 +39,10 @@ def generate(
     return seconds, [list(zip(c.tokens, c.logprobs, strict=True)) for c in generation.completions]
 
 
+def encode(engine: "Umbel", prompt: Any, options: dict[str, Any]) -> list[int]:
+    return engine.lm.encode(prompt, **options)
+
+
 def split_time(
     engine: "Umbel", workload: Workload, prompts: Prompts, options: dict[str, Any]
 ) -> tuple[float, float, float]:

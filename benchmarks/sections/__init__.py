@@ -22,6 +22,7 @@ from benchmarks.sections import (
     server,
     speculation,
     table,
+    tools,
 )
 
 SECTIONS: dict[str, ModuleType] = {
@@ -38,6 +39,7 @@ SECTIONS: dict[str, ModuleType] = {
         speculation,
         isa,
         costs,
+        tools,
         pytorch,
         server,
         jobs,

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
         ("self_consistency", r"Answer: \d+, with \d+ of 8 votes"),
         ("best_of_n", r"Best: \S"),
         ("tree_search", r"Found: .*\bmoon\b"),
+        ("tool_loop", r"Called get_weather with \{'city'.*\n(.*\n)*[1-9]\d+ of \d+ prompt"),
         ("sample_while_training", r"Step  0(?!.*carrot).*\n(.*\n)+Step 12.*wild carrot"),
     ],
 )
@@ -27,7 +28,9 @@ def test_example(example, pattern, monkeypatch, capsys):
     assert re.search(pattern, capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/decoding.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/decoding.md", "docs/tools.md"]
+)
 def test_the_python_of_a_page(page, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     exec("\n".join(blocks), {"__name__": "__main__"})

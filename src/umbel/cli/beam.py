@@ -6,7 +6,7 @@ import click
 
 from umbel.cli.flags import checked, given, load_model, model_flags, option_flags
 from umbel.cli.prompt_input import PromptInput, prompt_flags
-from umbel.cli.samples import Clock, SampleText, print_in_order, stats_flag
+from umbel.cli.samples import Clock, SampleText, print_in_order, stats_flag, with_calls
 from umbel.cli.views import OutputFormat, view_flags
 from umbel.results import Generation
 
@@ -38,7 +38,7 @@ def beam(**flags: Any) -> None:
         if view:
             view.show(model, texts, generations)
         else:
-            _print(generations)
+            _print(generations, has_tools=bool(flags["tools"]))
         if flags["stats"]:
             click.echo(clock.report(generations), err=True)
 
@@ -46,11 +46,12 @@ def beam(**flags: Any) -> None:
         prompts.feed(run)
 
 
-def _print(generations: list[Generation]) -> None:
+def _print(generations: list[Generation], *, has_tools: bool) -> None:
     sequences = []
     for prompt, generation in enumerate(generations, 1):
         for number, completion in enumerate(generation.completions, 1):
             heading = f"=== Prompt {prompt} ===\n" if len(generations) > 1 and number == 1 else ""
             heading += f"Sequence #{number} (score {completion.score:.4f})\n"
-            sequences.append(SampleText(heading, "", completion.text, finished=True))
+            text = with_calls(completion) if has_tools else completion.text
+            sequences.append(SampleText(heading, "", text, finished=True))
     print_in_order(sequences, ())

@@ -8,9 +8,19 @@ import click
 import umbel
 from umbel.cli.flags import checked, given, load_model, model_flags, option_flags
 from umbel.cli.prompt_input import ask_until_the_end
-from umbel.cli.samples import Clock, blank_samples, grow, print_in_order, stats_flag
+from umbel.cli.samples import (
+    Clock,
+    as_replies,
+    blank_samples,
+    grow,
+    print_in_order,
+    showing_reasoning,
+    stats_flag,
+)
+from umbel.compatibility import TAKES
 
-_NOT_IN_A_CHAT = ("n", "top_logprobs", "prompt_logprobs", "bos_token_id", "parse_special")
+_NOT_IN_A_CHAT = {"n", "top_logprobs", "prompt_logprobs", "bos_token_id", "parse_special"}
+_NOT_IN_A_CHAT |= {"continue_final_message"}
 _REPLY_SHARE = 4  # a quarter of the context is kept for the reply
 
 
@@ -41,7 +51,8 @@ class _Conversation:
     ) -> None:
         self._model, self._options, self._stats = model, options, stats
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[dict[str, str]] = []
+        self._turns: list[dict[str, Any]] = []
+        self._unanswered: list[umbel.ToolCall] = []  # the next lines are their results
         self._context = options.get("context_length", model.context_length)
         # A missing template or a bad option should show before anything is typed.
         trial = {**options, "max_tokens": 0, "min_tokens": 0}
@@ -50,36 +61,55 @@ class _Conversation:
     def reply(self, text: str) -> None:
         if not text.strip():
             return
-        turns = self._that_fit([*self._turns, {"role": "user", "content": text}])
+        message = {"role": "user", "content": text}
+        if self._unanswered:
+            call = self._unanswered[0]
+            message |= {"role": "tool", "tool_call_id": call.id, "name": call.name}
+        if len(self._unanswered) > 1:
+            self._turns, self._unanswered = self._that_fit(message), self._unanswered[1:]
+        else:
+            self._answer(self._that_fit(message))
+        if self._unanswered:
+            _notice(f"Type the result of {self._unanswered[0].name} ({self._unanswered[0].id}).")
+
+    def _answer(self, turns: list[dict[str, Any]]) -> None:
         clock, (reply,) = Clock(), blank_samples([""], 1)
         with self._model.stream(self._system + turns, **self._options) as stream:
-            if dropped := (len(self._turns) + 1 - len(turns)) // 2:
-                _notice(f"The context is full: dropped the oldest {dropped} of the exchanges.")
+            events = as_replies(showing_reasoning(clock.watch(stream)))
             try:
-                print_in_order([reply], grow([reply], clock.watch(stream), 1))
+                print_in_order([reply], grow([reply], events, 1))
             finally:  # a reply that Ctrl-C cut short was still said
                 if reply.text or reply.finished:
                     self._turns = [*turns, {"role": "assistant", "content": reply.text}]
+                    self._unanswered = []
             generation = stream.result()
-        if generation.completions[0].finish_reason == "length":
+        (completion,) = generation.completions
+        self._turns, self._unanswered = [*turns, completion.message], completion.tool_calls
+        if completion.finish_reason == "length":
             _notice("The reply was cut off at max_tokens, or at the context's edge.")
         if self._stats:
             _notice(clock.report([generation]))
         if sys.stdout.isatty():
             click.echo()
 
-    def _that_fit(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
+    def _that_fit(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        """The turns with this one. An exchange runs from one of the user's turns to the next."""
+        turns = [*self._turns, message]
+        framing = {name: self._options[name] for name in self._options.keys() & TAKES["prefill"]}
         reserved = min(self._options["max_tokens"] or self._context, self._context // _REPLY_SHARE)
-        while (length := len(self._model.encode(self._system + turns))) > self._context - reserved:
-            if len(turns) == 1:
+        starts = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+        for start in starts:
+            length = len(self._model.encode(self._system + turns[start:], **framing))
+            if length <= self._context - reserved:
                 break
-            turns = turns[2:]
         if length >= self._context:
             raise umbel.OptionError(
                 f"The message makes {length} tokens, but the context holds {self._context}. "
                 "Shorten it."
             )
-        return turns
+        if dropped := starts.index(start):
+            _notice(f"The context is full: dropped the oldest {dropped} of the exchanges.")
+        return turns[start:]
 
 
 def _notice(text: str) -> None:

@@ -7,7 +7,7 @@ import click
 
 from umbel.cli.flags import checked, given, load_model, model_flags, option_flags
 from umbel.cli.prompt_input import PromptInput, prompt_flags
-from umbel.cli.samples import Clock, blank_samples, grow, print_in_order, stats_flag
+from umbel.cli.samples import Clock, as_replies, blank_samples, grow, print_in_order, stats_flag
 from umbel.cli.views import OutputFormat, view_flags
 from umbel.errors import warn
 from umbel.options import FILTERS
@@ -72,7 +72,8 @@ def generate(**flags: Any) -> None:
         clock, echoes = Clock(), [(text if continues else f"{text}\n") * echo for text in texts]
         samples = blank_samples(echoes, n)
         with model.stream(list(map(prompts.wrap, texts)), **options) as stream:
-            updates = grow(samples, clock.watch(stream), n)
+            events = clock.watch(stream)
+            updates = grow(samples, as_replies(events) if flags["tools"] else events, n)
             if view:
                 list(updates)
                 view.show(model, echoes if flags["echo"] is False else texts, stream.result())

@@ -1,14 +1,15 @@
 """Prints completions as they grow, and with `--stats` how long they took."""
 
+import json
 import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 import click
 
-from umbel.results import Event, Generation
+from umbel.results import Completion, Event, Generation
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -48,6 +49,37 @@ def grow(samples: Sequence[SampleText], events: Iterable[Event], n: int) -> Iter
         sample.text += event.text
         sample.finished = event.finish_reason is not None
         yield
+
+
+def with_calls(reply: Completion | Event, *, after: str = "") -> str:
+    """Its content, and each call as a line of JSON. `after` is what stands before them."""
+    text = reply.content
+    for call in reply.tool_calls:
+        text += "\n" * bool(after + text) + json.dumps(asdict(call), ensure_ascii=False)
+    return text
+
+
+def as_replies(events: Iterable[Event]) -> Iterator[Event]:
+    """With the answer and the calls for their text. The reasoning is left out."""
+    last: dict[tuple[int, int | None], str] = {}  # by completion, its latest text
+    for event in events:
+        key = event.prompt_index, event.index
+        if text := with_calls(event, after=last.get(key, "")):
+            last[key] = text
+        yield replace(event, text=text)
+
+
+def showing_reasoning(events: Iterable[Event]) -> Iterator[Event]:
+    """One completion's events. Its reasoning is written, dimmed, to stderr."""
+    is_open = False
+    for event in events:
+        if event.reasoning:
+            click.secho(visible(event.reasoning), dim=True, nl=False, err=True)
+            is_open = True
+        if is_open and (event.content or event.tool_calls or event.finish_reason):
+            click.echo(err=True)
+            is_open = False
+        yield event
 
 
 def print_in_order(samples: Sequence[SampleText], updates: Iterable[None]) -> None:
