@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from umbel.decoding.randomness import prompt_seed
 from umbel.errors import CapacityError, CheckpointError, DeviceMemoryError, OptionError
+from umbel.jobs.openai_lines import is_openai_line
 from umbel.jobs.reading.rows import RowData, Unreadable
 from umbel.jobs.recipe import Recipe
 from umbel.openai_api.completions import CompletionRequest
+from umbel.openai_api.fields import as_overflow
 from umbel.results import Generation
 
 if TYPE_CHECKING:
@@ -126,7 +128,8 @@ def _record(model: "LanguageModel", row: _Started, labels: list[str]) -> Record:
         made = str(error)
     answer: Record
     if isinstance(made, str) or isinstance(row.request, str):
-        answer = {"error": made}
+        overflow = is_openai_line(row.fields) and as_overflow(made)
+        answer = {"error": overflow or made}
     elif labels:
         answer = _classified(*made) | {"seed": row.seed}
     else:

@@ -9,7 +9,7 @@ from typing import Any
 from umbel.api.prompts import is_conversation
 from umbel.compatibility import check_options
 from umbel.errors import OptionError
-from umbel.jobs.openai_lines import read_line
+from umbel.jobs.openai_lines import is_openai_line, read_line
 from umbel.jobs.reading.json_rows import unpacked, whole
 from umbel.jobs.reading.rows import Cells, Wanted, field, fold
 from umbel.openai_api.completions import CompletionRequest
@@ -86,8 +86,7 @@ class Recipe:
         return Wanted((("prompt",), ("messages",), ("custom_id", "body")))
 
     def request(self, fields: dict[str, Any]) -> CompletionRequest:
-        is_openais = "custom_id" in fields and isinstance(fields.get("body"), dict)
-        if is_openais and not self._template and not self._column:
+        if is_openai_line(fields) and not self._template and not self._column:
             request = read_line(fields, self.options, scoring=bool(self.labels))
             return request._replace(prompts=list(map(self.framed, request.prompts)))
         own = unpacked(_value(fields, "options"), "options")

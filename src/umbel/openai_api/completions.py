@@ -1,15 +1,12 @@
 """What a request to /v1/completions or /v1/chat/completions asks for."""
 
-import reprlib
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from umbel.openai_api.fields import FIELDS, FieldError, Json, RequestBody, options_of, without_nulls
+from umbel.openai_api.fields import FIELDS, FieldError, Json, RequestBody, options_of, with_top_p, without_nulls
+from umbel.openai_api.messages import are_objects, conversation_of
 from umbel.results import Completion
-
-# Chat templates know the developer as the system.
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 class CompletionRequest(NamedTuple):
@@ -73,7 +70,7 @@ def read_request(fields: Json, *, chat: bool, lenient: bool = False) -> Completi
     else:
         raise FieldError("prompt", "prompt is required.")
 
-    options = options_of(given)
+    options = with_top_p(options_of(given))
     if limits := [given[name] for name in ("max_tokens", "max_completion_tokens") if name in given]:
         options["max_tokens"] = min(limits)
     asked = given.get("logprobs")  # a count of alternatives, or for a chat a switch
@@ -112,58 +109,12 @@ def _check_best_of(body: _GenerationBody, options: Json) -> None:
 
 def prompts_of(prompt: object, *, lenient: bool = False) -> list[Any]:
     """Each is text or token ids. With `lenient`, `prompt` may also be one list of messages."""
-    if _is_prompt(prompt) or (lenient and _are_objects(prompt)):
+    if _is_prompt(prompt) or (lenient and are_objects(prompt)):
         return [prompt]
     if not isinstance(prompt, list) or not prompt or not all(map(_is_prompt, prompt)):
         raise FieldError("prompt", "prompt should be text, token ids, or a list of either.")
     return prompt
 
 
-def conversation_of(messages: list[Any], *, lenient: bool = False) -> list[Json]:
-    """With `lenient`, a message that has content may have any role, and tool calls."""
-    if not messages:
-        raise FieldError("messages", "messages is empty. Give at least one.")
-    return [_message(message, f"messages.{i}", lenient) for i, message in enumerate(messages)]
-
-
-def _message(given: object, place: str, lenient: bool) -> Json:
-    """Fields that the protocol does not define are the chat template's to use."""
-    if not isinstance(given, dict):
-        raise FieldError(place, f"{place} should be an object with a role and content.")
-    message = without_nulls(given)
-    role, unchecked = message.get("role"), lenient and "content" in message
-    if not isinstance(role, str) or not (role in _ROLES or unchecked):
-        raise FieldError(
-            f"{place}.role",
-            f"{place}.role is {reprlib.repr(role)}, but only {', '.join(_ROLES)} are supported.",
-        )
-    for name in "tool_calls", "function_call", "audio":
-        if not message.get(name):
-            message.pop(name, None)
-        elif not unchecked:
-            raise FieldError(f"{place}.{name}", f"{place}.{name} is not supported. Leave it out.")
-    content = message.get("content", message.get("refusal", "") if role == "assistant" else None)
-    return message | {"role": _ROLES.get(role, role), "content": _text(content, f"{place}.content")}
-
-
-def _text(content: Any, place: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not _are_objects(content):
-        raise FieldError(place, f"{place} should be text, or a list of text parts.")
-    for part in content:
-        kind = part.get("type")
-        if kind not in ("text", "refusal"):
-            message = f"{place} has a part of type {reprlib.repr(kind)}. Only text is supported."
-            raise FieldError(place, message, "unsupported_value")
-        if not isinstance(part.get(kind), str):
-            raise FieldError(place, f"{place} has a part without its {kind}.")
-    return "".join(part[part["type"]] for part in content)
-
-
 def _is_prompt(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) == {int})
-
-
-def _are_objects(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) for item in value)

@@ -1,6 +1,7 @@
 """A request's fields: checking their names and types, and refusing one by name."""
 
 import difflib
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, Self, TypeAlias
@@ -14,25 +15,23 @@ from umbel.options import CONSTRAINTS
 Json: TypeAlias = dict[str, Any]
 OPTIONS = frozenset(TAKES["beam_search"] - {"processors"})
 # These cannot change the text.
-_IDLE = frozenset(
+IDLE = frozenset(
     {"user", "metadata", "store", "safety_identifier", "service_tier", "prediction"}
-    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "parallel_tool_calls"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 )
 # These ask for what Umbel lacks, unless they have one of the values listed.
 _UNSUPPORTED: dict[str, list[object]] = {
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
     "functions": [[]],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
     "audio": [],
     "moderation": [],
-    "reasoning_effort": ["none"],
     "verbosity": ["medium"],
     "web_search_options": [],
     "suffix": [""],
 }
-FIELDS = OPTIONS | _IDLE | {"response_format", *_UNSUPPORTED}
+_REASONS = {"missing": "is required", "extra_forbidden": "is not a field here. Leave it out"}
+FIELDS = OPTIONS | IDLE | {"response_format", *_UNSUPPORTED}
 
 
 class FieldError(OptionError):
@@ -67,16 +66,21 @@ class RequestBody(BaseModel, strict=True):
             problem = error.errors()[0]
             name = ".".join(map(str, problem["loc"]))
             reason = re.sub(r"^Input | or instance of \w+", "", problem["msg"])
-            reason = "is required" if problem["type"] == "missing" else reason
+            reason = _REASONS.get(problem["type"], reason)
             raise FieldError(name, f"{name} {reason}.") from None
+
+
+def refuse_unsupported(given: Json, unsupported: Mapping[str, list[object]]) -> None:
+    """Unless a field has one of the values that are listed for it."""
+    for name, harmless in unsupported.items():
+        if given.get(name) not in (None, *harmless):
+            message = f"{name} is not supported. Leave it out."
+            raise FieldError(name, message, "unsupported_parameter")
 
 
 def options_of(given: Json) -> Json:
     """Only those that the request sets. The library checks their values."""
-    for name, harmless in _UNSUPPORTED.items():
-        if given.get(name) not in (None, *harmless):
-            message = f"{name} is not supported. Leave it out."
-            raise FieldError(name, message, "unsupported_parameter")
+    refuse_unsupported(given, _UNSUPPORTED)
     options = {name: value for name, value in without_nulls(given).items() if name in OPTIONS}
     if (schema := _schema(given.get("response_format"))) is not None:
         for name in filter(options.__contains__, CONSTRAINTS):
@@ -85,16 +89,32 @@ def options_of(given: Json) -> Json:
     return options
 
 
+def with_top_p(options: Json) -> Json:
+    """To OpenAI a top_p of 0 keeps only the likeliest token. To the library it is off."""
+    match options.get("top_p"), options.get("temperature", 1):
+        case 0, int(temperature) | float(temperature) if 0 < temperature < math.inf:
+            return options | {"temperature": 0}
+    return options
+
+
+def as_overflow(message: str) -> str | None:
+    """If it says that a prompt is too long, with the words that clients know that by."""
+    match = re.search(r"tokens(?:, but the context| does not fit in .*, which) holds (\d+)", message)
+    return match and f"This model's maximum context length is {match[1]} tokens. {message}"
+
+
 def with_temperature(options: Json) -> Json:
     """OpenAI's default is to sample. Beams are Umbel's own, and are greedy."""
     return {"temperature": 0 if "width" in options else 1} | options
 
 
-def _schema(response_format: object) -> Json | None:
+def _schema(response_format: Any) -> Json | None:
     match response_format:
         case None | {"type": "text"}:
             return None
-        case {"type": "json_object"}:
+        case {"type": "json_object", "schema": dict(schema)}:  # as llama.cpp's clients send it
+            return schema
+        case {"type": "json_object"} if response_format.get("schema") is None:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return schema

@@ -21,6 +21,7 @@ from umbel.server.exchange import Admission, Endpoint, Handler
 from umbel.server.growing import Growing
 from umbel.server.guards import HostGuard, KeyGuard
 from umbel.server.metrics import Metrics
+from umbel.server.responses import Responses
 from umbel.server.settings import ServerConfig
 from umbel.server.tokenizing import Tokenizing
 from umbel.server.trials import GrammarTrials
@@ -50,6 +51,7 @@ def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback
     handlers: dict[str, Handler] = {
         "/v1/completions": partial(completions.answer, chat=False),
         "/v1/chat/completions": partial(completions.answer, chat=True),
+        "/v1/responses": Responses(model, name, metrics, trials).answer,
         "/tokenize": tokenizing.tokenize,
         "/detokenize": tokenizing.detokenize,
         "/playground/grow": Growing(model, metrics, trials).grow,
@@ -113,7 +115,7 @@ def _add_reports(
 async def _no_route(request: Request, error: HTTPException) -> Response:
     message = (
         f"There is no {request.method} {request.scope['path']}. This server has "
-        "POST /v1/completions, POST /v1/chat/completions and GET /v1/models."
+        "POST /v1/completions, POST /v1/chat/completions, POST /v1/responses and GET /v1/models."
     )
     return HttpError(error.status_code, message, headers=error.headers).response()
 

@@ -14,7 +14,7 @@ from umbel.openai_api.completions import CompletionRequest, read_request, token_
 from umbel.openai_api.fields import FieldError, Json, with_temperature
 from umbel.server import limits
 from umbel.server.choices import ChatWriter, ChoiceWriter, TextWriter
-from umbel.server.exchange import Exchange
+from umbel.server.exchange import DONE, Exchange
 from umbel.server.metrics import Metrics
 from umbel.server.trials import GrammarTrials
 
@@ -45,28 +45,7 @@ class Completions:
         await (self._stream if request.stream else self._whole)(exchange, request, head)
 
     def _read(self, fields: Json, *, chat: bool) -> CompletionRequest:
-        """The request with OpenAI's defaults, if this server and its model can answer it."""
-        request = read_request(fields, chat=chat)
-        limits.check_prompts(request.prompts)
-        limits.check_sizes(fields, request.options, len(request.prompts))
-        limits.check_echo(request)
-        if self._model.info.encoder_layers:
-            limits.check_encoder_inputs(request.prompts)
-        if request.echo and request.logprobs and self._model.info.encoder_layers:
-            raise FieldError(
-                "echo",
-                "echo with logprobs scores the prompt, which an encoder-decoder model does not "
-                "predict. Leave either out.",
-            )
-        if chat and not self._model.info.has_chat_template:
-            raise FieldError(
-                "messages",
-                "The model has no chat template, so it cannot take messages. Use /v1/completions, "
-                "or start the server with --chat-template.",
-            )
-        limits.check_scored_prompts(request, self._model.encode)
-        defaults = {"max_tokens": None if chat else _COMPLETION_TOKENS}
-        return request._replace(options=defaults | with_temperature(request.options))
+        return servable(read_request(fields, chat=chat), fields, self._model)
 
     def _writer(self, request: CompletionRequest, index: int, prompt: Generation) -> ChoiceWriter:
         kind = ChatWriter if request.chat else TextWriter
@@ -119,7 +98,7 @@ class Completions:
             generations = [replace(generation, cached_tokens=0) for generation in generations]
         self._metrics.count_prompts(generations)
         usage = head | {"choices": [], "usage": _usage(generations)}
-        await exchange.send_events([usage] if request.stream_usage else [], last=True)
+        await exchange.send_events([usage] if request.stream_usage else [], last=DONE)
 
     async def _read_prompts(self, request: CompletionRequest) -> list[Generation]:
         """A stream's events do not have the prompts' tokens and scores, so those come first."""
@@ -127,6 +106,30 @@ class Completions:
             return [Generation([], [], 0, 0)] * len(request.prompts)
         options = {name: request.options[name] for name in request.options.keys() & _PROMPT_OPTIONS}
         return list(await self._model.agenerate(request.prompts, max_tokens=0, **options))
+
+
+def servable(request: CompletionRequest, fields: Json, model: "umbel.LanguageModel") -> CompletionRequest:
+    """The request with OpenAI's defaults, if this server and its model can answer it."""
+    limits.check_prompts(request.prompts)
+    limits.check_sizes(fields, request.options, len(request.prompts))
+    limits.check_echo(request)
+    if model.info.encoder_layers:
+        limits.check_encoder_inputs(request.prompts)
+    if request.echo and request.logprobs and model.info.encoder_layers:
+        raise FieldError(
+            "echo",
+            "echo with logprobs scores the prompt, which an encoder-decoder model does not "
+            "predict. Leave either out.",
+        )
+    if request.chat and not model.info.has_chat_template:
+        raise FieldError(
+            "messages",
+            "The model has no chat template, so it cannot take messages. Use /v1/completions, "
+            "or start the server with --chat-template.",
+        )
+    limits.check_scored_prompts(request, model.encode)
+    defaults = {"max_tokens": None if request.chat else _COMPLETION_TOKENS}
+    return request._replace(options=defaults | with_temperature(request.options))
 
 
 async def _open(exchange: Exchange, head: Json, choices: list[ChoiceWriter]) -> None:

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 import umbel
 from umbel.errors import DeviceMemoryError
-from umbel.openai_api.fields import FieldError
+from umbel.openai_api.fields import FieldError, as_overflow
 from umbel.options import Options
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -50,8 +50,8 @@ def as_http_error(error: Exception) -> HttpError:
     message = str(error)
     if isinstance(error, DeviceMemoryError):
         return HttpError(503, message, code="out_of_memory")
-    if isinstance(error, umbel.CapacityError) or "but the context holds" in message:
-        return HttpError(400, message, code="context_length_exceeded")  # clients trim on this code
+    if (overflow := as_overflow(message)) or isinstance(error, umbel.CapacityError):
+        return HttpError(400, overflow or message, code="context_length_exceeded")
     if isinstance(error, umbel.OptionError):
         subject = re.split(r"\W", message, maxsplit=1)[0]
         return HttpError(400, message, param=subject if subject in Options.model_fields else None)

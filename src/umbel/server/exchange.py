@@ -20,6 +20,7 @@ from umbel.server.settings import ServerConfig
 Parsed = TypeVar("Parsed")
 Handler: TypeAlias = Callable[["Exchange"], Awaitable[None]]
 
+DONE = b"data: [DONE]\n\n"  # it ends a stream whose events have no types
 _CLIENT_LEFT = 499  # nginx's status for it, which only the metrics see
 _SLICE = 2**16  # bytes for one write, so that little is buffered for a client that does not read
 _JSON_DEPTH = 64
@@ -45,6 +46,7 @@ class Exchange:
         self._others = others
         self.started = time.monotonic()
         self.streaming = False
+        self.failure_events: Callable[[Json], Iterable[Json]] = lambda body: [body]
         self._scope, self._receive, self._send, self._settings = scope, receive, send, settings
         self._responding = False
         self._interruption = asyncio.timeout(None)  # never by itself; see `interrupt`
@@ -72,7 +74,8 @@ class Exchange:
 
     async def report(self, error: HttpError) -> None:
         if self.streaming:
-            await self._send({"type": "http.response.body", "body": _event(error.body)})
+            events = b"".join(map(_event, self.failure_events(error.body)))
+            await self._send({"type": "http.response.body", "body": events})
         elif not self._responding:  # else half a body has gone, and the connection is closed
             await error.response()(self._scope, self._receive, self._send)
 
@@ -99,11 +102,12 @@ class Exchange:
         await self._start({"content-type": "application/json", "content-length": str(len(body))})
         await self._write(body, last=True)
 
-    async def send_events(self, events: Iterable[Json], *, last: bool = False) -> None:
+    async def send_events(self, events: Iterable[Json], *, last: bytes | None = None) -> None:
+        """With `last`, the stream ends, in those bytes."""
         if not self.streaming:
             await self._start(_EVENT_HEADERS)
             self.streaming = True
-        await self._write(b"".join(map(_event, events)) + b"data: [DONE]\n\n" * last, last=last)
+        await self._write(b"".join(map(_event, events)) + (last or b""), last=last is not None)
 
     def _count_as_large(self, size: int) -> None:
         lanes.choose("large")
@@ -182,7 +186,8 @@ def _busy(reason: str) -> HttpError:
 
 
 def _event(data: Json) -> bytes:
-    return f"data: {_to_json(data)}\n\n".encode()
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {_to_json(data)}\n\n".encode()
 
 
 class Admission:

@@ -7,7 +7,7 @@ import umbel
 from umbel.openai_api.fields import OPTIONS, Json, RequestBody, options_of, with_temperature
 from umbel.server import limits
 from umbel.server.choices import finite, generated
-from umbel.server.exchange import Exchange
+from umbel.server.exchange import DONE, Exchange
 from umbel.server.metrics import Metrics
 from umbel.server.trials import GrammarTrials
 
@@ -46,7 +46,7 @@ class Growing:
             "prompt_tokens": len(generation.prompt_tokens),
             "cached_tokens": generation.cached_tokens,
         }
-        await exchange.send_events([summary], last=True)
+        await exchange.send_events([summary], last=DONE)
 
     def _request(self, fields: Json) -> tuple[Any, Json]:
         given, options = _GrowBody.parse(fields, OPTIONS), with_temperature(options_of(fields))

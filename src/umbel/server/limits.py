@@ -12,6 +12,7 @@ from umbel.options import CONSTRAINTS
 _TEXT_LENGTH = 2**20  # characters of one prompt; tokenising takes some 200 bytes for each
 _ANSWER_TOKENS = 2**22
 _ANSWER_LOGPROBS = 2**21
+RESPONSE_LOGPROBS = 2**17  # its last four events repeat them all
 
 
 def check_prompts(prompts: list[Any]) -> None:
@@ -79,7 +80,7 @@ def check_scored_prompts(request: CompletionRequest, encode: Callable[[Any], lis
 
 
 async def bounded(
-    batches: AsyncIterator[list[Event]], logprobs: bool
+    batches: AsyncIterator[list[Event]], logprobs: bool, most_entries: int = _ANSWER_LOGPROBS
 ) -> AsyncIterator[list[Event]]:
     """An answer is held until it ends. Most end far short of max_tokens, so it is counted here."""
     tokens = entries = 0
@@ -89,7 +90,7 @@ async def bounded(
                 tokens += len(event.tokens)
                 entries += len(event.tokens) + sum(map(len, event.top_logprobs or ()))
         _check("max_tokens", tokens, _ANSWER_TOKENS, "tokens in this answer so far")
-        _check("logprobs", entries * logprobs, _ANSWER_LOGPROBS, "entries in this answer so far")
+        _check("logprobs", entries * logprobs, most_entries, "entries in this answer so far")
         yield events
 
 

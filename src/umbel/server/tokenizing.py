@@ -3,7 +3,7 @@
 from typing import Any
 
 import umbel
-from umbel.openai_api.completions import conversation_of
+from umbel.openai_api.messages import conversation_of
 from umbel.openai_api.fields import FieldError, Json, RequestBody
 from umbel.server.exchange import Exchange
 from umbel.server.limits import check_prompts
