@@ -24,6 +24,11 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
 
+    def to_openai(self) -> dict[str, Any]:
+        """As an item of a message's `tool_calls`, whose arguments are JSON text."""
+        function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
+        return {"id": self.id, "type": "function", "function": function}
+
 
 @dataclass(frozen=True, slots=True)
 class Completion:
@@ -51,11 +56,8 @@ class Completion:
         message: dict[str, Any] = {"role": "assistant", "content": self.content}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
-        for call in self.tool_calls:
-            arguments = json.dumps(call.arguments, ensure_ascii=False)
-            function = {"name": call.name, "arguments": arguments}
-            calls = message.setdefault("tool_calls", [])
-            calls.append({"id": call.id, "type": "function", "function": function})
+        if self.tool_calls:
+            message["tool_calls"] = [call.to_openai() for call in self.tool_calls]
         return message
 
 

@@ -32,6 +32,10 @@ _COMPLETION = {
     "stop_string": pa.string(),
     "score": pa.float64(),
     "end_top_logprobs": _ALTERNATIVES,
+    "content": pa.string(),
+    "reasoning": pa.string(),
+    "tool_calls": pa.list_(pa.struct(dict.fromkeys(["id", "name", "arguments"], pa.string()))),
+    "reasoning_tokens": pa.int32(),
 }
 
 
@@ -48,9 +52,24 @@ def results_table(records: list[dict[str, Any]], inputs: pa.Array, *, scored: bo
         "prompt_top_logprobs": pa.list_(_ALTERNATIVES),
         "error": pa.string(),
     }
-    # Seeds count modulo 2**64.
-    signed = [r | {"seed": r["seed"] - 2**64} if r.get("seed", 0) >= 2**63 else r for r in records]
-    return pa.Table.from_pylist(signed, pa.schema(types)).append_column("input", inputs)
+    table = pa.Table.from_pylist(list(map(_storable, records)), pa.schema(types))
+    return table.append_column("input", inputs)
+
+
+def _storable(record: dict[str, Any]) -> dict[str, Any]:
+    """Seeds count modulo 2**64. Arguments have another type for each tool, so they are JSON."""
+
+    def with_json(completion: dict[str, Any]) -> dict[str, Any]:
+        calls = [
+            call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False)}
+            for call in completion.get("tool_calls", ())  # older lines have none
+        ]
+        return completion | {"tool_calls": calls}
+
+    if "completions" not in record:
+        return record
+    seed = record["seed"] - 2**64 * (record["seed"] >= 2**63)
+    return record | {"seed": seed, "completions": list(map(with_json, record["completions"]))}
 
 
 def convert(lines: Path, file: BinaryIO, manifest: Manifest, tally: Tally) -> None:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from umbel.compatibility import TAKES
 from umbel.errors import OptionError
 from umbel.options import CONSTRAINTS
+from umbel.tools import as_tools
 
 Json: TypeAlias = dict[str, Any]
 OPTIONS = frozenset(TAKES["beam_search"] - {"processors"})
@@ -79,9 +80,11 @@ def refuse_unsupported(given: Json, unsupported: Mapping[str, list[object]]) -> 
 
 
 def options_of(given: Json) -> Json:
-    """Only those that the request sets. The library checks their values."""
+    """Only those that the request sets. The library checks their values. Tools come in one form."""
     refuse_unsupported(given, _UNSUPPORTED)
     options = {name: value for name, value in without_nulls(given).items() if name in OPTIONS}
+    if isinstance(options.get("tools"), list):
+        options["tools"] = as_tools(options["tools"])
     if (schema := _schema(given.get("response_format"))) is not None:
         for name in filter(options.__contains__, CONSTRAINTS):
             raise FieldError(name, f"response_format and {name} each constrain the text. Give one.")

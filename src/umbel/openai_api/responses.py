@@ -18,7 +18,9 @@ from umbel.openai_api.fields import (
     refuse_unsupported,
     without_nulls,
 )
+from umbel.openai_api.messages import are_objects
 from umbel.openai_api.response_input import conversation_of_input
+from umbel.tools import read_choice
 
 _OPTIONS = OPTIONS - {"n", "prompt_logprobs"}  # a response has no place for their results
 # These are about storage, or about tools that OpenAI runs.
@@ -96,15 +98,15 @@ def read_response_request(fields: Json) -> ResponseRequest:
     effort = given.get("reasoning_effort", body.reasoning.effort)
     if body.reasoning.effort not in (None, effort):
         raise FieldError("reasoning", "reasoning.effort and reasoning_effort differ. Give one.")
-    functions = [tool for i, tool in enumerate(body.tools) if _is_function(tool, f"tools.{i}")]
+    functions, choice = _functions(body.tools, "tools"), _tool_choice(body.tool_choice)
 
     chat_fields = {name: given[name] for name in given.keys() & _OPTIONS} | {
         "messages": conversation_of_input(body.input, body.instructions),
         "max_completion_tokens": body.max_output_tokens,
         "reasoning_effort": effort,
         "response_format": _response_format(body.text.format),
-        "tools": list(map(_nested, functions)) if "tools" in given else None,
-        "tool_choice": _tool_choice(given.get("tool_choice")),
+        "tools": functions if "tools" in given else None,
+        "tool_choice": choice if "tool_choice" in given else None,
         "logprobs": "message.output_text.logprobs" in body.include or None,
         "stream": body.stream,
     }
@@ -116,8 +118,8 @@ def read_response_request(fields: Json) -> ResponseRequest:
         "reasoning": {"effort": effort, "summary": None},
         "temperature": given.get("temperature", 0 if "width" in given else 1),
         "text": {"format": body.text.format or {"type": "text"}},
-        "tool_choice": body.tool_choice,
-        "tools": [{"parameters": None, "strict": None} | tool for tool in functions],
+        "tool_choice": choice,
+        "tools": functions,
         "top_logprobs": given.get("top_logprobs", 0),
         "top_p": given.get("top_p", 1),
     }
@@ -135,6 +137,15 @@ def named_as_in_responses() -> Iterator[None]:
         raise FieldError(_NAMES.get(error.param, error.param), message, error.code) from None
 
 
+def _functions(tools: list[Json], place: str) -> list[Json]:
+    """A function's other fields are about hosted tools, and go with them."""
+    return [
+        {name: tool.get(name) for name in ("type", "name", "description", "parameters", "strict")}
+        for index, tool in enumerate(tools)
+        if _is_function(tool, f"{place}.{index}")
+    ]
+
+
 def _is_function(tool: Json, place: str) -> bool:
     """Some clients always list hosted tools, so those are left out and not refused."""
     match tool:
@@ -148,27 +159,15 @@ def _is_function(tool: Json, place: str) -> bool:
     raise FieldError(f"{place}.type", message, "unsupported_value")
 
 
-def _nested(tool: Json) -> Json:
-    """A function as a chat request has it. Its other fields are for hosted tools that call it."""
-    function = {name: tool.get(name) for name in ("name", "description", "parameters", "strict")}
-    return {"type": "function", "function": without_nulls(function)}
-
-
-def _tool_choice(choice: object) -> object:
-    match choice:
-        case None | "auto" | "none" | "required":
-            return choice
-        case {"type": "function", "name": str(name)}:
-            return {"type": "function", "function": {"name": name}}
-        case {"type": "allowed_tools", "mode": str(mode), "tools": [*tools]}:
-            place = "tool_choice.tools"
-            named = [_nested(t) for t in tools if _is_function(t if type(t) is dict else {}, place)]
-            return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": named}}
-    raise FieldError(
-        "tool_choice",
-        f'tool_choice is {reprlib.repr(choice)}, but should be "auto", "none", "required", '
-        '{"type": "function", "name": ...} or of type "allowed_tools".',
-    )
+def _tool_choice(choice: Any) -> object:
+    """In the form that a response repeats, which the library takes too."""
+    if isinstance(choice, dict) and are_objects(choice.get("tools")):
+        choice = choice | {"tools": _functions(choice["tools"], "tool_choice.tools")}
+    mode, names = read_choice(choice)
+    named = [{"type": "function", "name": name} for name in names or ()]
+    if mode == "required" and len(named) == 1:
+        return named[0]
+    return {"type": "allowed_tools", "mode": mode, "tools": named} if named else mode
 
 
 def _response_format(text_format: Json | None) -> Json | None:

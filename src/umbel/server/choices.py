@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import ClassVar, NamedTuple
 
 from umbel import Alternative, Completion, Event, Generation
@@ -29,6 +30,9 @@ class ChoiceWriter(ABC):
     def opening(self) -> Json | None:
         """What a stream sends before the first token."""
 
+    def has_news(self, event: Event) -> bool:
+        return bool(event.text)
+
     @abstractmethod
     def chunk(self, event: Event) -> Json: ...
 
@@ -45,17 +49,29 @@ class ChoiceWriter(ABC):
         return choice
 
 
+@dataclass
 class ChatWriter(ChoiceWriter):
     id_prefix, answer_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __post_init__(self) -> None:
+        self._call_numbers = count()
 
     def opening(self) -> Json:
         return self._with(None, delta={"role": "assistant", "content": ""}, logprobs=None)
 
+    def has_news(self, event: Event) -> bool:
+        return bool(event.content or event.reasoning or event.tool_calls)
+
     def chunk(self, event: Event) -> Json:
-        return self._with(event, delta={"content": event.text}, logprobs=self._logprobs(event))
+        calls = [{"index": next(self._call_numbers), **c.to_openai()} for c in event.tool_calls]
+        parts = {"content": event.content, "reasoning_content": event.reasoning}
+        delta = {name: part for name, part in (parts | {"tool_calls": calls}).items() if part}
+        return self._with(event, delta=delta or {"content": ""}, logprobs=self._logprobs(event))
 
     def whole(self, completion: Completion) -> Json:
-        message = {"role": "assistant", "content": completion.text, "refusal": None}
+        message = completion.message | {"refusal": None}
+        if completion.tool_calls and not completion.content:
+            message["content"] = None
         return self._with(completion, message=message, logprobs=self._logprobs(completion))
 
     def _logprobs(self, part: Completion | Event) -> Json | None:

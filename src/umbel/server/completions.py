@@ -87,10 +87,11 @@ class Completions:
                 if not exchange.streaming:
                     await _open(exchange, head, choices)
                 chunks = (
-                    choices[event.prompt_index * request.n + event.index].chunk(event)
+                    choice.chunk(event)
                     for event in events
                     if event.index is not None  # else a beam that may yet lose
-                    and (event.text or event.finish_reason or request.logprobs)
+                    for choice in [choices[event.prompt_index * request.n + event.index]]
+                    if choice.has_news(event) or event.finish_reason or request.logprobs
                 )
                 await exchange.send_events(head | {"choices": [chunk]} for chunk in chunks)
             generations: list[Generation] = await stream.result()
@@ -142,10 +143,12 @@ async def _open(exchange: Exchange, head: Json, choices: list[ChoiceWriter]) -> 
 
 def _usage(generations: Sequence[Generation]) -> Json:
     read = sum(len(generation.prompt_tokens) for generation in generations)
-    written = sum(token_count(c) for generation in generations for c in generation.completions)
+    completions = [each for generation in generations for each in generation.completions]
+    written, thought = sum(map(token_count, completions)), sum(c.reasoning_tokens for c in completions)
     return {
         "prompt_tokens": read,
         "completion_tokens": written,
         "total_tokens": read + written,
         "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens for g in generations)},
+        "completion_tokens_details": {"reasoning_tokens": thought},
     }

@@ -23,7 +23,9 @@ def check_prompts(prompts: list[Any]) -> None:
             _check("prompt", len(prompt), _TEXT_LENGTH, "characters")
         elif isinstance(prompt[0], dict):
             _check("messages", len(prompt), 4096, "messages")
-            _check("messages", sum(len(m["content"]) for m in prompt), _TEXT_LENGTH, "characters")
+            _check("messages", sum(map(_characters, prompt)), _TEXT_LENGTH, "characters")
+            calls = sum(len(message.get("tool_calls", ())) for message in prompt)
+            _check("messages", calls, 4096, "tool calls")
 
 
 def check_encoder_inputs(prompts: list[Any]) -> None:
@@ -51,7 +53,7 @@ def check_sizes(fields: Json, options: Json, prompts: int) -> None:
     _check("stop", len(stops), 64, "strings")
     longest = max((len(stop) for stop in stops if isinstance(stop, str)), default=0)
     _check("stop", longest, 1024, "characters in one string")
-    for name in options.keys() & CONSTRAINTS:
+    for name in options.keys() & {*CONSTRAINTS, "chat_template_kwargs"}:
         length = len(json.dumps(options[name], ensure_ascii=False))
         field = "response_format" if fields.get(name) is None else name
         limit = 2**14 if name == "regex" else 2**17  # compiling a regex can take quadratic time
@@ -92,6 +94,11 @@ async def bounded(
         _check("max_tokens", tokens, _ANSWER_TOKENS, "tokens in this answer so far")
         _check("logprobs", entries * logprobs, most_entries, "entries in this answer so far")
         yield events
+
+
+def _characters(message: Json) -> int:
+    calls = json.dumps(message["tool_calls"], ensure_ascii=False) if "tool_calls" in message else ""
+    return len(message["content"]) + len(message.get("reasoning_content", "")) + len(calls)
 
 
 def _check(name: str, amount: object, limit: int, what: str = "") -> None:

@@ -1,6 +1,5 @@
 """A response and its output items, and the events that tell a stream how they grow."""
 
-import json
 import secrets
 import time
 from collections.abc import Iterator
@@ -128,7 +127,7 @@ class ResponseWriter:
 
     def _call(self, call: ToolCall) -> Iterator[Json]:
         yield from self._close("completed")
-        place, arguments = self._place("fc"), call.arguments
+        place, arguments = self._place("fc"), call.to_openai()["function"]["arguments"]
         item = {"id": place["item_id"], "type": "function_call"}
         item |= {"call_id": call.id, "name": call.name}
         yield self._added(item | {"status": "in_progress", "arguments": ""})

@@ -6,7 +6,9 @@ import resource
 import select
 import signal
 import sys
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from llguidance import LLMatcher
 
@@ -41,19 +43,28 @@ def _in_a_child(seconds: float, line: str) -> str:
     return json.dumps({"status": status}) if status else verdict
 
 
-def _verdict(seconds: float, name: str, value: object) -> dict[str, str]:
+def _verdict(seconds: float, name: str, value: Any) -> dict[str, str]:
     signal.setitimer(signal.ITIMER_PROF, seconds)  # of CPU time; its signal ends the process
     try:
-        _limit_memory(MEMORY)
-        text = grammar_text(name, value)
-        _limit_memory(MEMORY + len(text) * STACK_PER_CHARACTER)
-        # What is wrong with a grammar, the model says better: it knows the vocabulary.
-        with_stack_for(name, text, partial(LLMatcher.validate_grammar, text))
+        if name != "tools":
+            return {"text": _compiled(name, value)}
+        for schema in value:
+            with suppress(OptionError):  # the model says it, with the tool's name
+                _compiled("json_schema", schema)
+        return {}
     except OptionError as error:
         return {"error": str(error)}
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
-    return {"text": text}
+
+
+def _compiled(name: str, value: object) -> str:
+    _limit_memory(MEMORY)
+    text = grammar_text(name, value)
+    _limit_memory(MEMORY + len(text) * STACK_PER_CHARACTER)
+    # What is wrong with a grammar, the model says better: it knows the vocabulary.
+    with_stack_for(name, text, partial(LLMatcher.validate_grammar, text))
+    return text
 
 
 def _limit_memory(size: int) -> None:

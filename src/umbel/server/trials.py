@@ -28,12 +28,11 @@ class GrammarTrials:
 
     async def passed(self, options: Json) -> Json:
         """The options to give the model. A value of the wrong type is left for it to refuse."""
+        if isinstance(tools := options.get("tools"), list) and tools:  # they share one budget
+            await self._passed("tools", [tool["function"]["parameters"] for tool in tools])
         for name, kind in _KINDS.items():
             if isinstance(options.get(name), kind):
-                verdict = await self._verdict(name, json.dumps([name, options[name]]))
-                if "error" in verdict:
-                    raise FieldError(name, verdict["error"], verdict.get("code"))
-                lanes.choose("slow grammars" if verdict.get("slow") else "grammars")
+                verdict = await self._passed(name, options[name])
                 if name == "grammar" and verdict:  # as Lark, so that GBNF is not converted twice
                     return options | {name: verdict["text"]}
         return options
@@ -41,6 +40,13 @@ class GrammarTrials:
     async def close(self) -> None:
         for each in self._rounds:
             await each.stop()
+
+    async def _passed(self, name: str, value: object) -> Json:
+        verdict = await self._verdict(name, json.dumps([name, value]))
+        if "error" in verdict:
+            raise FieldError(name, verdict["error"], verdict.get("code"))
+        lanes.choose("slow grammars" if verdict.get("slow") else "grammars")
+        return verdict
 
     async def _verdict(self, name: str, line: str) -> Json:
         for each in self._rounds:
