@@ -52,8 +52,9 @@ def test_mypy_accepts_right_programs_and_refuses_each_wrong_call(tmp_path):
     for page in map(ROOT.joinpath, PAGES):
         blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
         (tmp_path / f"page_{page.stem}.py").write_text("\n".join(blocks), "utf-8")
-    # That one example uses Umbel only over HTTP.
-    examples = [path for path in ROOT.glob("examples/*.py") if path.stem != "lm_eval_agreement"]
+    # These use Umbel only over HTTP.
+    clients = "lm_eval_agreement", "agent_clients"
+    examples = [path for path in ROOT.glob("examples/*.py") if path.stem not in clients]
     programs = [*PROGRAMS.glob("*.py"), *examples, *tmp_path.glob("*.py")]
     command = [sys.executable, "-m", "mypy", *programs]
     said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout

@@ -26,6 +26,7 @@ def read_line(line: Json, defaults: Json, *, scoring: bool) -> CompletionRequest
         )
     body = {name: whole(value) for name, value in line["body"].items()}
     own = without_nulls({name: body.pop(name, None) for name in _NOT_SERVED})
+    body["tools"] = unpacked(body.get("tools"), "tools")
     if "/responses" in url or body.get("input") is not None:
         request = read_response_request(body).chat
     else:

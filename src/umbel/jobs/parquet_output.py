@@ -60,9 +60,9 @@ def _storable(record: dict[str, Any]) -> dict[str, Any]:
     """Seeds count modulo 2**64. Arguments have another type for each tool, so they are JSON."""
 
     def with_json(completion: dict[str, Any]) -> dict[str, Any]:
-        calls = [
-            call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False)}
-            for call in completion.get("tool_calls", ())  # older lines have none
+        calls = completion.get("tool_calls")  # an older Umbel's lines lack it
+        calls = calls and [
+            call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False)} for call in calls
         ]
         return completion | {"tool_calls": calls}
 

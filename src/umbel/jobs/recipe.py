@@ -97,6 +97,8 @@ class Recipe:
             )
         # Tables give every row every option, with null for those that it does not set.
         given = {name: whole(value) for name, value in (own or {}).items() if value is not None}
+        if "tools" in given:  # a column of structs would give each tool the others' parameters
+            given["tools"] = unpacked(given["tools"], "tools")
         if given:
             Options.parse(given)  # the other arguments of `generate` are not for rows
         return CompletionRequest([self.framed(self._prompt(fields))], self.options | given)

@@ -7,7 +7,7 @@ from typing import Any
 from umbel import Event
 from umbel.openai_api.completions import CompletionRequest
 from umbel.openai_api.fields import FieldError, Json
-from umbel.options import CONSTRAINTS
+from umbel.options import CONSTRAINTS, FOR_THE_TEMPLATE
 
 _TEXT_LENGTH = 2**20  # characters of one prompt; tokenising takes some 200 bytes for each
 _ANSWER_TOKENS = 2**22
@@ -69,14 +69,15 @@ def check_echo(request: CompletionRequest) -> None:
         _check(name, sum(map(len, request.prompts)) * entries, 2**23, what)
 
 
-def check_scored_prompts(request: CompletionRequest, encode: Callable[[Any], list[int]]) -> None:
+def check_scored_prompts(request: CompletionRequest, encode: Callable[..., list[int]]) -> None:
     """A prompt's scores and alternatives take as much memory as an answer's."""
     if not request.options.get("prompt_logprobs"):
         return
     entries = 1 + request.options.get("top_logprobs", 0)
     # Most need not be tokenised to tell: a character is four tokens at most.
     if request.chat or 4 * sum(map(len, request.prompts)) * entries > _ANSWER_LOGPROBS:
-        tokens = sum(len(encode(prompt)) for prompt in request.prompts if prompt)
+        options = {k: v for k, v in request.options.items() if k in FOR_THE_TEMPLATE}
+        tokens = sum(len(encode(prompt, **options)) for prompt in request.prompts if prompt)
         what = "entries (prompt tokens, times logprobs + 1)"
         _check("logprobs", tokens * entries, _ANSWER_LOGPROBS, what)
 

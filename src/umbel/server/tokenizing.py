@@ -4,9 +4,10 @@ from typing import Any
 
 import umbel
 from umbel.openai_api.messages import conversation_of
-from umbel.openai_api.fields import FieldError, Json, RequestBody
+from umbel.openai_api.fields import FieldError, Json, RequestBody, options_of
 from umbel.server.exchange import Exchange
-from umbel.server.limits import check_prompts
+from umbel.server.limits import check_prompts, check_sizes
+from umbel.options import FOR_THE_TEMPLATE
 
 
 class _TokenizeTextBody(RequestBody):
@@ -19,7 +20,6 @@ class _TokenizeChatBody(RequestBody):
     messages: list[Any]
     add_generation_prompt: bool = True
     add_special_tokens: bool = False
-    continue_final_message: bool = False
     return_token_strs: bool = False
 
 
@@ -57,7 +57,8 @@ class Tokenizing:
         if fields.get("messages") is None:
             tokens = self._of_text(given := _TokenizeTextBody.parse(fields))
         else:
-            tokens = self._of_messages(given := _TokenizeChatBody.parse(fields))
+            given = _TokenizeChatBody.parse(fields, FOR_THE_TEMPLATE)
+            tokens = self._of_messages(given, fields)
         texts = list(map(self._tokenizer.token_text, tokens)) if given.return_token_strs else None
         limit = self._model.context_length
         return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts}
@@ -69,10 +70,14 @@ class Tokenizing:
             return self._tokenizer.encode_marked(self._tokenizer.split_special(text))
         return self._model.encode(text) if text else self._tokenizer.encode("")
 
-    def _of_messages(self, given: _TokenizeChatBody) -> list[int]:
-        for name in "add_generation_prompt", "add_special_tokens", "continue_final_message":
-            if getattr(given, name) != (default := _TokenizeChatBody.model_fields[name].default):
-                raise FieldError(name, f"With messages, {name} can only be {str(default).lower()}.")
+    def _of_messages(self, given: _TokenizeChatBody, fields: Json) -> list[int]:
+        continues = bool(fields.get("continue_final_message"))
+        if given.add_special_tokens:
+            raise FieldError("add_special_tokens", "With messages, add_special_tokens can only be false.")
+        if not given.add_generation_prompt and not continues:
+            message = "add_generation_prompt can be false only with continue_final_message."
+            raise FieldError("add_generation_prompt", message)
         conversation = conversation_of(given.messages)
         check_prompts([conversation])
-        return self._model.encode(conversation)
+        check_sizes(fields, options := options_of(fields), 1)
+        return self._model.encode(conversation, **options)
