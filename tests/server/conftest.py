@@ -1,6 +1,8 @@
 import pytest
 
-from tests.server.serving import in_process
+import umbel
+from tests.server.scripted import Script, write_model
+from tests.server.serving import in_process, in_thread
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +18,13 @@ def site(llama_folder):
 @pytest.fixture
 def client(site):
     return site.client
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """A site with a `model` that knows tools, and the `script` that it follows."""
+    folder = write_model(tmp_path_factory.mktemp("scripted"))
+    with umbel.load(folder, threads=1) as model, in_thread(model) as site:
+        site.model, site.script = model, Script(model)
+        yield site
+        site.wait_until_idle()

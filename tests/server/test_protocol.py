@@ -209,6 +209,17 @@ def test_response_formats(client):
     assert json.loads(answer.choices[0].message.content) == {}
 
 
+def test_json_object_with_a_schema(client):
+    answer = chat(client, response_format={"type": "json_object", "schema": {"const": {"a": 7}}})
+    assert json.loads(answer.choices[0].message.content) == {"a": 7}
+
+
+@pytest.mark.parametrize("fields", [{}, {"temperature": 2.0}, {"extra": {"top_k": 40}}])
+def test_a_top_p_of_0_takes_the_likeliest_token(client, shared_model, fields):
+    answer = complete(client, top_p=0, n=2, **fields)
+    assert [c.text for c in answer.choices] == [shared_model.generate("Once", max_tokens=16).text] * 2
+
+
 def test_parts_roles_nulls_and_idle_fields_change_nothing(site):
     plain = [{"role": "system", "content": "Be brief."}, {"role": "assistant", "content": ""}, *HI]
     parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]

@@ -1,6 +1,7 @@
 """Bad requests, limits, and who may ask."""
 
 import json
+import re
 import sys
 
 import openai
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 TOOL = {"type": "function", "function": {"name": "f"}}
+CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 
 
 def error_of(reply, status=400):
@@ -53,7 +55,14 @@ def error_of(reply, status=400):
                 ("regex", "("),
                 ("regex", "a" * 2**14),
                 ("grammar", "start: " + "(" * 9999),
-                ("tools", [TOOL]),
+                ("tools", [TOOL, TOOL]),
+("tools", [{"type": "custom", "custom": {"name": "f"}}]),
+("tools", [{"name": f"f{i}"} for i in range(129)]),
+("tools", [{"name": "f", "description": "x" * 2**18}]),
+("tools", "f"),
+("tool_choice", "sometimes"),
+("chat_template_kwargs", {"a": "x" * 2**17}),
+("response_format", {"type": "json_object", "schema": "a"}),
                 ("tool_choice", "required"),
                 ("processors", ["os.system"]),
                 ("chat_template", "template.jinja"),
@@ -73,7 +82,14 @@ def error_of(reply, status=400):
         (CHAT, "messages", [{"role": "user", "content": [{"type": "text"}]}]),
         (CHAT, "max_completion_tokens", 1.5),
         (CHAT, "modalities", ["text", "audio"]),
-        (CHAT, "reasoning_effort", "high"),
+        (CHAT, "reasoning_effort", "utmost"),
+        (TEXT, "tools", [TOOL]),
+        (CHAT, "tools", [{"name": "f", "parameters": {"properties": {"a": {"type": "word"}}}}]),
+        (CHAT, "chat_template_kwargs", {"messages": []}),
+        (CHAT, "messages", [HI[0] | {"tool_calls": [CALL]}]),
+        (CHAT, "messages", [{"role": "assistant", "tool_calls": [CALL] * 4097}]),
+        (CHAT, "messages", [{"role": "assistant", "reasoning_content": ["a"]}]),
+        (CHAT, "messages", [{"role": "assistant", "reasoning_content": "a" * (2**20 + 1)}]),
         (CHAT, "echo", True),
     ],
     ids=lambda value: str(value)[:24],
@@ -142,6 +158,7 @@ def test_the_client_raises_its_own_errors(client):
     with pytest.raises(openai.BadRequestError, match=r"321 tokens.* 320") as raised:
         client.completions.create(model="m", prompt=[5] * 321, stream=True)
     assert raised.value.code == "context_length_exceeded"
+    assert raised.value.body["message"].startswith("This model's maximum context length is 320 ")
     with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
         client.embeddings.create(model="m", input="a")
     # Every token is banned once each has been used: a failure in the middle of a stream.
@@ -239,7 +256,8 @@ def test_an_open_address_without_a_key_warns(recwarn):
 def test_a_sequence_that_the_cache_cannot_hold(llama_folder):
     with umbel.load(llama_folder, cache_memory="100KB") as model, in_thread(model) as site:
         fields = {"prompt": [5] * 300, "stream": True}
-        assert "cache_memory" in error_of(site.ask(TEXT, fields)).message
+        message = error_of(site.ask(TEXT, fields)).message
+        assert re.match(r"This model's maximum context length is (\d+) .* \1\. .*cache_memory", message)
 
 
 def test_a_fault_is_logged_without_the_prompt(lm, monkeypatch, caplog):
