@@ -7,11 +7,12 @@ from typing import Any
 from umbel import Event
 from umbel.openai_api.completions import CompletionRequest
 from umbel.openai_api.fields import FieldError, Json
-from umbel.options import CONSTRAINTS
+from umbel.options import CONSTRAINTS, FOR_THE_TEMPLATE
 
 _TEXT_LENGTH = 2**20  # characters of one prompt; tokenising takes some 200 bytes for each
 _ANSWER_TOKENS = 2**22
 _ANSWER_LOGPROBS = 2**21
+RESPONSE_LOGPROBS = 2**17  # its last four events repeat them all
 
 
 def check_prompts(prompts: list[Any]) -> None:
@@ -22,7 +23,9 @@ def check_prompts(prompts: list[Any]) -> None:
             _check("prompt", len(prompt), _TEXT_LENGTH, "characters")
         elif isinstance(prompt[0], dict):
             _check("messages", len(prompt), 4096, "messages")
-            _check("messages", sum(len(m["content"]) for m in prompt), _TEXT_LENGTH, "characters")
+            _check("messages", sum(map(_characters, prompt)), _TEXT_LENGTH, "characters")
+            calls = sum(len(message.get("tool_calls", ())) for message in prompt)
+            _check("messages", calls, 4096, "tool calls")
 
 
 def check_encoder_inputs(prompts: list[Any]) -> None:
@@ -50,7 +53,7 @@ def check_sizes(fields: Json, options: Json, prompts: int) -> None:
     _check("stop", len(stops), 64, "strings")
     longest = max((len(stop) for stop in stops if isinstance(stop, str)), default=0)
     _check("stop", longest, 1024, "characters in one string")
-    for name in options.keys() & CONSTRAINTS:
+    for name in options.keys() & {*CONSTRAINTS, "chat_template_kwargs"}:
         length = len(json.dumps(options[name], ensure_ascii=False))
         field = "response_format" if fields.get(name) is None else name
         limit = 2**14 if name == "regex" else 2**17  # compiling a regex can take quadratic time
@@ -66,20 +69,21 @@ def check_echo(request: CompletionRequest) -> None:
         _check(name, sum(map(len, request.prompts)) * entries, 2**23, what)
 
 
-def check_scored_prompts(request: CompletionRequest, encode: Callable[[Any], list[int]]) -> None:
+def check_scored_prompts(request: CompletionRequest, encode: Callable[..., list[int]]) -> None:
     """A prompt's scores and alternatives take as much memory as an answer's."""
     if not request.options.get("prompt_logprobs"):
         return
     entries = 1 + request.options.get("top_logprobs", 0)
     # Most need not be tokenised to tell: a character is four tokens at most.
     if request.chat or 4 * sum(map(len, request.prompts)) * entries > _ANSWER_LOGPROBS:
-        tokens = sum(len(encode(prompt)) for prompt in request.prompts if prompt)
+        options = {k: v for k, v in request.options.items() if k in FOR_THE_TEMPLATE}
+        tokens = sum(len(encode(prompt, **options)) for prompt in request.prompts if prompt)
         what = "entries (prompt tokens, times logprobs + 1)"
         _check("logprobs", tokens * entries, _ANSWER_LOGPROBS, what)
 
 
 async def bounded(
-    batches: AsyncIterator[list[Event]], logprobs: bool
+    batches: AsyncIterator[list[Event]], logprobs: bool, most_entries: int = _ANSWER_LOGPROBS
 ) -> AsyncIterator[list[Event]]:
     """An answer is held until it ends. Most end far short of max_tokens, so it is counted here."""
     tokens = entries = 0
@@ -89,8 +93,13 @@ async def bounded(
                 tokens += len(event.tokens)
                 entries += len(event.tokens) + sum(map(len, event.top_logprobs or ()))
         _check("max_tokens", tokens, _ANSWER_TOKENS, "tokens in this answer so far")
-        _check("logprobs", entries * logprobs, _ANSWER_LOGPROBS, "entries in this answer so far")
+        _check("logprobs", entries * logprobs, most_entries, "entries in this answer so far")
         yield events
+
+
+def _characters(message: Json) -> int:
+    calls = json.dumps(message["tool_calls"], ensure_ascii=False) if "tool_calls" in message else ""
+    return len(message["content"]) + len(message.get("reasoning_content", "")) + len(calls)
 
 
 def _check(name: str, amount: object, limit: int, what: str = "") -> None:
