@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from umbel.errors import OptionError
 from umbel.options import CONSTRAINTS, FILTERS, FOR_THE_TEMPLATE, Options
+from umbel.schemas import check_keywords
 from umbel.tools import read_choice
 
 _PROMPT = {"bos_token_id", "parse_special", *FOR_THE_TEMPLATE}
@@ -30,6 +31,14 @@ def check_options(method: str, options: Options) -> None:
             raise OptionError(f"{method} has no use for {name}, which is for {takers}.")
     for problem in _conflicts(method, options):
         raise OptionError(problem)
+
+
+def check_schemas(options: Options) -> None:
+    if options.json_schema is not None:
+        check_keywords("json_schema", options.json_schema)
+    for function in (tool["function"] for tool in options.callable_tools):
+        name = f"the schema of {function['name']} in tools"
+        check_keywords(name, function["parameters"], strict=function.get("strict", False))
 
 
 def check_against_model(

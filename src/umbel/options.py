@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic.errors import PydanticUserError
 
 from umbel.errors import OptionError
-from umbel.tools import Tool, as_tools, read_choice
+from umbel.tools import OnlyFields, Tool, as_tools, read_choice
 
 TokenId = Annotated[int, Field(ge=0)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
@@ -93,6 +93,9 @@ class Options(_Strict):
     entmax: float | None = Field(
         None, gt=1, le=2, description="Sample from entmax with this alpha, in place of softmax."
     )
+    model_defaults: bool = Field(
+        False, description="Take the sampling settings that are unset from the model's files."
+    )
     seed: Seed | list[Seed] | None = Field(None, description="The same seed gives the same text.")
     repetition_penalty: float = Field(
         1.0, ge=1e-6, le=1e6, description="Divide the logits of tokens in the prompt or output."
@@ -146,6 +149,7 @@ class Options(_Strict):
     ignore_eos: bool = Field(False, description="Carry on past an end token.")
     bos_token_id: TokenId | None = Field(None, description="What an empty prompt starts from.")
     parse_special: bool = Field(True, description="Read special tokens typed in a prompt as such.")
+    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
     top_logprobs: int = Field(0, ge=0, description="Report this many alternatives per position.")
     prompt_logprobs: bool = Field(False, description="Score the prompt too.")
     context_length: int | None = Field(
@@ -181,7 +185,7 @@ class Options(_Strict):
     def _schema_as_data(cls, value: Any) -> Any:
         if isinstance(value, type) and issubclass(value, BaseModel):
             try:
-                return value.model_json_schema()
+                return value.model_json_schema(schema_generator=OnlyFields)
             except PydanticUserError as error:
                 raise ValueError(error.message.partition("\n")[0]) from None
         try:

@@ -124,7 +124,27 @@ def _checked(function: dict[str, Any], where: str) -> dict[str, Any]:
     return function | {"parameters": parameters}
 
 
-class _WithoutTitles(GenerateJsonSchema):
+class OnlyFields(GenerateJsonSchema):
+    """A class drops the keys that it does not know, so its schema bars them, unless it allows
+    extras. A model that may invent keys can do so until the length limit."""
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        return _closed(super().model_schema(schema))
+
+    def dataclass_schema(self, schema: Any) -> dict[str, Any]:
+        return _closed(super().dataclass_schema(schema))
+
+    def typed_dict_schema(self, schema: Any) -> dict[str, Any]:
+        return _closed(super().typed_dict_schema(schema))
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    if "properties" in schema:  # a RootModel has none
+        schema.setdefault("additionalProperties", False)
+    return schema
+
+
+class _WithoutTitles(OnlyFields):
     """A field's title only repeats its name, and the prompt would pay for that."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:

@@ -114,7 +114,7 @@ def test_an_ordinary_token_as_the_end_token_cannot_end_the_text_early(shared_mod
         ({"regex": "[a-"}, "regex.*unclosed"),
         ({"regex": "(?=a)"}, "regex.*look-around"),
         ({"json_schema": {"type": "flower"}}, "json_schema.*flower"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema.*uniqueItems"),
+        ({"json_schema": {"type": "array", "minItems": "a"}}, "json_schema.*minItems"),
         ({"json_schema": {"type": "integer", "minimum": 5, "maximum": 1}}, "json_schema"),
         ({"json_schema": {"enum": [object()]}}, "json_schema"),
         ({"json_schema": "{"}, "json_schema"),

@@ -1,6 +1,6 @@
 """Facts about a loaded model, and a look at its running engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from umbel.checkpoints.checkpoint import Checkpoint
@@ -47,6 +47,7 @@ class ModelInfo:
     experts_per_token: int = 0
     recurrent_layers: int = 0
     cache_states: int = 0  # of those layers; they are a part of `cache_bytes`
+    model_defaults: dict[str, float] = field(default_factory=dict, hash=False)  # as options
 
 
 class LoadedRunner(NamedTuple):
@@ -103,6 +104,7 @@ def describe(
         experts_per_token=experts.top_k if experts else 0,
         recurrent_layers=sum(not isinstance(layer.mixer, Attention) for layer in layers),
         cache_states=limits.state_count,
+        model_defaults=dict(checkpoint.saved.sampling_defaults),
     )
 
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from umbel.api.model_defaults import defaults_taken
 from umbel.api.prompts import is_conversation, split_batch, token_ids
 from umbel.api.replies import Replies
 from umbel.checkpoints.checkpoint import Checkpoint
-from umbel.compatibility import TAKES, check_against_model, check_options, check_without_messages
+from umbel.compatibility import TAKES, check_against_model, check_options, check_schemas, check_without_messages
 from umbel.decoding.grammars import ConstraintCompiler
 from umbel.decoding.penalties import Ngrams
 from umbel.decoding.randomness import fresh_seed, prompt_seed
@@ -44,6 +45,7 @@ class Preparer:
         self._context_length = checkpoint.architecture.context_length
         self._eos_token_ids = checkpoint.eos_token_ids
         self._bos_token_id = checkpoint.bos_token_id
+        self._model_defaults = checkpoint.saved.sampling_defaults
         self._rules = checkpoint.output_rules
         encoder = checkpoint.architecture.encoder
         self._longest_source = (encoder.learned_positions or None) if encoder else None
@@ -63,7 +65,10 @@ class Preparer:
             if values.get(name) is None and name in TAKES[method]:
                 values[name] = default
         options = Options.parse(values)
+        if options.model_defaults and "model_defaults" in TAKES[method]:
+            options = Options.parse(values | defaults_taken(self._model_defaults, options))
         check_options(method, options)
+        check_schemas(options)
         size, any_length = min(self.tokenizer.size, self.vocab_size), self.conventions.any_length
         check_against_model(options, size, self._context_length, any_length=any_length)
         if self.has_encoder and (method == "perplexity" or options.prompt_logprobs):

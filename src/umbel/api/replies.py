@@ -40,7 +40,7 @@ class Replies:
         options, name = self._options, self._options.constraint_name
         if not self._schemas and not self._form.has_reasoning:
             return None
-        parser = ReplyParser(self._form, prompt, self._schemas, structured=name is not None)
+        parser = ReplyParser(self._form, prompt, self._schemas, structured=name is not None, skip_special=options.skip_special_tokens)
         if self._schemas:
             return ReplyStart(parser, self._with_calls(parser))
         if name is None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from umbel.checkpoints.fallback import check_before_download, choose_config
 from umbel.checkpoints.fallback_config import FallbackConfig
+from umbel.checkpoints.sampling_defaults import of_generation_config
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG
 from umbel.checkpoints.families.base import TokenIds
 from umbel.checkpoints.files import is_there, read_fields, read_json
@@ -121,5 +122,5 @@ def recognise(folder: Path, weights: Path, contents: Contents, options: LoadOpti
 
         tensors, stored = assembled(config, tensors, folder, weights)
     return saved_model(
-        weights, config, tensors, tokenizer, token_ids=ids, stored=((config, stored),)
+        weights, config, tensors, tokenizer, token_ids=ids, sampling_defaults=of_generation_config(ids.raw), stored=((config, stored),)
     )

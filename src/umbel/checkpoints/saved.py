@@ -23,6 +23,7 @@ class SavedModel:
     conventions: Conventions
     special_tokens: Sequence[str] | None = None  # for a vocabulary file, which does not mark them
     token_ids: TokenIds = field(default_factory=TokenIds)  # these come before the config's
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # for `model_defaults`
     start_text: str | None = None  # what an empty prompt stands for
     chat_template: str | None = None
     folder: Path = Path()

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import umbel
-from umbel.cli.flags import checked, given, load_model, model_flags, option_flags
+from umbel.cli.flags import as_flags, checked, given, load_model, model_flags, option_flags
 from umbel.cli.prompt_input import ask_until_the_end
 from umbel.cli.samples import (
     Clock,
@@ -40,6 +40,9 @@ def chat(system: str | None, stats: bool, **flags: Any) -> None:
         conversation = _Conversation(model, options, system, stats)
         if sys.stdin.isatty():
             _notice(f"{model.info.source}. Ctrl-C stops a reply, and Ctrl-D ends the chat.")
+        if model.info.model_defaults and "model_defaults" not in options:
+            settings = as_flags(model.info.model_defaults)
+            _notice(f"The model's makers suggest {settings}. --model-defaults takes those.")
         ask_until_the_end(conversation.reply)
 
 

@@ -125,6 +125,10 @@ def given(flags: Mapping[str, Any], options: type[BaseModel] = Options) -> dict[
     return {n: flags[n] for n in names if source(n) is click.core.ParameterSource.COMMANDLINE}
 
 
+def as_flags(options: Mapping[str, Any]) -> str:
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items())
+
+
 def checked(method: str, options: Mapping[str, Any]) -> Options:
     """Refuses what it can before the wait for the model."""
     parsed = Options.parse(options)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import umbel
-from umbel.cli.flags import load_model, model_flags
+from umbel.cli.flags import as_flags, load_model, model_flags
 
 
 @click.command()
@@ -53,6 +53,7 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
         "Start token": "none" if facts.bos_token_id is None else token(facts.bos_token_id),
         "End tokens": ", ".join(map(token, facts.eos_token_ids)) or "none",
         "Chat template": "yes" if facts.has_chat_template else "no",
+        "Model defaults": as_flags(facts.model_defaults) or "none",
         "Back end": facts.backend + ", compiled" * facts.compiled,
         "Device": facts.device + split,
         "Instruction set": facts.instruction_set,

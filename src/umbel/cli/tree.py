@@ -14,10 +14,10 @@ from umbel.text.tokenizer import Tokenizer
 _NARROWEST_TEXT = 24  # columns; a deeper tree grows past the screen's edge and loses nothing
 
 
-def print_tree(prompt: str, generation: Generation, tokenizer: Tokenizer) -> None:
+def print_tree(prompt: str, generation: Generation, tokenizer: Tokenizer, *, skip_special: bool = True) -> None:
     leaves = []
     for number, completion in enumerate(generation.completions, 1):
-        decoder = IncrementalDecoder(tokenizer, generation.prompt_tokens)
+        decoder = IncrementalDecoder(tokenizer, generation.prompt_tokens, skip_special=skip_special)
         pieces, left = [], completion.text  # cut at the tokens' borders, less any stop string
         for token in completion.tokens:
             size = len(decoder.push(token))

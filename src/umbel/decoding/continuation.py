@@ -32,8 +32,9 @@ class Continuation:
         self._end_alternatives: list[Alternative] | None = None
         self._stop_string: str | None = None
         self._text, self._decoded = "", 0  # of so many tokens
-        self._decoder = IncrementalDecoder(task.tokenizer, prompt)
-        specials = task.tokenizer.special_tokens.values()
+        skips = options.skip_special_tokens
+        self._decoder = IncrementalDecoder(task.tokenizer, prompt, skip_special=skips)
+        specials = task.tokenizer.special_tokens.values() if skips else ()
         self._stops = StopMatcher(options.stop, specials) if options.stop else None
         self._reported = 0, 0  # tokens and characters
         if self.constraint and self._ends_unaided():

@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from umbel.errors import OptionError
+from umbel.schemas import maskable
 
 _Built = TypeVar("_Built")
 
 # Room for any indentation, but a model that likes white space cannot go on for ever.
-_JSON_SPACE: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
+_JSON_OPTIONS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
+_JSON_OPTIONS |= {"coerce_one_of": True, "json_allow_general_unicode_escapes": True}
 # llguidance recurses along a chain of rules. The deepest grammars found took under half of this.
 STACK_PER_CHARACTER = 2048
 _ALWAYS_THERE = 256 << 10  # macOS gives a thread twice this
@@ -27,8 +29,8 @@ def grammar_text(name: str, value: Any) -> str:
 
     try:
         if name == "json_schema":
-            schema = json.dumps(value, allow_nan=False)
-            return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_SPACE)
+            schema = json.dumps(maskable(value).schema, allow_nan=False)
+            return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_OPTIONS)
         if name == "regex":
             return LLMatcher.grammar_from_regex(value)
         return grammar_from("gbnf", value)  # which passes Lark through

@@ -12,6 +12,7 @@ from umbel.checkpoints.families.base import Conventions, Family, TokenIds
 from umbel.checkpoints.families.registry import FAMILIES
 from umbel.checkpoints.families.wrappers import text_config
 from umbel.checkpoints.naming import bare_name
+from umbel.checkpoints.sampling_defaults import of_generation_config
 from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.tokenizer_files import TokenizerFiles
 from umbel.checkpoints.training.lightgpt import open_lightgpt
@@ -66,7 +67,7 @@ def recognise(module: torch.nn.Module, text: TokenizerFiles) -> SavedModel:
     for name, buffer in model.named_buffers():  # some families keep a few weights in these
         if bare_name(name, config.prefix) in needed:
             tensors[name] = LiveTensor.of(buffer)
-    return saved_model(origin, config, tensors, lambda: text, token_ids=_generation_ids(model))
+    return saved_model(origin, config, tensors, lambda: text, **_generation_settings(model))
 
 
 def outline(module: Any, text: TokenizerFiles, vocab_size: int) -> SavedModel:
@@ -81,7 +82,7 @@ def outline(module: Any, text: TokenizerFiles, vocab_size: int) -> SavedModel:
     )
     conventions = Conventions(slides=not is_hub, any_length=not context)
     saved = SavedModel(Path(name_of(model)), config, {}, lambda: text, conventions)
-    return replace(saved, token_ids=_generation_ids(model))
+    return replace(saved, **_generation_settings(model))
 
 
 def name_of(module: object) -> str:
@@ -92,8 +93,10 @@ def _token_ids(config: object) -> TokenIds:
     return TokenIds(**{name: getattr(config, name, None) for name in TokenIds.model_fields})
 
 
-def _generation_ids(model: object) -> TokenIds:
-    return _token_ids(getattr(model, "generation_config", None))
+def _generation_settings(model: object) -> dict[str, Any]:
+    config = getattr(model, "generation_config", None)
+    defaults = of_generation_config(getattr(config, "__dict__", {}))
+    return {"token_ids": _token_ids(config), "sampling_defaults": defaults}
 
 
 def _trained(

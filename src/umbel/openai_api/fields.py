@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from umbel.compatibility import TAKES
 from umbel.errors import OptionError
 from umbel.options import CONSTRAINTS
+from umbel.schemas import check_keywords
 from umbel.tools import as_tools
 
 Json: TypeAlias = dict[str, Any]
@@ -106,8 +107,10 @@ def as_overflow(message: str) -> str | None:
     return match and f"This model's maximum context length is {match[1]} tokens. {message}"
 
 
-def with_temperature(options: Json) -> Json:
+def with_temperature(options: Json, model_defaults: Json) -> Json:
     """OpenAI's default is to sample. Beams are Umbel's own, and are greedy."""
+    if options.get("model_defaults") and "temperature" in model_defaults:
+        return options
     return {"temperature": 0 if "width" in options else 1} | options
 
 
@@ -119,7 +122,9 @@ def _schema(response_format: Any) -> Json | None:
             return schema
         case {"type": "json_object"} if response_format.get("schema") is None:
             return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema), **rest}}:
+            if rest.get("strict"):
+                check_keywords("response_format", schema, strict=True)
             return schema
     raise FieldError(
         "response_format",

@@ -130,7 +130,7 @@ def servable(request: CompletionRequest, fields: Json, model: "umbel.LanguageMod
         )
     limits.check_scored_prompts(request, model.encode)
     defaults = {"max_tokens": None if request.chat else _COMPLETION_TOKENS}
-    return request._replace(options=defaults | with_temperature(request.options))
+    return request._replace(options=defaults | with_temperature(request.options, model.info.model_defaults))
 
 
 async def _open(exchange: Exchange, head: Json, choices: list[ChoiceWriter]) -> None:

@@ -49,7 +49,8 @@ class Growing:
         await exchange.send_events([summary], last=DONE)
 
     def _request(self, fields: Json) -> tuple[Any, Json]:
-        given, options = _GrowBody.parse(fields, OPTIONS), with_temperature(options_of(fields))
+        given = _GrowBody.parse(fields, OPTIONS)
+        options = with_temperature(options_of(fields), self._model.info.model_defaults)
         limits.check_sizes(fields, options, 1)
         limits.check_prompts([given.prompt])
         if self._model.info.encoder_layers:

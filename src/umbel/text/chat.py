@@ -71,11 +71,6 @@ class ChatTemplate:
         """The ids of what `render` gave."""
         return encode_parts(self._tokenizer, parts)
 
-    @property
-    def knows_tools(self) -> bool:
-        """If not, `render` describes them in the system message and asks for the plain form."""
-        return self._dialect.lists_tools
-
     def _checked_variables(self, given: Mapping[str, Any], effort: str | None) -> dict[str, Any]:
         if not given and effort is None:
             return {}

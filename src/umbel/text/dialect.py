@@ -84,7 +84,7 @@ class Dialect:
         messages = self._with_instructions(messages)
         if not tools and not any("tool_calls" in message for message in messages):
             return messages, ()
-        plain = bool(tools) and (plain or not self.lists_tools)
+        plain = bool(tools) and (plain or not self._lists_tools)
         if plain:
             messages = plain_tools.with_description(messages, tools, has_system=self._has_system)
         elif tools and not self._lists_undescribed_tools:
@@ -93,12 +93,12 @@ class Dialect:
             return list(form.applied(self._without_losses(messages, form))), tools
         mark = _GRANITE_3 if not plain and _GRANITE_3 in self._source else None
         messages = [plain_tools.with_calls_as_text(message, mark) for message in messages]
-        if plain or not (self.lists_tools and "trial_result" in self._trial(_LOOP, _TOOLS)):
+        if plain or not (self._lists_tools and "trial_result" in self._trial(_LOOP, _TOOLS)):
             messages = plain_tools.with_results_as_text(messages)
         return messages, () if plain else tools
 
     @cached_property
-    def lists_tools(self) -> bool:
+    def _lists_tools(self) -> bool:
         return "trial_tool" in self._trial([_USER], _TOOLS)
 
     @cached_property

@@ -9,18 +9,19 @@ _LONGEST_UNFINISHED = 3  # bytes of a UTF-8 character, so at most as many tokens
 
 
 class IncrementalDecoder:
-    """The text that tokens add to a prompt. Special tokens add none."""
+    """The text that tokens add to a prompt. With `skip_special`, special tokens add none."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special: bool = True) -> None:
         self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_tokens if skip_special else {}
         self._at_start, self._unfinished = False, b""
         self.push(*prompt[-_LONGEST_UNFINISHED:])  # ids may end inside a character
         self._at_start = tokenizer.opens_text(prompt)
 
     def push(self, *tokens: int) -> str:
         """The characters that these tokens complete."""
-        spell, special = self._tokenizer.token_bytes, self._tokenizer.special_tokens
-        pieces = [spell(token) for token in tokens if token not in special]
+        spell, skipped = self._tokenizer.token_bytes, self._skipped
+        pieces = [spell(token) for token in tokens if token not in skipped]
         if pieces and self._at_start:
             pieces[0], self._at_start = pieces[0].removeprefix(b" "), False
         data = self._unfinished + b"".join(pieces)

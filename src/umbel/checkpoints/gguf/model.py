@@ -9,6 +9,7 @@ from umbel.checkpoints.gguf.reader import GgufFile, read_gguf
 from umbel.checkpoints.gguf.settings import Settings
 from umbel.checkpoints.gguf.tensors import renamed, restored, with_heads_grouped
 from umbel.checkpoints.gguf.tokenizer import read_tokenizer, token_ids
+from umbel.checkpoints.sampling_defaults import of_gguf
 from umbel.checkpoints.saved import SavedModel
 from umbel.errors import CheckpointError, OptionError
 from umbel.options import LoadOptions
@@ -42,6 +43,7 @@ def open_gguf(path: Path, options: LoadOptions) -> SavedModel:
         partial(read_tokenizer, metadata, path),
         config.conventions,
         token_ids=token_ids(metadata, path),
+        sampling_defaults=of_gguf(metadata),
         stored=((config, stored),),
     )
 

@@ -10,6 +10,7 @@ from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG, hub_config
 from umbel.checkpoints.families.base import TokenIds
 from umbel.checkpoints.files import Fields, is_there, read_fields
 from umbel.checkpoints.naming import bare_name, mismatch
+from umbel.checkpoints.sampling_defaults import of_generation_config
 from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.steps import tokenizer_folder
 from umbel.checkpoints.tokenizer_files import read_tokenizer
@@ -52,7 +53,9 @@ def open_litgpt(path: Path, tensors: Weights) -> SavedModel:
     # litgpt copies both files from the hub, and its own config has no token ids.
     ids = folder / (GENERATION_CONFIG if is_there(folder / GENERATION_CONFIG) else CONFIG)
     tokenizer = partial(read_tokenizer, tokenizer_folder(folder))
-    return saved_model(path, family, renamed, tokenizer, token_ids=read_fields(ids, TokenIds))
+    settings = read_fields(ids, TokenIds)
+    defaults = of_generation_config(settings.raw)
+    return saved_model(path, family, renamed, tokenizer, token_ids=settings, sampling_defaults=defaults)
 
 
 def warn_of_prompt_style(folder: Path) -> None:
