@@ -23,7 +23,7 @@ _QWEN_3_5 = _ONE | {
 _LLAMA_3 = _ONE | {
     "open_pattern": r'^(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?'
     rf'"name":\s*"{_NAME}",\s*"parameters":',
-    "close_pattern": r"\}(?:<\|eot_id\|>|<\|eom_id\|>|$)",
+    "close_pattern": r"\}\s*(?:<\|eot_id\|>|<\|eom_id\|>|$)",
 }
 _MISTRAL = _ONE | {
     "open_pattern": rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\][a-zA-Z0-9]{{9}})?\[ARGS\]",

@@ -1,0 +1,215 @@
+"""A tool's schema as a grammar of its arguments, where they are not JSON.
+
+llguidance holds JSON to a schema by itself. Here it is given the parts that are JSON, and the rest
+is spelled out: strings with no escapes, and objects with tags or with bare keys.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from umbel.errors import OptionError
+from umbel.text.replies.calls import BARE_KEY, PYTHON_WORDS
+from umbel.text.replies.format import Mark
+from umbel.text.replies.lark import ANY, Lark, either, lexeme
+from umbel.text.replies.schemas import Schema, kinds
+from umbel.text.replies.spellings import KEY, SPACE, VALUE, escaped
+
+_DATE = r"[0-9]{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12][0-9]|3[01])"
+_CLOCK = r"(?:[01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:Z|[+-]{_CLOCK})"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
+_NOT_HELD = {
+    "string": ["not", "if"],
+    "array": ["not", "if", "uniqueItems", "contains"],
+    "object": [
+        *("not", "if", "minProperties", "maxProperties", "patternProperties", "propertyNames"),
+        *("dependentRequired", "dependentSchemas"),
+    ],
+}
+_NEW_KEY = "[A-Za-z0-9_.-]{1,64}"
+
+
+class _Arguments:
+    def __init__(self, lark: Lark, root: Schema) -> None:
+        self._lark, self._root = lark, root
+        self.left_out: set[str] = set()  # keywords that the grammar does not hold
+
+    def _kinds(self, schema: Schema | bool) -> list[Schema]:
+        if not (found := kinds(schema, self._root)):
+            raise OptionError(f"tools has a schema that no value fits: {json.dumps(schema)[:200]}.")
+        return found
+
+    def _note(self, kind: Schema) -> None:
+        self.left_out |= {word for word in _NOT_HELD[kind["type"]] if kind.get(word)}
+
+    def _string(self, kind: Schema, close: str) -> str:
+        """With the mark that closes it."""
+        self._note(kind)
+        conditions = []
+        if "enum" in kind:
+            conditions.append(lexeme(f"(?:{'|'.join(map(escaped, kind['enum']))})"))
+        if "minLength" in kind or "maxLength" in kind:
+            least, most = kind.get("minLength", 0), kind.get("maxLength", "")
+            conditions.append(lexeme(f"(?s:.{{{least},{most}}})"))
+        if "pattern" in kind:
+            conditions.append(lexeme(_anchored(kind["pattern"])))
+        if kind.get("format") in _FORMATS:
+            conditions.append(lexeme(_FORMATS[kind["format"]]))
+        elif "format" in kind:
+            self.left_out.add("format")
+        return self._lark.until(close, conditions)
+
+    def _json(self, kind: Schema, *, spaced: bool) -> str:
+        if kind["type"] in ("boolean", "null"):
+            values = kind.get("enum", [None] if kind["type"] == "null" else [True, False])
+            words = [str(value) for value in values]
+            return lexeme("|".join([*words, *(PYTHON_WORDS[word] for word in words)]))
+        if '"$ref"' in json.dumps(kind):  # its references start from the whole schema
+            moved = json.dumps([kind, self._root]).replace('"$ref": "#', '"$ref": "#/$defs/root')
+            own, root = json.loads(moved)
+            kind = own | {"$defs": {"root": root}}
+        return self._lark.json(kind, spaced=spaced)
+
+    def _members(
+        self, kind: Schema, member: Callable[[str | None, Any], str], separator: str
+    ) -> str:
+        """Those that are listed, in order, and then others if it asks for them. `member` takes a
+        key, or None for a new one, and the value's schema."""
+        self._note(kind)
+        lark, required = self._lark, kind.get("required", [])
+        others = kind.get("additionalProperties", "properties" not in kind)
+        listed = dict.fromkeys(required, others or True) | kind.get("properties", {})
+        keys = [key for key in self._ordered(kind, list(listed)) if listed[key] is not False]
+        # From the last one back: what may follow a member, and what may come with none before it.
+        later = first = '""'
+        if others is not False:
+            self._taken = keys
+            new = lark.rule(member(None, others))
+            later = lark.rule(f"({separator} {new})*")
+            first = lark.rule(f"({new} {later})?")
+        for key in reversed(keys):
+            own, is_optional = lark.rule(member(key, listed[key])), key not in required
+            first = lark.rule(f"{own} {later}" + f" | {first}" * is_optional)
+            later = lark.rule(f"({separator} {own}){'?' * is_optional} {later}")
+        return first
+
+    def _ordered(self, kind: Schema, keys: list[str]) -> list[str]:
+        return list(dict.fromkeys([*kind.get("properties", {}), *keys]))
+
+    def _new_key(self, then: str) -> str:
+        taken = lexeme(f"(?:{'|'.join(map(escaped, self._taken))})")
+        return self._lark.terminal([lexeme(_NEW_KEY), f"~{taken}"], then)
+
+
+class TaggedArguments(_Arguments):
+    """<parameter=city>\\nParis\\n</parameter>: a string is bare, and any other value is JSON."""
+
+    def __init__(self, lark: Lark, root: Schema, tag: Mark) -> None:
+        super().__init__(lark, root)
+        self._before, self._between, self._after = re.split(f"[{KEY}{VALUE}]", tag.spellings[0].regex)
+
+    def grammar(self) -> str:
+        space = lexeme(SPACE)
+        objects = [kind for kind in self._kinds(self._root) if kind["type"] == "object"]
+        return f"{space} {either(self._members(kind, self._tag, '') for kind in objects)}"
+
+    def _tag(self, key: str | None, schema: Any) -> str:
+        lark = self._lark
+        if key is None:
+            start = f"{lark.sequence(self._before)} {self._new_key('')} {lark.sequence(self._between)}"
+        else:
+            start = lark.sequence(self._before + escaped(key) + self._between)
+        found = self._kinds(schema)
+        if any(kind == {"type": "string"} for kind in found) and len(found) == 7:
+            found = [{"type": "string"}]  # anything at all
+        values = (
+            self._string(kind, self._after)
+            if kind["type"] == "string"
+            else f"{self._json(kind, spaced=True)} {lark.sequence(self._after)}"
+            for kind in found
+        )
+        return f"{start} {either(values)} {lexeme(SPACE)}"
+
+
+class QuotedArguments(_Arguments):
+    """{city:<|"|>Paris<|"|>,days:[1,2]}: keys are bare and sorted, and strings lie between marks."""
+
+    def __init__(self, lark: Lark, root: Schema, quotes: tuple[Mark, Mark]) -> None:
+        super().__init__(lark, root)
+        self._left, self._right = (quote.spellings[0].regex for quote in quotes)
+        self._rules: dict[str, str] = {}
+
+    def grammar(self) -> str:
+        return either(self._kind(k) for k in self._kinds(self._root) if k["type"] == "object")
+
+    def _value(self, schema: Schema | bool) -> str:
+        if (key := json.dumps(schema)) not in self._rules:
+            name = self._rules[key] = self._lark.reserve()
+            self._lark.rule(either(map(self._kind, self._kinds(schema))), name)
+        return self._rules[key]
+
+    def _kind(self, kind: Schema) -> str:
+        lark = self._lark
+        if kind["type"] == "string":
+            return f"{lark.sequence(self._left)} {self._string(kind, self._right)}"
+        if kind["type"] not in ("array", "object"):
+            return self._json(kind, spaced=False)
+        if "enum" in kind:
+            return either(self._kind(_only(value)) for value in kind["enum"])
+        if kind["type"] == "array":
+            return f'"[" {self._items(kind)} "]"'
+        members = self._members(kind, self._member, '","')
+        return f'"{{" {members} "}}"'
+
+    def _items(self, kind: Schema) -> str:
+        self._note(kind)
+        least, most = kind.get("minItems", 0), kind.get("maxItems")
+        rest, fixed = kind.get("items", True), kind.get("prefixItems", [])[:most]
+        most = len(fixed) if rest is False else most
+        if most == 0:
+            return '""'
+        fixed, items = fixed or [rest], '""'
+        if most != len(fixed):
+            limit = "" if most is None else most - len(fixed)
+            items = f'("," {self._value(rest)}){{{max(0, least - len(fixed))},{limit}}}'
+        for index in reversed(range(len(fixed))):
+            comma, optional = '"," ' * bool(index), "?" * (index >= least)
+            items = self._lark.rule(f"({comma}{self._value(fixed[index])} {items}){optional}")
+        return items
+
+    def _member(self, key: str | None, schema: Any) -> str:
+        if key is None:
+            start = self._new_key(":")
+        elif re.fullmatch(BARE_KEY, key):
+            start = lexeme(escaped(f"{key}:"))
+        else:
+            start = self._lark.sequence(f"{self._left}{escaped(key)}{self._right}:")
+        return f"{start} {self._value(schema)}"
+
+    def _ordered(self, kind: Schema, keys: list[str]) -> list[str]:
+        return sorted(keys, key=str.lower)
+
+
+def _only(value: list[Any] | dict[str, Any]) -> Schema:
+    """The schema that nothing else fits."""
+    if isinstance(value, list):
+        items = [{"const": item} for item in value]
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    properties = {key: {"const": item} for key, item in value.items()}
+    return {"type": "object", "properties": properties, "required": list(value)}
+
+
+def _anchored(pattern: str) -> str:
+    """A schema's pattern may match anywhere in a string, and its classes are ASCII."""
+    classes = {r"\d": "[0-9]", r"\w": "[A-Za-z0-9_]", "/": r"\/", "\n": r"\n"}
+    pattern = re.sub(r"\\.|[/\n]", lambda match: classes.get(match[0], match[0]), pattern)
+    starts, ends = pattern[:1] == "^", pattern[-1:] == "$" and pattern[-2:] != r"\$"
+    inner = pattern[starts : len(pattern) - ends].replace("$|^", "|")
+    return f"{ANY * (not starts)}(?:{inner}){ANY * (not ends)}"
