@@ -5,7 +5,6 @@ import json
 import re
 import reprlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel, TypeAdapter
@@ -19,13 +18,14 @@ Tool: TypeAlias = dict[str, Any]
 
 MOST_TOOLS = 128
 MOST_CHARACTERS = 256 << 10  # of all the tools, as JSON
+MOST_LEVELS = 100  # of lists and objects in one tool; templates recurse through them
 MODES = ("auto", "none", "required")
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _FIELDS = {"name": str, "description": str, "parameters": dict, "strict": bool}
 _FORM = '{"type": "function", "function": {"name": ..., "parameters": {...}}}'
 # Where a docstring's summary ends, in Google's style or Sphinx's.
-_SECTION = re.compile(r"^(?:(?:Arg(?:ument)?s|Parameters|Returns|Raises):$|:[a-z]+[ :])", re.M)
+_SECTION = re.compile(r"^(?=(?:Arg(?:ument)?s|Parameters|Returns|Raises):|:[a-z]+[ :])", re.M)
 
 
 def as_tools(given: list[Any]) -> list[Tool]:
@@ -121,7 +121,19 @@ def _checked(function: dict[str, Any], where: str) -> dict[str, Any]:
             f'{where} ({name}) should have parameters of the type "object", not '
             f"{reprlib.repr(parameters['type'])}."
         )
+    if _levels(parameters) > MOST_LEVELS:
+        raise OptionError(f"{where} ({name}) is nested over {MOST_LEVELS} levels deep.")
     return function | {"parameters": parameters}
+
+
+def _levels(schema: dict[str, Any]) -> int:
+    level: list[Any] = [schema]
+    depth = 0
+    while level:
+        depth += 1
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    return depth
 
 
 class _WithoutTitles(GenerateJsonSchema):
@@ -141,10 +153,8 @@ def _described(tool: Callable[..., Any]) -> dict[str, Any]:
         schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
     if schema.get("type") != "object":
         raise TypeError("each of its parameters should take a keyword")
-    properties = schema.get("properties", {})
-    for name, text in _parameter_notes(inspect.cleandoc(tool.__doc__ or "")) if sections else ():
-        with suppress(KeyError):
-            properties[name].setdefault("description", text)
+    for name, text in _parameter_notes(sections):
+        schema.get("properties", {}).get(name, {}).setdefault("description", text)
     schema = {key: value for key, value in schema.items() if key not in ("title", "description")}
     return {
         "name": getattr(tool, "__name__", ""),
@@ -153,8 +163,9 @@ def _described(tool: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def _parameter_notes(docstring: str) -> Iterator[tuple[str, str]]:
+def _parameter_notes(sections: list[str]) -> Iterator[tuple[str, str]]:
     """From `name: text` or `name (type): text` under a heading, or `:param name: text`."""
     opening = r"^(?:( +)(\w+)(?: \(.*?\))?|:param (?:\S+ )?(\w+)):"
-    for match in re.finditer(opening + r"(.*(?:\n(?(1)\1) +\S.*)*)", docstring, re.M):
+    text = "".join(each for each in sections if not each.startswith(("Returns", "Raises")))
+    for match in re.finditer(opening + r"(.*(?:\n(?(1)\1) +\S.*)*)", text, re.M):
         yield match[2] or match[3], " ".join(match[4].split())

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import umbel
+from tests.support.replying import QUESTION, TEMPLATE, TOOLS
 from tests.support.spy import Spy
 from umbel.options import Options
 
@@ -22,6 +23,12 @@ METHODS = {
 GENERATE, BEAMS = {"greedy", "sample"}, {"beam", "diverse", "stochastic"}
 DECODERS = GENERATE | BEAMS
 SAMPLERS = DECODERS - {"diverse"}  # a filter makes greedy decoding and plain beams sample
+READERS = DECODERS | {"score", "prefill"}  # of a conversation
+CHAT = {"prompt": QUESTION}
+BEGUN = {"prompt": [*QUESTION, {"role": "assistant", "content": "So"}]}
+# Long enough for a call, after which the model would rather begin another than end.
+CALLING = CHAT | {"tools": TOOLS[:1], "tool_choice": "required", "max_tokens": 75}
+CALLING |= {"eos_token_id": 1, "logit_bias": {1: -30}}
 
 # name: (value, the methods that take it, what else it needs in order to show)
 TABLE = {
@@ -45,6 +52,13 @@ TABLE = {
     "regex": ("[a-z]{3}", DECODERS, {}),
     "choices": (["a", "b"], DECODERS, {}),
     "grammar": ('start: "a" | "b"', DECODERS, {}),
+    "tools": (TOOLS, READERS, CHAT),
+    "tool_choice": ("required", DECODERS, CHAT | {"tools": TOOLS}),
+    "parallel_tool_calls": (False, DECODERS, CALLING),
+    "reasoning_effort": ("none", READERS, CHAT),
+    "max_reasoning_tokens": (0, DECODERS, CHAT | {"reasoning_effort": "low"}),
+    "chat_template_kwargs": ({"enable_thinking": True}, READERS, CHAT),
+    "continue_final_message": (True, READERS, BEGUN),
     "stop": ("d", DECODERS, {"logit_bias": {70: 9}}),
     "eos_token_id": (list(range(200, 300)), DECODERS | {"score"}, {"end": True}),
     "min_tokens": (23, DECODERS, {"logit_bias": {100: 9}}),
@@ -78,7 +92,7 @@ def outcome(folder, name, options):
     """The result and, since use_cache changes nothing else, the work that it took."""
     options = dict(options)
     arguments = [options.pop("prompt", PROMPT), *[[" a small engine"]] * (name == "score")]
-    with umbel.load(folder, threads=1) as lm:
+    with umbel.load(folder, threads=1, chat_template=TEMPLATE) as lm:
         spy = Spy(lm)
         result = getattr(lm, name)(*arguments, **options)
         return result.tokens if name == "prefill" else result, sum(spy.rows)
