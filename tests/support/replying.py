@@ -1,4 +1,4 @@
-"""A tiny model with a template that knows tools and thinking, and a way to put words in its mouth."""
+"""A tiny model whose template knows tools and thinking, and a way to put words in its mouth."""
 
 from tests.support import tiny
 
