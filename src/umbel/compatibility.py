@@ -1,11 +1,13 @@
 """Which options each method takes, and which go together. The rest are refused by name."""
 
+import reprlib
 from collections.abc import Iterator
 
 from umbel.errors import OptionError
-from umbel.options import CONSTRAINTS, FILTERS, Options
+from umbel.options import CONSTRAINTS, FILTERS, FOR_THE_TEMPLATE, Options
+from umbel.tools import read_choice
 
-_PROMPT = {"bos_token_id", "parse_special"}
+_PROMPT = {"bos_token_id", "parse_special", *FOR_THE_TEMPLATE}
 _CONTEXT = {"context_length", "overflow", "context_stride"}
 _REPORTS = {"top_logprobs", "prompt_logprobs", "use_cache", "speculate"}
 _BEAMS = {"width", "length_penalty", "early_stopping", "groups", "diversity"}
@@ -52,6 +54,16 @@ def check_against_model(
             raise OptionError(f"{name} has {value}, which is above {what}, {limit}.")
 
 
+def check_without_messages(options: Options) -> None:
+    """For a prompt that no chat template writes. There is no thinking in it to turn off."""
+    for name in options.in_use:
+        if name in (*FOR_THE_TEMPLATE, "max_reasoning_tokens") and getattr(options, name) != "none":
+            raise OptionError(
+                f"{name} is for a chat, so the prompt should be messages, such as "
+                '[{"role": "user", "content": "Hi"}]. On the command line, add --chat.'
+            )
+
+
 def _conflicts(method: str, options: Options) -> Iterator[str]:
     used = options.in_use
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
@@ -69,10 +81,26 @@ def _conflicts(method: str, options: Options) -> Iterator[str]:
     if len(constraints) > 1:
         yield f"{' and '.join(constraints)} each constrain the whole text. Give one."
     for name in "never_end", "ignore_eos":
+        if options.callable_tools and name in used:
+            yield f"tools need an end token after a call, which {name} prevents. Give one."
         if constraints and name in used:
             yield f"{constraints[0]} finishes with an end token, which {name} prevents. Give one."
+    if "tool_choice" in used:
+        yield from _tool_conflicts(options)
     if options.width is not None:
         yield from _beam_conflicts(options, options.width)
+
+
+def _tool_conflicts(options: Options) -> Iterator[str]:
+    known = [tool["function"]["name"] for tool in options.tools]
+    for name in read_choice(options.tool_choice)[1] or ():
+        if name not in known:
+            yield (
+                f"tool_choice names {reprlib.repr(name)}, which is not one of the tools. Give "
+                f'"auto", "none", "required" or one of {reprlib.repr(known)}.'
+            )
+    if options.must_call and not known:
+        yield 'tool_choice="required" needs tools.'
 
 
 def _beam_conflicts(options: Options, width: int) -> Iterator[str]:
