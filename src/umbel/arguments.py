@@ -49,6 +49,7 @@ class _Decoding(_Common, total=False):
     min_p: Float | None
     typical_p: Float | None
     entmax: Float | None
+    model_defaults: bool | None
     repetition_penalty: Float | None
     presence_penalty: Float | None
     frequency_penalty: Float | None
@@ -66,6 +67,7 @@ class _Decoding(_Common, total=False):
     min_tokens: Int | None
     never_end: bool | None
     ignore_eos: bool | None
+    skip_special_tokens: bool | None
     width: Int | None
     length_penalty: Float | None
     early_stopping: bool | Literal["never"] | None

@@ -278,6 +278,13 @@ class Options(_Strict):
         effort = self.reasoning_effort not in (None, "none")
         return bool(effort or self.max_reasoning_tokens or switch("enable_thinking"))
 
+    @cached_property
+    def reasoning_budget(self) -> int | None:
+        """Some templates have no switch, so thinking that was turned off is also closed at once."""
+        switches = map(self.chat_template_kwargs.get, ("enable_thinking", "thinking"))
+        is_off = self.reasoning_effort == "none" or any(each is False for each in switches)
+        return 0 if is_off else self.max_reasoning_tokens
+
     @property
     def slides(self) -> bool:
         return self.overflow == "slide" or (not self.overflow and self.context_length is not None)

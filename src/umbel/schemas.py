@@ -15,6 +15,9 @@ from umbel.errors import OptionError, warn
 
 Schema: TypeAlias = dict[str, Any]
 
+# What llguidance must be told beside a `maskable` schema.
+GUIDANCE = {"coerce_one_of": True, "json_allow_general_unicode_escapes": True}
+
 _NO_MASK = (
     *("not", "if", "then", "else", "dependentRequired", "dependentSchemas", "dependencies"),
     *("contains", "minContains", "maxContains", "uniqueItems", "propertyNames"),
@@ -33,7 +36,7 @@ _CHILDREN |= {"anyOf", "allOf", "oneOf"}
 
 
 class Maskable(NamedTuple):
-    schema: Schema  # llguidance must be told to read its oneOf as anyOf
+    schema: Schema
     left_out: list[str]
 
 

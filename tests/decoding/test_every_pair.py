@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import umbel
+from tests.support import tiny
 from tests.support.replying import QUESTION, TEMPLATE, TOOLS
 from tests.support.spy import Spy
 from umbel.options import Options
@@ -41,6 +42,7 @@ TABLE = {
     "min_p": (0.2, SAMPLERS, {}),
     "typical_p": (0.3, SAMPLERS, {}),
     "entmax": (1.5, SAMPLERS, {}),
+    "model_defaults": (True, DECODERS, {}),
     "seed": (1, DECODERS, {}),
     "repetition_penalty": (0.1, DECODERS, {}),
     "presence_penalty": (-9.0, DECODERS, {}),
@@ -66,6 +68,7 @@ TABLE = {
     "ignore_eos": (True, DECODERS, {"logit_bias": {100: 9}}),
     "bos_token_id": (9, DECODERS | {"score", "prefill"}, {"prompt": ""}),
     "parse_special": (False, set(METHODS), {}),
+    "skip_special_tokens": (False, DECODERS, {"logit_bias": {tiny.TURN: 9}}),
     "top_logprobs": (2, DECODERS | {"score"}, {}),
     "prompt_logprobs": (True, DECODERS | {"score"}, {}),
     "context_length": (4, DECODERS | {"score", "perplexity"}, {}),
@@ -82,6 +85,13 @@ TABLE = {
 }
 # Plain beams take these two together, and stochastic ones are exact whatever the width above n.
 SPECIAL = {("groups", "beam"), ("diversity", "beam"), ("width", "stochastic")}
+
+
+@pytest.fixture(scope="module")
+def llama_folder(tmp_path_factory):
+    folder = tiny.write_llama(tmp_path_factory.mktemp("pairs"))
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 0.1}')
+    return folder
 
 
 def test_the_table_is_whole():

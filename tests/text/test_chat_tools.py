@@ -5,6 +5,7 @@ import json
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+import umbel
 from tests.support import chats, tiny
 from tests.support.chats import BUSY, BUSY_TOOLS, LOOP, TOOLS, call, said, template, text_of, tool
 from umbel import OptionError
@@ -256,3 +257,14 @@ def test_continue_final_message_equals_transformers(vocabulary, content):
 def test_what_cannot_be_continued(body, messages):
     with pytest.raises(OptionError, match="continue_final_message"):
         each("{{ " + body + " }}").render(messages, continue_final_message=True)
+
+
+@pytest.mark.parametrize(
+    "off", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}]
+)
+def test_thinking_is_turned_off_in_a_template_with_no_switch(llama_folder, off):
+    lm = umbel.load(llama_folder, chat_template=tiny.CHAT_TEMPLATE + "<think>")
+    options = {"max_tokens": 12, "logit_bias": {lm.tokenizer.token_for("a"): 99}}
+    assert not lm.generate([USER], **options).completions[0].content
+    reply = lm.generate([USER], **options, **off).completions[0]
+    assert (reply.reasoning, set(reply.content)) == ("", {"a"})

@@ -10,6 +10,7 @@ from benchmarks import install
 from tests.support import chats
 from tests.support.chats import LOOP, TOOLS, said, text_of
 from umbel import OptionError
+from umbel.text.replies.format import ReplyFormat
 
 pytestmark = pytest.mark.large
 
@@ -78,3 +79,10 @@ def test_no_template_loses_a_part_of_what_clients_send(sources, plain):
             if lost := [word for word in chats.BUSY_WORDS if word not in text]:
                 faults[name] = lost
     assert not faults
+
+
+def test_a_template_whose_own_calls_are_parsed_is_not_asked_for_the_plain_form(sources):
+    for name, source in sources.items():
+        if not ReplyFormat(chats.tokenizer(), source).is_plain:
+            text = text_of(chats.template(source), LOOP[:1], tools=TOOLS)
+            assert "You can call these tools" not in text, name

@@ -197,7 +197,8 @@ class Preparer:
                     "text, or load it with a chat_template."
                 )
             settings = {name: getattr(options, name) for name in FOR_THE_TEMPLATE}
-            parts = self._chat_template.render(item, **settings)
+            is_plain = bool(options.tools) and self._reply_format.is_plain
+            parts = self._chat_template.render(item, plain_tools=is_plain, **settings)
             encode = partial(self._chat_template.encode, parts)
         elif isinstance(item, list):
             return token_ids(item, self.vocab_size)

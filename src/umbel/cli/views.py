@@ -36,6 +36,7 @@ class OutputFormat:
                 f"--{chosen[0]} and --{chosen[1]} are different views. Give one."
             )
         self._name = next(iter(chosen), None)
+        self._skip_special = options.get("skip_special_tokens", True)
         if options.get("prompt_logprobs") and self._name != "json":
             raise click.UsageError("--prompt-logprobs only shows with --json.")
         if options.get("top_logprobs") and self._name not in ("json", "trace"):
@@ -60,7 +61,7 @@ class OutputFormat:
             else:
                 from umbel.cli.tree import print_tree  # only a tree pays for importing rich
 
-                print_tree(prompt, generation, model.tokenizer)
+                print_tree(prompt, generation, model.tokenizer, skip_special=self._skip_special)
 
 
 def print_trace(prompt: str, generation: Generation, tokenizer: Tokenizer) -> None:

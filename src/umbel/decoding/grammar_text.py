@@ -10,13 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from umbel.errors import OptionError
-from umbel.schemas import maskable
+from umbel.schemas import GUIDANCE, maskable
 
 _Built = TypeVar("_Built")
 
 # Room for any indentation, but a model that likes white space cannot go on for ever.
-_JSON_OPTIONS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
-_JSON_OPTIONS |= {"coerce_one_of": True, "json_allow_general_unicode_escapes": True}
+_JSON_OPTIONS: Any = GUIDANCE | {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
 # llguidance recurses along a chain of rules. The deepest grammars found took under half of this.
 STACK_PER_CHARACTER = 2048
 _ALWAYS_THERE = 256 << 10  # macOS gives a thread twice this

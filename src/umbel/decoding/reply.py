@@ -20,7 +20,7 @@ def begin(task: Task) -> Continuation:
     """An empty completion, of the kind that does the least work for this task."""
     if task.parser is None:
         return Continuation(task)
-    kind = Reply if task.options.max_reasoning_tokens is None else BudgetedReply
+    kind = Reply if task.options.reasoning_budget is None else BudgetedReply
     return kind(task, task.parser)
 
 
@@ -129,7 +129,7 @@ class BudgetedReply(Reply):
         if (watcher := self._watcher) is None:
             return
         watcher.push(*tokens)
-        is_spent = watcher.reasoning_tokens >= (self.task.options.max_reasoning_tokens or 0)
+        is_spent = watcher.reasoning_tokens >= (self.task.options.reasoning_budget or 0)
         if is_spent and (closing := watcher.closing_token()) is not None:
             self.forced_by_step = {len(self.tokens): closing}
         elif watcher.content or watcher.calls:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from re import Pattern
 from typing import Any
 
 from umbel.errors import OptionError
 from umbel.text.dialect import Dialect, Tools
-from umbel.text.marks import Disguise, Marks, encode_parts, marks_in
+from umbel.text.disguise import Disguise, encode_parts, mark_starts, marks_in
 from umbel.text.messages import Message, checked_message
 from umbel.text.plain_tools import PLAIN_MARKS
 from umbel.text.template_variables import template_variables
@@ -78,7 +79,7 @@ class ChatTemplate:
             raise OptionError(f"chat_template_kwargs cannot set {name}, which is the tokenizer's.")
         return template_variables(self.source, self._variables_read, given, effort)
 
-    def _hidden(self, message: Message, disguise: Disguise, marks: Marks) -> dict[str, Any]:
+    def _hidden(self, message: Message, disguise: Disguise, marks: Pattern[str]) -> dict[str, Any]:
         hidden: dict[str, Any] = disguise.hide(message, marks)
         if message["role"] == "assistant":
             hidden["content"] = disguise.hide(message["content"], self._marks_of_turns)
@@ -88,20 +89,20 @@ class ChatTemplate:
         return self._compiled({"add_generation_prompt": True, **self._variables, **variables})
 
     @cached_property
-    def _marks(self) -> Marks:
-        return Marks(self._tokenizer, marks_in(self.source, self._dialect.sample, self._tokenizer))
+    def _marks(self) -> Pattern[str]:
+        return mark_starts(self._tokenizer, marks_in(self.source, self._dialect.sample, self._tokenizer))
 
     @cached_property
-    def _marks_with_tools(self) -> Marks:
+    def _marks_with_tools(self) -> Pattern[str]:
         sample = self._dialect.sample + self._dialect.sample_with_tools
         found = marks_in(self.source, sample, self._tokenizer)
-        return Marks(self._tokenizer, found | PLAIN_MARKS)
+        return mark_starts(self._tokenizer, found | PLAIN_MARKS)
 
     @cached_property
-    def _marks_of_turns(self) -> Marks:
+    def _marks_of_turns(self) -> Pattern[str]:
         """A past reply may hold the rest, as the model wrote them. Templates look for </think>."""
         found = marks_in("", self._dialect.sample, self._tokenizer)
-        return Marks(self._tokenizer, {mark for mark in found if "think" not in mark.lower()})
+        return mark_starts(self._tokenizer, {mark for mark in found if "think" not in mark.lower()})
 
     @cached_property
     def _variables_read(self) -> set[str]:

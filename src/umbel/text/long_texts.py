@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from umbel.errors import OptionError
-from umbel.text.marks import Spelled
+from umbel.text.disguise import Spelled
 from umbel.text.tokenizer import Tokenizer, check_text
 
 _PIECE = 2**16  # characters

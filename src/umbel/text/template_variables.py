@@ -28,8 +28,8 @@ def template_variables(
     for name, value in given.items():
         if name in _RESERVED:
             raise OptionError(f"chat_template_kwargs cannot set {name}. Give {_RESERVED[name]}.")
-        # Clients switch thinking off for every model, and one that never thinks has obeyed.
-        if name not in read and not (name in _SWITCHES and value is False):
+        # Clients switch thinking off for every model, and a budget of 0 does what no switch can.
+        if name not in read and not (name in ("enable_thinking", "thinking") and value is False):
             known = ", ".join(sorted(set(read) - _RESERVED.keys())) or "none"
             raise OptionError(
                 f"chat_template_kwargs has {reprlib.repr(name)}, which the chat template does "

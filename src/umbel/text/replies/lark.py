@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from umbel.schemas import GUIDANCE
 from umbel.text.replies.marks import STAND_IN, Marks
 from umbel.text.replies.spellings import MOST_REPEATS, SPACE
 
@@ -63,7 +64,7 @@ class Lark:
     def json(self, schema: Any, *, spaced: bool = True) -> str:
         spaces = {"whitespace_pattern": f"{_SPACES}{{1,{MOST_REPEATS}}}"}
         options = (spaces if spaced else {"whitespace_flexible": False}) | schema.get("x-guidance", {})
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': GUIDANCE | options})}")
 
 
 def lexeme(regex: str) -> str:

@@ -38,12 +38,10 @@ def marks_in(source: str, sample: str, tokenizer: Tokenizer) -> set[str]:
     return marks | set(_TAG.findall(plain))
 
 
-class Marks:
-    """Finds the first character of every mark in a text, even where they overlap."""
-
-    def __init__(self, tokenizer: Tokenizer, others: Collection[str]) -> None:
-        special = _starts(tokenizer.special_tokens.values())
-        self.pattern = re.compile(f"(?P<other>{_starts(others)})|{special}|{_UNCLOSED}")
+def mark_starts(tokenizer: Tokenizer, others: Collection[str]) -> re.Pattern[str]:
+    """Finds the first character of each special token and other mark, even where they overlap."""
+    special = _starts(tokenizer.special_tokens.values())
+    return re.compile(f"(?P<other>{_starts(others)})|{special}|{_UNCLOSED}")
 
 
 class Disguise:
@@ -57,9 +55,9 @@ class Disguise:
     def new_stand_in(self) -> str:
         return next(self._unused)
 
-    def hide(self, value: Any, marks: Marks) -> Any:
+    def hide(self, value: Any, starts: re.Pattern[str]) -> Any:
         """In every string of some nested data."""
-        return _map_strings(value, lambda text: marks.pattern.sub(self._stand_in, text))
+        return _map_strings(value, lambda text: starts.sub(self._stand_in, text))
 
     def reveal(self, text: str) -> list[str]:
         if not self._stand_ins:
@@ -110,7 +108,7 @@ def _starts(marks: Collection[str]) -> str:
 
 def _unused_stand_ins(everything: object) -> Iterator[str]:
     texts: list[str] = []
-    _map_strings(everything, lambda text: texts.append(text) or text)  # type: ignore[func-returns-value]
+    _map_strings(everything, texts.append)
     used = {*(text := "".join(texts)), *re.findall(_ESCAPED, text)}
     yield from (c for c in map(chr, _STAND_INS) if c not in used and _escaped(c) not in used)
     raise OptionError("The messages use every rare ideograph, and Umbel needs a few. Split them.")
@@ -120,7 +118,7 @@ def _escaped(character: str) -> str:
     return json.dumps(character)[1:-1]
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def _map_strings(value: Any, change: Callable[[str], object]) -> Any:
     if isinstance(value, Mapping):
         return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
     if isinstance(value, list | tuple):
