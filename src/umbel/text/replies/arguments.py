@@ -13,7 +13,7 @@ from umbel.errors import OptionError
 from umbel.text.replies.calls import BARE_KEY, PYTHON_WORDS
 from umbel.text.replies.format import Mark
 from umbel.text.replies.lark import ANY, Lark, either, lexeme
-from umbel.text.replies.schemas import Schema, kinds
+from umbel.text.replies.kinds import Schema, kinds
 from umbel.text.replies.spellings import KEY, SPACE, VALUE, escaped
 
 _DATE = r"[0-9]{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12][0-9]|3[01])"

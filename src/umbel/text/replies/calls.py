@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 import regex
 
 from umbel.text.replies.format import Mark, ReplyFormat
-from umbel.text.replies.schemas import Schema, kinds, type_of
+from umbel.text.replies.kinds import Schema, kinds, type_of
 
 BARE_KEY = r"[\w$@.-]+"
 # Templates print these as Python does, so models write them so.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: str  # a JSON object
 
 
 def read_calls(
     form: ReplyFormat, name: str | None, body: str, tools: Mapping[str, Schema]
-) -> list[Call]:
+) -> list[ParsedCall]:
     """Empty unless it is all well formed, and names only these tools."""
     field = form.calls
     try:
@@ -36,7 +36,7 @@ def read_calls(
             text = _as_json(form, field.quotes, body) if field.quotes else form.marks.spell(body)
             pairs = [(name, _loads(text))]
         if all(tool in tools and isinstance(arguments, dict) for tool, arguments in pairs):
-            return [Call(tool, _dumps(arguments)) for tool, arguments in pairs]
+            return [ParsedCall(tool, _dumps(arguments)) for tool, arguments in pairs]
     except (ValueError, TypeError, KeyError, RecursionError):
         pass
     return []

@@ -10,7 +10,7 @@ import regex
 
 from umbel.errors import warn
 from umbel.text.replies.built_in import HERMES, built_in_template
-from umbel.text.replies.marks import Marks
+from umbel.text.replies.mark_tokens import MarkTokens
 from umbel.text.replies.spellings import KEY, NAME, SPACE, VALUE, Spelling, spellings
 from umbel.text.tokenizer import Tokenizer
 
@@ -78,7 +78,7 @@ class ReplyFormat:
         self.is_plain = calls is None
         calls = calls or HERMES
         used = {key: value for key, value in template.items() if key != "fields"}
-        self.marks = Marks(self.tokenizer, _strings([used, reasoning, content, calls]))
+        self.marks = MarkTokens(self.tokenizer, _strings([used, reasoning, content, calls]))
         self.anchor = self._mark(template, "start_anchor")
         self.content = Field(self._mark(content, "open"), self._mark(content, "close"))
         self.calls = self._calls(calls)

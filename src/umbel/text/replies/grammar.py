@@ -9,7 +9,7 @@ from umbel.errors import OptionError, warn
 from umbel.text.replies.arguments import QuotedArguments, TaggedArguments
 from umbel.text.replies.format import Mark
 from umbel.text.replies.lark import ANY, Lark, either, lexeme
-from umbel.text.replies.marks import STAND_IN
+from umbel.text.replies.mark_tokens import STAND_IN
 from umbel.text.replies.parser import ReplyParser
 from umbel.text.replies.spellings import NAME, SPACE, escaped
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from umbel.text.replies.marks import STAND_IN, Marks
+from umbel.text.replies.mark_tokens import STAND_IN, MarkTokens
 from umbel.text.replies.spellings import MOST_REPEATS, SPACE
 
 ANY = "(?s:.*)"
@@ -19,7 +19,7 @@ _SPACES = r"[\x20\x0A\x0D\x09]"
 class Lark:
     """Its methods take the regexes of spellings, and give expressions."""
 
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: MarkTokens) -> None:
         self.marks = marks
         self._lines: list[str] = []
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from umbel.errors import CheckpointError
 from umbel.text.incremental import IncrementalDecoder
-from umbel.text.replies.calls import Call, read_calls
+from umbel.text.replies.calls import ParsedCall, read_calls
 from umbel.text.replies.format import Field, Mark, ReplyFormat
-from umbel.text.replies.marks import STAND_IN
-from umbel.text.replies.schemas import Schema
+from umbel.text.replies.mark_tokens import STAND_IN
+from umbel.text.replies.kinds import Schema
 
 if TYPE_CHECKING:
     import regex
@@ -36,7 +36,7 @@ class ReplyParser:
         under a name. A `structured` answer is held by a constraint, and has no marks in it."""
         self.form, self.tools = form, tools or {}
         self.content, self.reasoning = "", ""
-        self.calls: tuple[Call, ...] = ()
+        self.calls: tuple[ParsedCall, ...] = ()
         self.reasoning_tokens = 0
         self.field: Field | None = None  # the one that is open
         self.has_reasoned, self.has_answered = False, False

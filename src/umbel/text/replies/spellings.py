@@ -8,7 +8,7 @@ import re
 from itertools import product
 from typing import NamedTuple
 
-from umbel.text.replies.marks import STAND_IN
+from umbel.text.replies.mark_tokens import STAND_IN
 
 NAME, KEY, VALUE, SPACE = "\udc00\udc01\udc02\udc03"  # like the marks' stand-ins, never in a text
 _SLOTS = {"(?P<name>": NAME, "(?P<key>": KEY, "(?P<value>": VALUE}

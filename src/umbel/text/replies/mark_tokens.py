@@ -10,7 +10,7 @@ _FIRST, _LAST = "\ud800", "\udbff"
 STAND_IN = re.compile(f"([{_FIRST}-{_LAST}])")
 
 
-class Marks:
+class MarkTokens:
     """Where the vocabulary has a token for a mark, only that token is the mark: the same letters
     in pieces are text. A mark that has no token is found in the text, however it is cut."""
 
