@@ -147,7 +147,7 @@ def test_the_closing_tokens_end_the_reasoning_between_characters(name, vocabular
 
 def test_a_keyword_that_cannot_be_held_is_named():
     lm = model("gemma4")
-    tools = {"f": {"properties": {"to": {"type": "string", "format": "email"}}}}
+    tools = {"f": {"properties": {"to": {"type": "string", "format": "duration"}}}}
     with pytest.warns(Warning, match="cannot be held to format in the tool 'f'"):
         start(lm, tools)
     with pytest.raises(OptionError, match="cannot be held to format"):

@@ -10,6 +10,7 @@ from umbel.decoding.grammar_text import grammar_text
 from umbel.decoding.grammars import ConstraintCompiler
 from umbel.errors import OptionError
 from umbel.options import Options
+from umbel.schemas import maskable
 from umbel.text.replies.format import ReplyFormat
 from umbel.text.replies.grammar import reply_grammar
 from umbel.text.replies.parser import ReplyParser
@@ -32,7 +33,7 @@ class Replies:
     ) -> None:
         self._form, self._options, self._end_tokens = form, options, end_tokens
         functions = (tool["function"] for tool in options.callable_tools)
-        self._schemas = {function["name"]: function["parameters"] for function in functions}
+        self._schemas = {each["name"]: maskable(each["parameters"]).schema for each in functions}
         self._matcher: Callable[[str, str], Constraint] = cache(compiler.matcher)
 
     def start(self, prompt: Sequence[int]) -> ReplyStart | None:
@@ -40,7 +41,7 @@ class Replies:
         options, name = self._options, self._options.constraint_name
         if not self._schemas and not self._form.has_reasoning:
             return None
-        parser = ReplyParser(self._form, prompt, self._schemas, structured=name is not None)
+        parser = ReplyParser(self._form, prompt, self._schemas, structured=name is not None, skip_special=options.skip_special_tokens)
         if self._schemas:
             return ReplyStart(parser, self._with_calls(parser))
         if name is None:
@@ -72,6 +73,7 @@ class Replies:
             answer=name and self._answer(name),
             required=options.must_call,
             parallel=options.parallel_tool_calls,
+            strict=[t["function"]["name"] for t in options.callable_tools if t["function"].get("strict")],
         )
 
     def _answer(self, name: str) -> str:

@@ -42,6 +42,7 @@ class TokenizerFiles(NamedTuple):
     eos_token_id: int | None
     bos_token_id: int | None
     chat_template: str | None
+    response_template: object = None
 
 
 def optional_files(folder: Path) -> list[str]:
@@ -80,7 +81,8 @@ def with_settings(tokenizer: Tokenizer, path: Path) -> TokenizerFiles:
     ids = {text: token for token, text in tokenizer.special_tokens.items()}
     eos = ids.get(named.get("eos_token", END_OF_TEXT if END_OF_TEXT in ids else "</s>"))
     bos = ids.get(named.get("bos_token", ""))
-    return TokenizerFiles(path, tokenizer, named, eos, bos, template)
+    replies = read_settings(path.parent).response_template
+    return TokenizerFiles(path, tokenizer, named, eos, bos, template, replies)
 
 
 def with_settings_of(folder: Path, text: TokenizerFiles) -> TokenizerFiles:
@@ -91,6 +93,7 @@ def with_settings_of(folder: Path, text: TokenizerFiles) -> TokenizerFiles:
         named_tokens=text.named_tokens | named,
         eos_token_id=text.eos_token_id if eos is None else eos,
         chat_template=chat_template(folder) or text.chat_template,
+        response_template=read_settings(folder).response_template or text.response_template,
     )
 
 

@@ -25,6 +25,7 @@ class Settings(Fields):
     pad_token: str | None = None
     unk_token: str | None = None
     chat_template: str | None = None
+    response_template: Any = None  # checked when a reply is first read
     # The rest matter only where there is no tokenizer.json.
     tokenizer_class: str | None = None
     add_bos_token: bool | None = None

@@ -118,8 +118,8 @@ class ReplyFormat:
             can_grow = True
         else:
             return None
-        only_first, source = source[:1] == "^", self.marks.in_pattern(source.removeprefix("^"))
         try:
+            only_first, source = source[:1] == "^", self.marks.in_pattern(source.removeprefix("^"))
             ways = spellings(source)  # first, since it refuses what would be slow to compile
             return Mark(regex.compile(source, regex.DOTALL), ways, only_first, can_grow)
         except (re.error, regex.error) as error:

@@ -80,7 +80,10 @@ class _Reply:
             return rest
         if start.has_reasoned or start.has_answered:
             return self._after_reasoning(lead)
-        opening = either(self._first(lead, way) for way in _ways(form.reasoning.open))
+        if self._structured or self._required or form.content.open:
+            opening = f"{lark.sequence(lead)} {self._any_of(form.reasoning.open)}"
+        else:
+            opening = either(self._first(lead, way) for way in _ways(form.reasoning.open))
         return f"{opening} {rest} | {self._after_reasoning(lead)}"
 
     def _after_reasoning(self, lead: str) -> str:
@@ -89,7 +92,7 @@ class _Reply:
         if self._required:
             return calls[0]
         if content.open:
-            opening = either(map(self.lark.sequence, _ways(content.open)))
+            opening = self._any_of(content.open)
             return either([f"{space} {opening} {self._in_content()}", *calls])
         if self._structured:
             return either([f"{space} @answer", *calls])
@@ -107,18 +110,18 @@ class _Reply:
 
     @cached_property
     def _free_text(self) -> str:
-        lark, marks = self.lark, self._form.marks
-        only_first = self._form.calls.open.only_first
+        lark, only_first = self.lark, self._form.calls.open.only_first
         if only_first and self._start.has_answered:
             return lexeme(ANY)
         before = SPACE if only_first else ANY
         if self._tools:
             calls = [f"{self._first(before, t)} {rest} {self._more}" for t, rest in self._openings]
             return lark.rule(either([lexeme(ANY), *calls]))
-        # Text has no special token anyway. Any other passes for its letters.
-        triggers = {_split(way)[0] for way in _ways(self._form.calls.open)} - marks.special
-        barred = (escaped(marks.spell(t)) if t in marks.tokens else t for t in sorted(triggers))
-        return lark.terminal([lexeme(ANY), *(f"~{lexeme(before + t + ANY)}" for t in barred)])
+        triggers = (_split(way)[0] for way in _ways(self._form.calls.open))
+        return lark.terminal([lexeme(ANY), *(c for t in triggers for c in lark.without(before, t))])
+
+    def _any_of(self, mark: Mark) -> str:
+        return either(map(self.lark.sequence, _ways(mark)))
 
     def _first(self, before: str, way: str) -> str:
         """A mark that has to win against free text."""
@@ -132,8 +135,7 @@ class _Reply:
         """Between fields. Where all text lies in fields, each may be a message of its own."""
         if not (self._form.content.open and self._form.anchor):
             return _SPACE
-        anchor = either(map(self.lark.sequence, _ways(self._form.anchor)))
-        return f"{_SPACE} ({anchor} {_SPACE})?"
+        return f"{_SPACE} ({self._any_of(self._form.anchor)} {_SPACE})?"
 
     @cached_property
     def _calls(self) -> str:
@@ -162,7 +164,7 @@ class _Reply:
         # An end token is for the sampler to allow, once the grammar is satisfied.
         ends = re.compile("|".join([*self._ends, "$"]))
         closes = [ends.split(way)[0].rstrip(SPACE) for way in _ways(field.close)] or [""]
-        close = lark.rule(either(lark.sequence(SPACE + c if c else "") for c in closes))
+        close = lark.rule(either(f"{_SPACE} {lark.sequence(c)}" if c else '""' for c in closes))
         arguments = {name: self._arguments(name) for name in self._tools}
         objects = self._objects(*field.keys, arguments) if field.keys else None
         found = []
@@ -200,11 +202,14 @@ class _Reply:
             writer = QuotedArguments(self.lark, schema, field.quotes)
         else:
             return self.lark.json(schema)
-        rule = self.lark.rule(writer.grammar())
+        try:
+            rule = self.lark.rule(writer.grammar())
+        except (TypeError, AttributeError, LookupError, RecursionError) as error:
+            raise OptionError(f"tools has {name}, whose schema is malformed ({error}).") from None
         if words := ", ".join(sorted(writer.left_out)):
             problem = f"This model's calls are not JSON, and cannot be held to {words}"
             if name in self._strict:
-                raise OptionError(f"{problem} in tools' {name!r}. Remove that, or strict.")
+                raise OptionError(f"{problem} in the tool {name!r}. Remove that, or strict.")
             warn(f"{problem} in the tool {name!r}. Check its arguments.")
         return rule
 

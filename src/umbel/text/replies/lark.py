@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from umbel.schemas import GUIDANCE
 from umbel.text.replies.mark_tokens import STAND_IN, MarkTokens
-from umbel.text.replies.spellings import MOST_REPEATS, SPACE
+from umbel.text.replies.spellings import MOST_REPEATS, SPACE, escaped
 
 ANY = "(?s:.*)"
 _SPACES = r"[\x20\x0A\x0D\x09]"
@@ -57,13 +58,21 @@ class Lark:
         after = self.sequence("".join(rest))
         if not (conditions := list(conditions)):
             return f"{self.lazy(ANY + text.rstrip(SPACE)) if text else lexeme(ANY)} {after}"
-        without = [f"~{lexeme(ANY + text + ANY)}"] * bool(text)
+        without = self.without(ANY, text or rest[0])
         return f"{self.terminal([*conditions, *without], text)} {after}"
+
+    def without(self, before: str, mark: str) -> list[str]:
+        """The conditions that keep a mark out of a text. A token passes for its letters, unless
+        it is special."""
+        if mark in self.marks.special:
+            return []
+        letters = escaped(self.marks.spell(mark)) if mark in self.marks.tokens else mark
+        return [f"~{lexeme(before + letters + ANY)}"]
 
     def json(self, schema: Any, *, spaced: bool = True) -> str:
         spaces = {"whitespace_pattern": f"{_SPACES}{{1,{MOST_REPEATS}}}"}
-        options = (spaces if spaced else {"whitespace_flexible": False}) | schema.get("x-guidance", {})
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+        options = spaces if spaced else {"whitespace_flexible": False}
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': GUIDANCE | options})}")
 
 
 def lexeme(regex: str) -> str:

@@ -8,6 +8,7 @@ from umbel.text.tokenizer import Tokenizer
 # Decoding never gives half of a surrogate pair, so these are free.
 _FIRST, _LAST = "\ud800", "\udbff"
 STAND_IN = re.compile(f"([{_FIRST}-{_LAST}])")
+_NEGATED_CLASS = re.compile(r"(?<!\\)\[\^(?!-)((?:\\.|[^\]\\])+)\]")
 
 
 class MarkTokens:
@@ -31,7 +32,13 @@ class MarkTokens:
         for code, text in self._texts.items():
             letters = (c if c.isalnum() else r"\\?" + re.escape(c) for c in text)
             pattern = re.sub(r"(?<!\(\?P)" + "".join(letters), chr(code), pattern)
-        return pattern
+        return _NEGATED_CLASS.sub(self._with_marks, pattern)
+
+    def _with_marks(self, negated: re.Match[str]) -> str:
+        """What stops at a "<" must stop at the token for a "<mark>"."""
+        passes = re.compile(f"{negated[0]}*").fullmatch
+        stops = (chr(code) for code, text in self._texts.items() if not passes(text))
+        return f"[^{''.join(stops)}{negated[1]}]"
 
     def spell(self, text: str, *, skip_special: bool = False) -> str:
         return text.translate(self._shown if skip_special else self._texts)

@@ -12,6 +12,7 @@ from umbel.text.replies.mark_tokens import STAND_IN
 
 NAME, KEY, VALUE, SPACE = "\udc00\udc01\udc02\udc03"  # like the marks' stand-ins, never in a text
 _SLOTS = {"(?P<name>": NAME, "(?P<key>": KEY, "(?P<value>": VALUE}
+_APART = re.compile(f"[\ud800-{VALUE}]")
 MOST_REPEATS = 20
 _MOST_SPELLINGS = 64
 _ATOM = re.compile(
@@ -19,6 +20,7 @@ _ATOM = re.compile(
     r"(?:([?*+]|\{\d*,?\d*\})[?+]?)?",
     re.DOTALL,
 )
+_COUNTS = {"": "1", "?": "0,1", "*": ",", "+": "1,"}
 _PRINTABLE = [*map(chr, range(32, 127)), "\n", "\t", "\r"]
 
 
@@ -52,6 +54,9 @@ def _alternatives(atoms: list[tuple[str, str]]) -> list[Spelling]:
             done, branch = [*done, *branch], [_NOTHING]
             continue
         ways = _group(atom, atoms) if atom[0] == "(" else _repeated(atom, count)
+        # Alternatives of mere text share a regex, unless they are what a mark starts with.
+        if branch != [_NOTHING] and len(ways) > 1 and not any(_APART.search(w.regex) for w in ways):
+            ways = [Spelling(f"(?:{'|'.join(way.regex for way in ways)})", ways[0].example)]
         branch = [Spelling(a + c, b + d) for (a, b), (c, d) in product(branch, ways)]
         if len(done) + len(branch) > _MOST_SPELLINGS:
             raise ValueError(f"a mark has over {_MOST_SPELLINGS} spellings")
@@ -68,10 +73,7 @@ def _group(opening: str, atoms: list[tuple[str, str]]) -> list[Spelling]:
         return [_NOTHING]
     if opening in _SLOTS:
         return [Spelling(_SLOTS[opening], _SLOTS[opening])]
-    ways = [*ways, _NOTHING] if count in ("?", "*") else ways
-    if any(re.search("[\ud800-\udc02]", way.regex) for way in ways):
-        return ways
-    return [Spelling(f"(?:{'|'.join(way.regex for way in ways)})", ways[0].example)]
+    return [*ways, _NOTHING] if count in ("?", "*") else ways
 
 
 def _repeated(atom: str, count: str) -> list[Spelling]:
@@ -81,7 +83,7 @@ def _repeated(atom: str, count: str) -> list[Spelling]:
         return [Spelling(atom, atom), *[_NOTHING] * (count in ("?", "*"))]
     matches = re.compile(atom, re.DOTALL).fullmatch
     letters = [c for c in dict.fromkeys([*_PRINTABLE, atom[-1]]) if matches(c)]
-    low, comma, high = {"": "1", "?": "0,1", "*": ",", "+": "1,"}.get(count, count[1:-1]).partition(",")
+    low, comma, high = _COUNTS.get(count, count[1:-1]).partition(",")
     least = int(low or 0)
     most = int(high or least + MOST_REPEATS) if comma else least
     if not letters or most > 5 * MOST_REPEATS:
