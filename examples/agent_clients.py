@@ -13,16 +13,16 @@ import os
 import sys
 from functools import partial
 
-os.environ |= {
-    "OPENAI_BASE_URL": sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000/v1",
-    "OPENAI_API_KEY": os.environ.get("UMBEL_API_KEY") or "unused",
-    "LANGSMITH_TRACING": "false",
-}
-
 import openai
 import pydantic_ai
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
+
+os.environ |= {
+    "OPENAI_BASE_URL": sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000/v1",
+    "OPENAI_API_KEY": os.environ.get("UMBEL_API_KEY") or "unused",
+    "LANGSMITH_TRACING_V2": "false",
+}
 
 QUESTION = "What is the weather in Oslo?"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -54,14 +54,19 @@ def check_against_model(
             raise OptionError(f"{name} has {value}, which is above {what}, {limit}.")
 
 
+def chat_options(options: Options) -> list[str]:
+    """Those in use that need messages. Any other prompt has no thinking to turn off."""
+    used = (name for name in options.in_use if name in (*FOR_THE_TEMPLATE, "max_reasoning_tokens"))
+    return [name for name in used if getattr(options, name) != "none"]
+
+
 def check_without_messages(options: Options) -> None:
-    """For a prompt that no chat template writes. There is no thinking in it to turn off."""
-    for name in options.in_use:
-        if name in (*FOR_THE_TEMPLATE, "max_reasoning_tokens") and getattr(options, name) != "none":
-            raise OptionError(
-                f"{name} is for a chat, so the prompt should be messages, such as "
-                '[{"role": "user", "content": "Hi"}]. On the command line, add --chat.'
-            )
+    """For a prompt that no chat template writes."""
+    for name in chat_options(options):
+        raise OptionError(
+            f"{name} is for a chat, so the prompt should be messages, such as "
+            '[{"role": "user", "content": "Hi"}]. On the command line, add --chat.'
+        )
 
 
 def _conflicts(method: str, options: Options) -> Iterator[str]:

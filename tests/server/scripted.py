@@ -47,18 +47,21 @@ class Script:
     def __init__(self, model):
         self.reply, self.prompt = "", None  # the last prompt that the model read, as text
         self._pieces = [model.tokenizer.token_bytes(token) for token in range(tiny.VOCAB)]
+        self._ids = {piece: token for token, piece in enumerate(self._pieces)}
         for name in "astream", "submit":
             setattr(model, name, partial(getattr(model, name), processors=[self._steer]))
 
     def _steer(self, tokens, logits):
-        text = b"".join(self._pieces[token] for token in tokens)
+        text = b"".join(map(self._pieces.__getitem__, tokens))
         before, opening, said = text.rpartition(b"<|turn|>assistant\n")
-        self.prompt = (before + opening).decode()
-        wanted = self.reply.encode()
+        self.prompt, wanted = (before + opening).decode(), self.reply.encode()
         rest = wanted[len(said) :] if wanted.startswith(said) else b""
-        scores = np.array([len(p) * rest.startswith(p) for p in self._pieces], np.float32)
-        scores[tiny.EOS] = 0.5
-        return 100 * scores
+        scores = np.full_like(logits, -1000)
+        scores[tiny.EOS] = -500
+        fitting = (self._ids[rest[:n]] for n in range(16, 0, -1) if rest[:n] in self._ids)
+        for rank, token in enumerate(dict.fromkeys(fitting)):  # the longest first
+            scores[token] = -40 * rank
+        return scores - scores.max()
 
 
 def respond(site, **fields):

@@ -136,7 +136,7 @@ def test_hosted_tools_are_left_out(scripted):
     ],
 )
 def test_a_tool_is_chosen(scripted, choice):
-    scripted.script.reply = ""
+    scripted.script.reply = OSLO
     response = respond(scripted, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)
     assert summary(response) == CALLS[1:]
     assert response["tool_choice"] == {"type": "function", "name": "clock"}

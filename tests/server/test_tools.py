@@ -82,8 +82,8 @@ def test_a_call_that_is_cut_off_is_no_call(scripted, stream):
     [
         ({"parallel_tool_calls": False}, OSLO + TIME, CALLS[:1]),
         ({"tool_choice": "none"}, OSLO, []),
-        ({"tool_choice": {"type": "function", "function": {"name": "clock"}}}, "", CALLS[1:]),
-        ({"tool_choice": "required", "tools": TOOLS[1:]}, "", CALLS[1:]),
+        ({"tool_choice": {"type": "function", "function": {"name": "clock"}}}, OSLO, CALLS[1:]),
+        ({"tool_choice": "required", "tools": TOOLS[1:]}, OSLO, CALLS[1:]),
     ],
 )
 def test_the_choice_of_tools(scripted, fields, reply, expected):

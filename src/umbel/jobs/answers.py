@@ -44,7 +44,12 @@ class _Started(NamedTuple):
 def rehearse(model: "LanguageModel", recipe: Recipe) -> None:
     """Raises what would otherwise be the error of every row, such as a bad grammar's."""
     prompt = recipe.framed("a")
-    prompt = [0] if isinstance(prompt, str) else model.encode(prompt)[:1]
+    if recipe.needs_messages:
+        prompt = [{"role": "user", "content": "a"}] if isinstance(prompt, str) else prompt
+        if recipe.options.get("continue_final_message"):
+            prompt = [*prompt, {"role": "assistant", "content": ""}]
+    else:
+        prompt = [0] if isinstance(prompt, str) else model.encode(prompt)[:1]
     if recipe.labels:
         model.score(prompt, recipe.labels, **recipe.options)
     else:

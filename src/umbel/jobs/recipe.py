@@ -7,7 +7,7 @@ from string import Formatter
 from typing import Any
 
 from umbel.api.prompts import is_conversation
-from umbel.compatibility import check_options
+from umbel.compatibility import chat_options, check_options, check_without_messages
 from umbel.errors import OptionError
 from umbel.jobs.openai_lines import is_openai_line, read_line
 from umbel.jobs.reading.json_rows import unpacked, whole
@@ -71,6 +71,9 @@ class Recipe:
 
         parsed = Options.parse(options)
         check_options("score" if labels else "beam_search" if parsed.width else "generate", parsed)
+        self.needs_messages = bool(chat_options(parsed))
+        if template is not None and not chat:
+            check_without_messages(parsed)
         # The same for the same results, however they were asked for.
         invisible = {"speculate", "processors"}
         self.identity = parsed.model_dump(exclude_defaults=True, exclude=invisible)
