@@ -116,12 +116,10 @@ def read_response_request(fields: Json) -> ResponseRequest:
         "metadata": body.metadata,
         "parallel_tool_calls": given.get("parallel_tool_calls", True),
         "reasoning": {"effort": effort, "summary": None},
-        "temperature": given.get("temperature", 0 if "width" in given else 1),
         "text": {"format": body.text.format or {"type": "text"}},
         "tool_choice": choice,
         "tools": functions,
         "top_logprobs": given.get("top_logprobs", 0),
-        "top_p": given.get("top_p", 1),
     }
     with named_as_in_responses():
         return ResponseRequest(read_request(chat_fields, chat=True), chat_fields, settings)

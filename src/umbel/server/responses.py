@@ -48,4 +48,7 @@ class Responses:
     def _read(self, fields: Json) -> ResponseRequest:
         request = read_response_request(fields)
         with named_as_in_responses():
-            return request._replace(chat=servable(request.chat, request.chat_fields, self._model))
+            chat = servable(request.chat, request.chat_fields, self._model)
+        defaults = self._model.info.model_defaults if chat.options.get("model_defaults") else {}
+        used = {name: (defaults | chat.options).get(name, 1) for name in ("temperature", "top_p")}
+        return request._replace(chat=chat, settings=request.settings | used)
