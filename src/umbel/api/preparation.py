@@ -42,6 +42,7 @@ class Preparer:
         self.conventions = checkpoint.saved.conventions
         self.long_texts = LongTexts(self.tokenizer)
         self._chat_template = checkpoint.chat_template
+        self._response_template = checkpoint.response_template
         self._context_length = checkpoint.architecture.context_length
         self._eos_token_ids = checkpoint.eos_token_ids
         self._bos_token_id = checkpoint.bos_token_id
@@ -161,7 +162,7 @@ class Preparer:
 
     @cached_property
     def _reply_format(self) -> ReplyFormat:
-        return ReplyFormat(self.tokenizer, self._chat_template.source)
+        return ReplyFormat(self.tokenizer, self._chat_template.source, self._response_template)
 
     def _as_reply(self, task: Task) -> Task:
         """Unless a grammar rules, it also stops at the text that closes the model's turn."""

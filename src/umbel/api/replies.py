@@ -73,6 +73,7 @@ class Replies:
             answer=name and self._answer(name),
             required=options.must_call,
             parallel=options.parallel_tool_calls,
+            strict=[t["function"]["name"] for t in options.callable_tools if t["function"].get("strict")],
         )
 
     def _answer(self, name: str) -> str:

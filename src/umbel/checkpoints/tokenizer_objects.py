@@ -32,6 +32,7 @@ def adopt(given: Any, vocab_size: int) -> TokenizerFiles:
         _id(given, "eos_token_id", "eos_id", otherwise=eos),
         _id(given, "bos_token_id", "bos_id", otherwise=ids.get(named.get("bos_token", ""))),
         template.get("default") if isinstance(template, dict) else template,
+        getattr(given, "response_template", None),
     )
 
 

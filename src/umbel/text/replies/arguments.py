@@ -6,14 +6,15 @@ is spelled out: strings with no escapes, and objects with tags or with bare keys
 
 import json
 import re
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from typing import Any
 
 from umbel.errors import OptionError
 from umbel.text.replies.calls import BARE_KEY, PYTHON_WORDS
 from umbel.text.replies.format import Mark
 from umbel.text.replies.lark import ANY, Lark, either, lexeme
-from umbel.text.replies.schemas import Schema, kinds
+from umbel.text.replies.kinds import Schema, kinds
+from umbel.text.replies.mark_tokens import STAND_IN
 from umbel.text.replies.spellings import KEY, SPACE, VALUE, escaped
 
 _DATE = r"[0-9]{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12][0-9]|3[01])"
@@ -23,6 +24,8 @@ _FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
+    "email": r"[A-Za-z0-9_%+-]+(?:\.[A-Za-z0-9_%+-]+)*@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:(?:[A-Za-z0-9._~:\/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*",
     "uuid": "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
 _NOT_HELD = {
@@ -33,10 +36,14 @@ _NOT_HELD = {
         *("dependentRequired", "dependentSchemas"),
     ],
 }
+_OF_STRINGS = "enum", "minLength", "maxLength", "pattern", "format"
+_WORDS: dict[str, list[bool | None]] = {"boolean": [True, False], "null": [None]}
 _NEW_KEY = "[A-Za-z0-9_.-]{1,64}"
 
 
-class _Arguments:
+class _Arguments(ABC):
+    _sorts_keys = False
+
     def __init__(self, lark: Lark, root: Schema) -> None:
         self._lark, self._root = lark, root
         self.left_out: set[str] = set()  # keywords that the grammar does not hold
@@ -67,79 +74,88 @@ class _Arguments:
         return self._lark.until(close, conditions)
 
     def _json(self, kind: Schema, *, spaced: bool) -> str:
-        if kind["type"] in ("boolean", "null"):
-            values = kind.get("enum", [None] if kind["type"] == "null" else [True, False])
-            words = [str(value) for value in values]
-            return lexeme("|".join([*words, *(PYTHON_WORDS[word] for word in words)]))
         if '"$ref"' in json.dumps(kind):  # its references start from the whole schema
             moved = json.dumps([kind, self._root]).replace('"$ref": "#', '"$ref": "#/$defs/root')
             own, root = json.loads(moved)
             kind = own | {"$defs": {"root": root}}
         return self._lark.json(kind, spaced=spaced)
 
-    def _members(
-        self, kind: Schema, member: Callable[[str | None, Any], str], separator: str
-    ) -> str:
-        """Those that are listed, in order, and then others if it asks for them. `member` takes a
-        key, or None for a new one, and the value's schema."""
+    def _members(self, kind: Schema, separator: str) -> str:
+        """Those that are listed, in order, and then others if it asks for them."""
         self._note(kind)
         lark, required = self._lark, kind.get("required", [])
         others = kind.get("additionalProperties", "properties" not in kind)
-        listed = dict.fromkeys(required, others or True) | kind.get("properties", {})
-        keys = [key for key in self._ordered(kind, list(listed)) if listed[key] is not False]
+        listed = dict(kind.get("properties", {}))
+        listed |= {key: others or True for key in required if key not in listed}
+        keys = [key for key in listed if listed[key] is not False]
+        if self._sorts_keys:
+            keys.sort(key=str.lower)
         # From the last one back: what may follow a member, and what may come with none before it.
         later = first = '""'
         if others is not False:
-            self._taken = keys
-            new = lark.rule(member(None, others))
+            taken = lexeme(f"(?:{'|'.join(map(escaped, listed))})")
+            new = lark.rule(self._member(self._new_key([lexeme(_NEW_KEY), f"~{taken}"]), others))
             later = lark.rule(f"({separator} {new})*")
             first = lark.rule(f"({new} {later})?")
         for key in reversed(keys):
-            own, is_optional = lark.rule(member(key, listed[key])), key not in required
+            own = lark.rule(self._member(self._key(key), listed[key]))
+            is_optional = key not in required
             first = lark.rule(f"{own} {later}" + f" | {first}" * is_optional)
             later = lark.rule(f"({separator} {own}){'?' * is_optional} {later}")
         return first
 
-    def _ordered(self, kind: Schema, keys: list[str]) -> list[str]:
-        return list(dict.fromkeys([*kind.get("properties", {}), *keys]))
+    @abstractmethod
+    def _key(self, key: str) -> str:
+        """All that stands before the value."""
 
-    def _new_key(self, then: str) -> str:
-        taken = lexeme(f"(?:{'|'.join(map(escaped, self._taken))})")
-        return self._lark.terminal([lexeme(_NEW_KEY), f"~{taken}"], then)
+    @abstractmethod
+    def _new_key(self, conditions: list[str]) -> str: ...
+
+    @abstractmethod
+    def _member(self, key: str, schema: Schema | bool) -> str: ...
 
 
 class TaggedArguments(_Arguments):
-    """<parameter=city>\\nParis\\n</parameter>: a string is bare, and any other value is JSON."""
+    r"""<parameter=city>\nParis\n</parameter>: a string is bare, and any other value is JSON."""
 
     def __init__(self, lark: Lark, root: Schema, tag: Mark) -> None:
         super().__init__(lark, root)
-        self._before, self._between, self._after = re.split(f"[{KEY}{VALUE}]", tag.spellings[0].regex)
+        around = re.split(f"[{KEY}{VALUE}]", tag.spellings[0].regex)
+        self._before, self._between, self._after = around
 
     def grammar(self) -> str:
         space = lexeme(SPACE)
         objects = [kind for kind in self._kinds(self._root) if kind["type"] == "object"]
-        return f"{space} {either(self._members(kind, self._tag, '') for kind in objects)}"
+        return f"{space} {either(self._members(kind, '') for kind in objects)}"
 
-    def _tag(self, key: str | None, schema: Any) -> str:
-        lark = self._lark
-        if key is None:
-            start = f"{lark.sequence(self._before)} {self._new_key('')} {lark.sequence(self._between)}"
-        else:
-            start = lark.sequence(self._before + escaped(key) + self._between)
+    def _key(self, key: str) -> str:
+        # Its start is a lexeme of its own, as it is before a new key.
+        return " ".join(map(self._lark.sequence, [self._before, escaped(key) + self._between]))
+
+    def _new_key(self, conditions: list[str]) -> str:
+        text, *rest = STAND_IN.split(self._between, maxsplit=1)
+        before, after = map(self._lark.sequence, [self._before, "".join(rest)])
+        return f"{before} {self._lark.terminal(conditions, text)} {after}"
+
+    def _member(self, key: str, schema: Schema | bool) -> str:
         found = self._kinds(schema)
-        if any(kind == {"type": "string"} for kind in found) and len(found) == 7:
-            found = [{"type": "string"}]  # anything at all
-        values = (
-            self._string(kind, self._after)
-            if kind["type"] == "string"
-            else f"{self._json(kind, spaced=True)} {lark.sequence(self._after)}"
-            for kind in found
-        )
-        return f"{start} {either(values)} {lexeme(SPACE)}"
+        # Bare text that is free to be anything has every other value in it.
+        free = [k for k in found if k["type"] == "string" and k.keys().isdisjoint(_OF_STRINGS)]
+        return f"{key} {either(map(self._value, free or found))} {lexeme(SPACE)}"
+
+    def _value(self, kind: Schema) -> str:
+        """With the mark that closes it."""
+        if kind["type"] == "string":
+            return self._string(kind, self._after)
+        if kind["type"] in _WORDS:  # one lexeme, or a string's would take the mark for its text
+            return self._lark.sequence(_words(kind) + self._after)
+        return f"{self._json(kind, spaced=True)} {self._lark.sequence(self._after)}"
 
 
 class QuotedArguments(_Arguments):
-    """{city:<|"|>Paris<|"|>,days:[1,2]}: keys are bare and sorted, and strings lie between marks."""
+    """{city:<|"|>Paris<|"|>,days:[1,2]}: keys are bare, and strings lie between marks."""
+
+    _sorts_keys = True
 
     def __init__(self, lark: Lark, root: Schema, quotes: tuple[Mark, Mark]) -> None:
         super().__init__(lark, root)
@@ -159,13 +175,15 @@ class QuotedArguments(_Arguments):
         lark = self._lark
         if kind["type"] == "string":
             return f"{lark.sequence(self._left)} {self._string(kind, self._right)}"
+        if kind["type"] in _WORDS:
+            return lexeme(_words(kind))
         if kind["type"] not in ("array", "object"):
             return self._json(kind, spaced=False)
         if "enum" in kind:
             return either(self._kind(_only(value)) for value in kind["enum"])
         if kind["type"] == "array":
             return f'"[" {self._items(kind)} "]"'
-        members = self._members(kind, self._member, '","')
+        members = self._members(kind, '","')
         return f'"{{" {members} "}}"'
 
     def _items(self, kind: Schema) -> str:
@@ -184,17 +202,20 @@ class QuotedArguments(_Arguments):
             items = self._lark.rule(f"({comma}{self._value(fixed[index])} {items}){optional}")
         return items
 
-    def _member(self, key: str | None, schema: Any) -> str:
-        if key is None:
-            start = self._new_key(":")
-        elif re.fullmatch(BARE_KEY, key):
-            start = lexeme(escaped(f"{key}:"))
-        else:
-            start = self._lark.sequence(f"{self._left}{escaped(key)}{self._right}:")
-        return f"{start} {self._value(schema)}"
+    def _key(self, key: str) -> str:
+        left, right = ("", "") if re.fullmatch(BARE_KEY, key) else (self._left, self._right)
+        return self._lark.sequence(f"{left}{escaped(key)}{right}:")
 
-    def _ordered(self, kind: Schema, keys: list[str]) -> list[str]:
-        return sorted(keys, key=str.lower)
+    def _new_key(self, conditions: list[str]) -> str:
+        return self._lark.terminal(conditions, ":")
+
+    def _member(self, key: str, schema: Schema | bool) -> str:
+        return f"{key} {self._value(schema)}"
+
+
+def _words(kind: Schema) -> str:
+    words = [str(value) for value in kind.get("enum", _WORDS[kind["type"]])]
+    return f"(?:{'|'.join([*words, *(PYTHON_WORDS[word] for word in words)])})"
 
 
 def _only(value: list[Any] | dict[str, Any]) -> Schema:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from umbel.errors import CheckpointError
 from umbel.text.incremental import IncrementalDecoder
-from umbel.text.replies.calls import Call, read_calls
+from umbel.text.replies.calls import ParsedCall, read_calls
 from umbel.text.replies.format import Field, Mark, ReplyFormat
-from umbel.text.replies.marks import STAND_IN
-from umbel.text.replies.schemas import Schema
+from umbel.text.replies.mark_tokens import STAND_IN
+from umbel.text.replies.kinds import Schema
 
 if TYPE_CHECKING:
     import regex
@@ -36,7 +36,7 @@ class ReplyParser:
         under a name. A `structured` answer is held by a constraint, and has no marks in it."""
         self.form, self.tools = form, tools or {}
         self.content, self.reasoning = "", ""
-        self.calls: tuple[Call, ...] = ()
+        self.calls: tuple[ParsedCall, ...] = ()
         self.reasoning_tokens = 0
         self.field: Field | None = None  # the one that is open
         self.has_reasoned, self.has_answered = False, False
@@ -50,7 +50,7 @@ class ReplyParser:
         self._pending = _tail(form, prompt)
         self._scan(final=True)
         self.content, self.reasoning, self.calls, self._space = "", "", (), ""
-        self._decoder = IncrementalDecoder(form.tokenizer, prompt)
+        self._decoder = IncrementalDecoder(form.tokenizer, prompt, skip_special=skip_special)
 
     def fork(self) -> "ReplyParser":
         twin = object.__new__(ReplyParser)  # `copy` is slow enough to show in a beam search
@@ -62,12 +62,10 @@ class ReplyParser:
         return self.field is not None and self.field is self.form.reasoning
 
     def push(self, *tokens: int) -> None:
-        stand_ins, special = self.form.marks.stand_ins, self.form.tokenizer.special_tokens
+        stand_ins = self.form.marks.stand_ins
         for token in tokens:
             if token in stand_ins:
                 self._pending += self._decoder.flush() + stand_ins[token]
-            elif token in special and not self._skip_special:
-                self._pending += self._decoder.flush() + special[token]
             else:
                 self._pending += self._decoder.push(token)
             was_reasoning = self.is_reasoning
@@ -215,7 +213,8 @@ def _tail(form: ReplyFormat, prompt: Sequence[int]) -> str:
     # Nothing shows where the turn began, so only marks at the very end are the template's.
     if not (form.reasoning and form.reasoning.open and form.reasoning.close):
         return ""
-    opening, closing = (mark.spellings[0].example for mark in (form.reasoning.open, form.reasoning.close))
+    opening = form.reasoning.open.spellings[0].example
+    closing = form.reasoning.close.spellings[0].example
     text = text.rstrip()
     if text.endswith(closing.strip()):
         return opening + closing
