@@ -51,8 +51,10 @@ def maskable(schema: Schema) -> Maskable:
             left_out.append("oneOf (read as anyOf)")
     is_pointed_into = any("/oneOf/" in str(node.get("$ref")) for node in nodes)
     for node in nodes:
+        # llguidance lets a branch contain itself only in an anyOf that has nothing beside it.
+        node.pop("discriminator", None)
         if "oneOf" in node and "anyOf" not in node and not is_pointed_into:
-            node["anyOf"] = node.pop("oneOf")  # in which a branch may contain itself
+            node["anyOf"] = node.pop("oneOf")
         _repair_bounds(node)
     return Maskable(root, list(dict.fromkeys(left_out)))
 
@@ -173,8 +175,7 @@ def _repair_bounds(node: Schema) -> None:
     texts = [format(Decimal(repr(b)), "f") for b in bounds.values() if 1e-4 < abs(b) < 1e15]
     starts = {float(t[:end]) for t in texts if "." in t for end in range(t.index(".") + 2, len(t))}
     if inside := sorted(x for x in starts if all(_holds(*each, x) for each in bounds.items())):
-        whole = [{"minimum": x, "maximum": x + 0.0} for x in inside if x.is_integer()]
-        node["anyOf"] = [{name: node.pop(name) for name in bounds}, {"enum": inside}, *whole]
+        node["anyOf"] = [{name: node.pop(name) for name in bounds}, {"enum": inside}]
 
 
 def _holds(name: str, bound: float, value: float) -> bool:

@@ -126,7 +126,7 @@ def test_bounds_let_through_just_the_numbers_within_them(bounds):
     schema = {"type": "number", **bounds}
     accepts, is_valid = mask_of(schema), jsonschema.Draft202012Validator(schema).is_valid
     numbers = [n / 200 for n in range(-320, 320)]
-    assert [x for x in numbers if accepts(repr(x)) != is_valid(x)] == []
+    assert [x for x in numbers if accepts(f"{x:g}") != is_valid(x)] == []
 
 
 def test_a_string_may_escape_any_character_but_half_of_a_pair():
