@@ -67,7 +67,9 @@ def with_responses(stream):
         items += response.output
         for call in calls:
             result = get_weather(json.loads(call.arguments)["city"])
-            items.append({"type": "function_call_output", "call_id": call.call_id, "output": result})
+            items.append(
+                {"type": "function_call_output", "call_id": call.call_id, "output": result}
+            )
 
 
 def with_langchain(stream, **settings):

@@ -134,7 +134,10 @@ def _drop_what_no_mask_holds(node: Schema) -> Iterator[str]:
     if any(name not in required for name in _properties(node)):
         names += ["minProperties", "maxProperties"]
     for name in names:
-        if name in node and (name, node.pop(name)) not in (("uniqueItems", False), ("minProperties", 0)):
+        if name in node and (name, node.pop(name)) not in (
+            ("uniqueItems", False),
+            ("minProperties", 0),
+        ):
             yield name
 
 

@@ -217,7 +217,9 @@ def test_json_object_with_a_schema(client):
 @pytest.mark.parametrize("fields", [{}, {"temperature": 2.0}, {"extra": {"top_k": 40}}])
 def test_a_top_p_of_0_takes_the_likeliest_token(client, shared_model, fields):
     answer = complete(client, top_p=0, n=2, **fields)
-    assert [c.text for c in answer.choices] == [shared_model.generate("Once", max_tokens=16).text] * 2
+    assert [c.text for c in answer.choices] == [
+        shared_model.generate("Once", max_tokens=16).text
+    ] * 2
 
 
 def test_parts_roles_nulls_and_idle_fields_change_nothing(site):

@@ -56,13 +56,13 @@ def error_of(reply, status=400):
                 ("regex", "a" * 2**14),
                 ("grammar", "start: " + "(" * 9999),
                 ("tools", [TOOL, TOOL]),
-("tools", [{"type": "custom", "custom": {"name": "f"}}]),
-("tools", [{"name": f"f{i}"} for i in range(129)]),
-("tools", [{"name": "f", "description": "x" * 2**18}]),
-("tools", "f"),
-("tool_choice", "sometimes"),
-("chat_template_kwargs", {"a": "x" * 2**17}),
-("response_format", {"type": "json_object", "schema": "a"}),
+                ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
+                ("tools", [{"name": f"f{i}"} for i in range(129)]),
+                ("tools", [{"name": "f", "description": "x" * 2**18}]),
+                ("tools", "f"),
+                ("tool_choice", "sometimes"),
+                ("chat_template_kwargs", {"a": "x" * 2**17}),
+                ("response_format", {"type": "json_object", "schema": "a"}),
                 ("tool_choice", "required"),
                 ("processors", ["os.system"]),
                 ("chat_template", "template.jinja"),
@@ -257,7 +257,9 @@ def test_a_sequence_that_the_cache_cannot_hold(llama_folder):
     with umbel.load(llama_folder, cache_memory="100KB") as model, in_thread(model) as site:
         fields = {"prompt": [5] * 300, "stream": True}
         message = error_of(site.ask(TEXT, fields)).message
-        assert re.match(r"This model's maximum context length is (\d+) .* \1\. .*cache_memory", message)
+        assert re.match(
+            r"This model's maximum context length is (\d+) .* \1\. .*cache_memory", message
+        )
 
 
 def test_a_fault_is_logged_without_the_prompt(lm, monkeypatch, caplog):

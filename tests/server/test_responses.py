@@ -56,7 +56,11 @@ def test_the_text_and_the_usage_are_a_chats(site, options):
     assert response["status"] == response["output"][0]["status"] == "incomplete"
     assert response["incomplete_details"] == {"reason": "max_output_tokens"}
     usage, read = response["usage"], chat["usage"]["prompt_tokens"]
-    assert (usage["input_tokens"], usage["output_tokens"], usage["total_tokens"]) == (read, 9, read + 9)
+    assert (usage["input_tokens"], usage["output_tokens"], usage["total_tokens"]) == (
+        read,
+        9,
+        read + 9,
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,7 +160,11 @@ def test_items_make_the_turns_of_a_chat(scripted):
     ]
     scripted.script.reply = ""
     respond(scripted, input=items, instructions="Be brief.")
-    turns = "system\nBe brief.\n\nBe kind.", "user\nTime?", f"assistant\n<think>Hm.</think>Wait.{TIME}"
+    turns = (
+        "system\nBe brief.\n\nBe kind.",
+        "user\nTime?",
+        f"assistant\n<think>Hm.</think>Wait.{TIME}",
+    )
     expected = "".join(f"<|turn|>{turn}</s>" for turn in (*turns, "tool\nNoon"))
     assert scripted.script.prompt == f"{expected}<|turn|>assistant\n"
 
@@ -167,7 +175,10 @@ def test_logprobs_are_those_of_a_chat(scripted):
     (part,) = respond(scripted, **fields)["output"][0]["content"]
     (choice,) = scripted.ask(CHAT, {"messages": [QUESTION], "top_logprobs": 2}).json["choices"]
     assert part["logprobs"] == choice["logprobs"]["content"][:-1]  # which has the end token
-    assert bytes(byte for entry in part["logprobs"] for byte in entry["bytes"]).decode() == part["text"]
+    assert (
+        bytes(byte for entry in part["logprobs"] for byte in entry["bytes"]).decode()
+        == part["text"]
+    )
 
 
 def test_nulls_and_idle_fields_change_nothing(site):
@@ -223,7 +234,10 @@ def test_the_server_and_a_job_refuse_a_field_by_name(site, shared_model, name, v
     [
         ("input", {"instructions": "a" * 2**20}),
         ("max_output_tokens", {"max_output_tokens": 2**21}),
-        ("text.format", {"text": {"format": {"type": "json_object", "schema": {"a": "a" * 2**17}}}}),
+        (
+            "text.format",
+            {"text": {"format": {"type": "json_object", "schema": {"a": "a" * 2**17}}}},
+        ),
     ],
 )
 def test_a_limit_names_the_field_that_was_sent(site, param, fields):

@@ -154,7 +154,11 @@ def test_a_job_writes_the_calls_that_the_server_gives(scripted, options, row, tm
     rehearse(scripted.model, recipe := Recipe(options | {"max_tokens": 300}))
     (record,) = answers(scripted.model, recipe, 0, [(0, row)])
     (made,) = (line := json.loads(to_line(record)))["completions"]
-    assert (made["text"], made["reasoning"], made["content"]) == (scripted.script.reply, "Hm.", "Wait.")
+    assert (made["text"], made["reasoning"], made["content"]) == (
+        scripted.script.reply,
+        "Hm.",
+        "Wait.",
+    )
     assert made["tool_calls"][0]["arguments"] == {"city": "Oslo 🦉"}
 
     pq.write_table(results_table([line], pa.array([0]), scored=False), tmp_path / "out")

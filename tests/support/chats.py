@@ -48,7 +48,10 @@ BUSY = [
         "assistant",
         "Looking",
         reasoning_content="Hm",
-        tool_calls=[call("weather", '{"city": "Lyon"}', "c1"), call("clock", {"city": "Oslo"}, "c2")],
+        tool_calls=[
+            call("weather", '{"city": "Lyon"}', "c1"),
+            call("clock", {"city": "Oslo"}, "c2"),
+        ],
     ),
     said("tool", "Noon", tool_call_id="c2"),
     said("tool", "Sunny", tool_call_id="c1"),

@@ -128,7 +128,10 @@ TOOLS = {
         ),
         "$defs": {
             "Stop": _object(
-                ["at"], at={"type": "number"}, name={"type": "string"}, then={"$ref": "#/$defs/Stop"}
+                ["at"],
+                at={"type": "number"},
+                name={"type": "string"},
+                then={"$ref": "#/$defs/Stop"},
             )
         },
     },
@@ -144,7 +147,9 @@ class Model:
         short = (sample[i : i + n] for n in (2, 3, 4) for i in range(len(sample)))
         whole = {mark.encode() for mark in [*family.marks, *family.ends]}
         pieces = dict.fromkeys([*(bytes([byte]) for byte in range(256)), *short])
-        self._ids = {piece: token for token, piece in enumerate(p for p in pieces if p not in whole)}
+        self._ids = {
+            piece: token for token, piece in enumerate(p for p in pieces if p not in whole)
+        }
         names = {spelled(piece): token for piece, token in self._ids.items()}
         self.inner = tokenizers.Tokenizer(tokenizers.models.BPE(names, []))
         self.inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

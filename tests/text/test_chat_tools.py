@@ -71,7 +71,10 @@ PLACES = {
     ),
     "name": lambda text: ([USER], {"tools": [tool(text)]}),
     "description": lambda text: ([USER], {"tools": [tool("f", description=text)]}),
-    "variable": lambda text: ([USER], {"tools": TOOLS, "chat_template_kwargs": {"documents": [text]}}),
+    "variable": lambda text: (
+        [USER],
+        {"tools": TOOLS, "chat_template_kwargs": {"documents": [text]}},
+    ),
 }
 
 

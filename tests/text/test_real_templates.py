@@ -40,7 +40,11 @@ def test_ordinary_and_continued_chats_equal_transformers(sources):
     compared = 0
     for name, source in sources.items():
         template = chats.template(source)
-        for messages in turns, [said("system", "Be brief."), *turns], [*turns, said("assistant", "A ")]:
+        for messages in (
+            turns,
+            [said("system", "Be brief."), *turns],
+            [*turns, said("assistant", "A ")],
+        ):
             goes_on = {"continue_final_message": messages[-1]["role"] == "assistant"}
             opens = not goes_on["continue_final_message"]
             try:
@@ -72,7 +76,9 @@ def test_no_template_loses_a_part_of_what_clients_send(sources, plain):
         if re.search("K2-Horizon|firefunction" + "|tool_use" * plain, name):
             continue  # they fail on an ordinary chat too
         try:
-            text = text_of(chats.template(source), chats.BUSY, tools=chats.BUSY_TOOLS, plain_tools=plain)
+            text = text_of(
+                chats.template(source), chats.BUSY, tools=chats.BUSY_TOOLS, plain_tools=plain
+            )
         except OptionError as error:
             faults[name] = str(error)
         else:

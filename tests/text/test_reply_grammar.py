@@ -47,7 +47,11 @@ def walk(lm, parser, matcher, seed, budget=3, most=600):
         if not plan or not bits[plan[0]]:
             open_to_it = [tokens for tokens in liked if bits[tokens[0]]]
             anything = [int(generator.choice(bits.nonzero()[0]))]
-            plan = generator.choice(open_to_it) if open_to_it and generator.random() < 0.6 else anything
+            plan = (
+                generator.choice(open_to_it)
+                if open_to_it and generator.random() < 0.6
+                else anything
+            )
         token, *plan = plan
         if parser.reasoning_tokens >= budget and (closing := parser.closing_token()) is not None:
             token, plan = closing, []
@@ -109,7 +113,11 @@ def test_a_call_that_begins_in_free_text_is_held(name, vocabulary):
 @every_vocabulary
 def test_choices_of_tools(name, vocabulary):
     lm, one = model(name, vocabulary), {"get": TOOLS["get"]}
-    text, call, calls = lm.written(content="Hi"), lm.written(calls=[GET]), lm.written(calls=[GET] * 2)
+    text, call, calls = (
+        lm.written(content="Hi"),
+        lm.written(calls=[GET]),
+        lm.written(calls=[GET] * 2),
+    )
     assert allows(lm, text, tools={}) and not allows(lm, call, tools={})
     assert not allows(lm, text, tools=one, required=True)
     assert allows(lm, call, tools=one, required=True, parallel=False)
@@ -122,7 +130,9 @@ def test_choices_of_tools(name, vocabulary):
 def test_a_schema_holds_the_answer_after_the_reasoning(name, vocabulary):
     lm, one = model(name, vocabulary), {"get": TOOLS["get"]}
     assert allows(lm, lm.written("Hm.", '{"age": 7}'), tools=one, schema=AGE)
-    call = "<|python_tag|>" * (name == "llama3") + lm.written(calls=[GET]).lstrip("\n" * (name == "hermes"))
+    call = "<|python_tag|>" * (name == "llama3") + lm.written(calls=[GET]).lstrip(
+        "\n" * (name == "hermes")
+    )
     assert allows(lm, call, tools=one, schema=AGE)
     begun = start(lm, {}, schema=AGE)
     for seed in range(3):

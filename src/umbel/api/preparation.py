@@ -13,7 +13,13 @@ from umbel.api.model_defaults import defaults_taken
 from umbel.api.prompts import is_conversation, split_batch, token_ids
 from umbel.api.replies import Replies
 from umbel.checkpoints.checkpoint import Checkpoint
-from umbel.compatibility import TAKES, check_against_model, check_options, check_schemas, check_without_messages
+from umbel.compatibility import (
+    TAKES,
+    check_against_model,
+    check_options,
+    check_schemas,
+    check_without_messages,
+)
 from umbel.decoding.grammars import ConstraintCompiler
 from umbel.decoding.penalties import Ngrams
 from umbel.decoding.randomness import fresh_seed, prompt_seed
@@ -21,8 +27,8 @@ from umbel.decoding.task import Prompt, Task, Window
 from umbel.errors import OptionError
 from umbel.options import FOR_THE_TEMPLATE, Options
 from umbel.results import Event
-from umbel.text.messages import check_no_media
 from umbel.text.long_texts import LongTexts, too_long
+from umbel.text.messages import check_no_media
 from umbel.text.replies.format import ReplyFormat
 from umbel.text.tokenizer import Tokenizer, check_in_model, warn_of_losses
 

@@ -41,7 +41,13 @@ class Replies:
         options, name = self._options, self._options.constraint_name
         if not self._schemas and not self._form.has_reasoning:
             return None
-        parser = ReplyParser(self._form, prompt, self._schemas, structured=name is not None, skip_special=options.skip_special_tokens)
+        parser = ReplyParser(
+            self._form,
+            prompt,
+            self._schemas,
+            structured=name is not None,
+            skip_special=options.skip_special_tokens,
+        )
         if self._schemas:
             return ReplyStart(parser, self._with_calls(parser))
         if name is None:
@@ -73,7 +79,9 @@ class Replies:
             answer=name and self._answer(name),
             required=options.must_call,
             parallel=options.parallel_tool_calls,
-            strict=[t["function"]["name"] for t in options.callable_tools if t["function"].get("strict")],
+            strict=[
+                t["function"]["name"] for t in options.callable_tools if t["function"].get("strict")
+            ],
         )
 
     def _answer(self, name: str) -> str:

@@ -78,7 +78,9 @@ def assemble(
         start, rules = ids.prompt_start(text), OutputRules()
     ends = ids.ends(text)
     replies = text.response_template
-    return Checkpoint(saved, architecture, weights, tokenizer, template, ends, start, rules, replies)
+    return Checkpoint(
+        saved, architecture, weights, tokenizer, template, ends, start, rules, replies
+    )
 
 
 def _tokenizer(saved: SavedModel, given: str | None, vocab_size: int) -> TokenizerFiles:

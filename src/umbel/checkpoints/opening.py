@@ -6,11 +6,11 @@ from pathlib import Path
 
 from umbel.checkpoints.fallback import check_before_download, choose_config
 from umbel.checkpoints.fallback_config import FallbackConfig
-from umbel.checkpoints.sampling_defaults import of_generation_config
 from umbel.checkpoints.families import CONFIG, GENERATION_CONFIG
 from umbel.checkpoints.families.base import TokenIds
 from umbel.checkpoints.files import is_there, read_fields, read_json
 from umbel.checkpoints.locate import local, locate_adapter, locate_model
+from umbel.checkpoints.sampling_defaults import of_generation_config
 from umbel.checkpoints.saved import SavedModel, saved_model
 from umbel.checkpoints.steps import choose_weights, tokenizer_folder
 from umbel.checkpoints.tokenizer_files import read_tokenizer
@@ -122,5 +122,11 @@ def recognise(folder: Path, weights: Path, contents: Contents, options: LoadOpti
 
         tensors, stored = assembled(config, tensors, folder, weights)
     return saved_model(
-        weights, config, tensors, tokenizer, token_ids=ids, sampling_defaults=of_generation_config(ids.raw), stored=((config, stored),)
+        weights,
+        config,
+        tensors,
+        tokenizer,
+        token_ids=ids,
+        sampling_defaults=of_generation_config(ids.raw),
+        stored=((config, stored),),
     )

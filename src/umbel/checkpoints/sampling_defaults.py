@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "typical_p")}
-_PENALTIES = {f"{kind}_penalty": f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")}
+_PENALTIES = {
+    f"{kind}_penalty": f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")
+}
 _PENALTIES["no_repeat_ngram_size"] = "no_repeat_ngram"
 _IN_GGUF = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _IN_GGUF |= {name: name for name in ("top_k", "top_p", "min_p")}

@@ -14,7 +14,9 @@ from umbel.text.tokenizer import Tokenizer
 _NARROWEST_TEXT = 24  # columns; a deeper tree grows past the screen's edge and loses nothing
 
 
-def print_tree(prompt: str, generation: Generation, tokenizer: Tokenizer, *, skip_special: bool = True) -> None:
+def print_tree(
+    prompt: str, generation: Generation, tokenizer: Tokenizer, *, skip_special: bool = True
+) -> None:
     leaves = []
     for number, completion in enumerate(generation.completions, 1):
         decoder = IncrementalDecoder(tokenizer, generation.prompt_tokens, skip_special=skip_special)

@@ -62,7 +62,8 @@ def _storable(record: dict[str, Any]) -> dict[str, Any]:
     def with_json(completion: dict[str, Any]) -> dict[str, Any]:
         calls = completion.get("tool_calls")  # an older Umbel's lines lack it
         calls = calls and [
-            call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False)} for call in calls
+            call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False)}
+            for call in calls
         ]
         return completion | {"tool_calls": calls}
 

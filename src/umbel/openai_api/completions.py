@@ -4,7 +4,15 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from umbel.openai_api.fields import FIELDS, FieldError, Json, RequestBody, options_of, with_top_p, without_nulls
+from umbel.openai_api.fields import (
+    FIELDS,
+    FieldError,
+    Json,
+    RequestBody,
+    options_of,
+    with_top_p,
+    without_nulls,
+)
 from umbel.openai_api.messages import are_objects, conversation_of
 from umbel.results import Completion
 

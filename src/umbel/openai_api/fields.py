@@ -103,7 +103,9 @@ def with_top_p(options: Json) -> Json:
 
 def as_overflow(message: str) -> str | None:
     """If it says that a prompt is too long, with the words that clients know that by."""
-    match = re.search(r"tokens(?:, but the context| does not fit in .*, which) holds (\d+)", message)
+    match = re.search(
+        r"tokens(?:, but the context| does not fit in .*, which) holds (\d+)", message
+    )
     return match and f"This model's maximum context length is {match[1]} tokens. {message}"
 
 

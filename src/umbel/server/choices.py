@@ -87,7 +87,10 @@ class TextWriter(ChoiceWriter):
     def __post_init__(self) -> None:
         given = self.request.prompts[self.index // self.request.n] if self.request.echo else ""
         self._echo = given if isinstance(given, str) else self.tokenizer.decode(given)
-        prompt, skips = self.prompt.prompt_tokens, self.request.options.get("skip_special_tokens", True)
+        prompt, skips = (
+            self.prompt.prompt_tokens,
+            self.request.options.get("skip_special_tokens", True),
+        )
         self._decoder = IncrementalDecoder(self.tokenizer, prompt, skip_special=skips)
         self._offset = len(self._echo)
 

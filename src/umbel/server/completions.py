@@ -109,7 +109,9 @@ class Completions:
         return list(await self._model.agenerate(request.prompts, max_tokens=0, **options))
 
 
-def servable(request: CompletionRequest, fields: Json, model: "umbel.LanguageModel") -> CompletionRequest:
+def servable(
+    request: CompletionRequest, fields: Json, model: "umbel.LanguageModel"
+) -> CompletionRequest:
     """The request with OpenAI's defaults, if this server and its model can answer it."""
     limits.check_prompts(request.prompts)
     limits.check_sizes(fields, request.options, len(request.prompts))
@@ -130,7 +132,9 @@ def servable(request: CompletionRequest, fields: Json, model: "umbel.LanguageMod
         )
     limits.check_scored_prompts(request, model.encode)
     defaults = {"max_tokens": None if request.chat else _COMPLETION_TOKENS}
-    return request._replace(options=defaults | with_temperature(request.options, model.info.model_defaults))
+    return request._replace(
+        options=defaults | with_temperature(request.options, model.info.model_defaults)
+    )
 
 
 async def _open(exchange: Exchange, head: Json, choices: list[ChoiceWriter]) -> None:
@@ -144,7 +148,10 @@ async def _open(exchange: Exchange, head: Json, choices: list[ChoiceWriter]) -> 
 def _usage(generations: Sequence[Generation]) -> Json:
     read = sum(len(generation.prompt_tokens) for generation in generations)
     completions = [each for generation in generations for each in generation.completions]
-    written, thought = sum(map(token_count, completions)), sum(c.reasoning_tokens for c in completions)
+    written, thought = (
+        sum(map(token_count, completions)),
+        sum(c.reasoning_tokens for c in completions),
+    )
     return {
         "prompt_tokens": read,
         "completion_tokens": written,

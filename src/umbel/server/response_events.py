@@ -164,7 +164,10 @@ def _usage(generation: Generation) -> Json:
     return {
         "input_tokens": read,
         # OpenAI counts writes to its cache only where it charges for them.
-        "input_tokens_details": {"cached_tokens": generation.cached_tokens, "cache_write_tokens": 0},
+        "input_tokens_details": {
+            "cached_tokens": generation.cached_tokens,
+            "cache_write_tokens": 0,
+        },
         "output_tokens": written,
         "output_tokens_details": {"reasoning_tokens": completion.reasoning_tokens},
         "total_tokens": read + written,

@@ -3,11 +3,11 @@
 from typing import Any
 
 import umbel
-from umbel.openai_api.messages import conversation_of
 from umbel.openai_api.fields import FieldError, Json, RequestBody, options_of
+from umbel.openai_api.messages import conversation_of
+from umbel.options import FOR_THE_TEMPLATE
 from umbel.server.exchange import Exchange
 from umbel.server.limits import check_prompts, check_sizes
-from umbel.options import FOR_THE_TEMPLATE
 
 
 class _TokenizeTextBody(RequestBody):
@@ -73,7 +73,9 @@ class Tokenizing:
     def _of_messages(self, given: _TokenizeChatBody, fields: Json) -> list[int]:
         continues = bool(fields.get("continue_final_message"))
         if given.add_special_tokens:
-            raise FieldError("add_special_tokens", "With messages, add_special_tokens can only be false.")
+            raise FieldError(
+                "add_special_tokens", "With messages, add_special_tokens can only be false."
+            )
         if not given.add_generation_prompt and not continues:
             message = "add_generation_prompt can be false only with continue_final_message."
             raise FieldError("add_generation_prompt", message)

@@ -90,7 +90,9 @@ class ChatTemplate:
 
     @cached_property
     def _marks(self) -> Pattern[str]:
-        return mark_starts(self._tokenizer, marks_in(self.source, self._dialect.sample, self._tokenizer))
+        return mark_starts(
+            self._tokenizer, marks_in(self.source, self._dialect.sample, self._tokenizer)
+        )
 
     @cached_property
     def _marks_with_tools(self) -> Pattern[str]:

@@ -88,7 +88,9 @@ class Dialect:
         if plain:
             messages = plain_tools.with_description(messages, tools, has_system=self._has_system)
         elif tools and not self._lists_undescribed_tools:
-            tools = [{**each, "function": {"description": "", **each["function"]}} for each in tools]
+            tools = [
+                {**each, "function": {"description": "", **each["function"]}} for each in tools
+            ]
         if not plain and (form := self._call_form):
             return list(form.applied(self._without_losses(messages, form))), tools
         mark = _GRANITE_3 if not plain and _GRANITE_3 in self._source else None

@@ -11,7 +11,9 @@ _LONGEST_UNFINISHED = 3  # bytes of a UTF-8 character, so at most as many tokens
 class IncrementalDecoder:
     """The text that tokens add to a prompt. With `skip_special`, special tokens add none."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special: bool = True) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special: bool = True
+    ) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_tokens if skip_special else {}
         self._at_start, self._unfinished = False, b""

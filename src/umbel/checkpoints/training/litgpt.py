@@ -55,7 +55,9 @@ def open_litgpt(path: Path, tensors: Weights) -> SavedModel:
     tokenizer = partial(read_tokenizer, tokenizer_folder(folder))
     settings = read_fields(ids, TokenIds)
     defaults = of_generation_config(settings.raw)
-    return saved_model(path, family, renamed, tokenizer, token_ids=settings, sampling_defaults=defaults)
+    return saved_model(
+        path, family, renamed, tokenizer, token_ids=settings, sampling_defaults=defaults
+    )
 
 
 def warn_of_prompt_style(folder: Path) -> None:

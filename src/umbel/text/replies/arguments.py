@@ -12,8 +12,8 @@ from typing import Any
 from umbel.errors import OptionError
 from umbel.text.replies.calls import BARE_KEY, PYTHON_WORDS
 from umbel.text.replies.format import Mark
-from umbel.text.replies.lark import ANY, Lark, either, lexeme
 from umbel.text.replies.kinds import Schema, kinds
+from umbel.text.replies.lark import ANY, Lark, either, lexeme
 from umbel.text.replies.mark_tokens import STAND_IN
 from umbel.text.replies.spellings import KEY, SPACE, VALUE, escaped
 

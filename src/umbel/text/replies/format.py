@@ -142,7 +142,9 @@ def _keys(field: Mapping[str, Any]) -> tuple[str, str] | None:
     function = transform.get("function", transform) if isinstance(transform, Mapping) else None
     if not function or isinstance(function, str):
         return "name", "arguments"
-    name, arguments = (function[key][1:-1].removeprefix("content.") for key in ("name", "arguments"))
+    name, arguments = (
+        function[key][1:-1].removeprefix("content.") for key in ("name", "arguments")
+    )
     return None if arguments == "content" else (name, arguments)
 
 

@@ -8,8 +8,8 @@ from umbel.errors import CheckpointError
 from umbel.text.incremental import IncrementalDecoder
 from umbel.text.replies.calls import ParsedCall, read_calls
 from umbel.text.replies.format import Field, Mark, ReplyFormat
-from umbel.text.replies.mark_tokens import STAND_IN
 from umbel.text.replies.kinds import Schema
+from umbel.text.replies.mark_tokens import STAND_IN
 
 if TYPE_CHECKING:
     import regex
