@@ -23,6 +23,7 @@ from benchmarks.sections import (
     server,
     speculation,
     table,
+    tools,
 )
 
 SECTIONS: dict[str, ModuleType] = {
@@ -39,6 +40,7 @@ SECTIONS: dict[str, ModuleType] = {
         speculation,
         isa,
         costs,
+        tools,
         pytorch,
         planning,
         server,

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import umbel
+from tests.support import tiny
+from tests.support.replying import QUESTION, TEMPLATE, TOOLS
 from tests.support.spy import Spy
 from umbel.options import Options
 
@@ -22,6 +24,12 @@ METHODS = {
 GENERATE, BEAMS = {"greedy", "sample"}, {"beam", "diverse", "stochastic"}
 DECODERS = GENERATE | BEAMS
 SAMPLERS = DECODERS - {"diverse"}  # a filter makes greedy decoding and plain beams sample
+READERS = DECODERS | {"score", "prefill"}  # of a conversation
+CHAT = {"prompt": QUESTION}
+BEGUN = {"prompt": [*QUESTION, {"role": "assistant", "content": "So"}]}
+# Long enough for a call, after which the model would rather begin another than end.
+CALLING = CHAT | {"tools": TOOLS[:1], "tool_choice": "required", "max_tokens": 75}
+CALLING |= {"eos_token_id": 1, "logit_bias": {1: -30}}
 
 # name: (value, the methods that take it, what else it needs in order to show)
 TABLE = {
@@ -34,6 +42,7 @@ TABLE = {
     "min_p": (0.2, SAMPLERS, {}),
     "typical_p": (0.3, SAMPLERS, {}),
     "entmax": (1.5, SAMPLERS, {}),
+    "model_defaults": (True, DECODERS, {}),
     "seed": (1, DECODERS, {}),
     "repetition_penalty": (0.1, DECODERS, {}),
     "presence_penalty": (-9.0, DECODERS, {}),
@@ -45,6 +54,13 @@ TABLE = {
     "regex": ("[a-z]{3}", DECODERS, {}),
     "choices": (["a", "b"], DECODERS, {}),
     "grammar": ('start: "a" | "b"', DECODERS, {}),
+    "tools": (TOOLS, READERS, CHAT),
+    "tool_choice": ("required", DECODERS, CHAT | {"tools": TOOLS}),
+    "parallel_tool_calls": (False, DECODERS, CALLING),
+    "reasoning_effort": ("none", READERS, CHAT),
+    "max_reasoning_tokens": (0, DECODERS, CHAT | {"reasoning_effort": "low"}),
+    "chat_template_kwargs": ({"enable_thinking": True}, READERS, CHAT),
+    "continue_final_message": (True, READERS, BEGUN),
     "stop": ("d", DECODERS, {"logit_bias": {70: 9}}),
     "eos_token_id": (list(range(200, 300)), DECODERS | {"score"}, {"end": True}),
     "min_tokens": (23, DECODERS, {"logit_bias": {100: 9}}),
@@ -52,6 +68,7 @@ TABLE = {
     "ignore_eos": (True, DECODERS, {"logit_bias": {100: 9}}),
     "bos_token_id": (9, DECODERS | {"score", "prefill"}, {"prompt": ""}),
     "parse_special": (False, set(METHODS), {}),
+    "skip_special_tokens": (False, DECODERS, {"logit_bias": {tiny.TURN: 9}}),
     "top_logprobs": (2, DECODERS | {"score"}, {}),
     "prompt_logprobs": (True, DECODERS | {"score"}, {}),
     "context_length": (4, DECODERS | {"score", "perplexity"}, {}),
@@ -70,6 +87,13 @@ TABLE = {
 SPECIAL = {("groups", "beam"), ("diversity", "beam"), ("width", "stochastic")}
 
 
+@pytest.fixture(scope="module")
+def llama_folder(tmp_path_factory):
+    folder = tiny.write_llama(tmp_path_factory.mktemp("pairs"))
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 0.1}')
+    return folder
+
+
 def test_the_table_is_whole():
     assert {*TABLE, "speculate"} == set(Options.model_fields)  # which never changes the output
 
@@ -78,7 +102,7 @@ def outcome(folder, name, options):
     """The result and, since use_cache changes nothing else, the work that it took."""
     options = dict(options)
     arguments = [options.pop("prompt", PROMPT), *[[" a small engine"]] * (name == "score")]
-    with umbel.load(folder, threads=1) as lm:
+    with umbel.load(folder, threads=1, chat_template=TEMPLATE) as lm:
         spy = Spy(lm)
         result = getattr(lm, name)(*arguments, **options)
         return result.tokens if name == "prefill" else result, sum(spy.rows)

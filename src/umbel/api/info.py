@@ -1,6 +1,6 @@
 """Facts about a loaded model, and a look at its running engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from umbel.checkpoints.checkpoint import Checkpoint
@@ -49,6 +49,7 @@ class ModelInfo:
     cache_states: int = 0  # of those layers; they are a part of `cache_bytes`
     kernels: str | None = None  # "native", "triton" or "portable"; None on another's forward pass
     bit_identical: bool = False  # a seed's results, whatever the batch and the cache
+    model_defaults: dict[str, float] = field(default_factory=dict, hash=False)  # as options
 
 
 class LoadedRunner(NamedTuple):
@@ -110,6 +111,7 @@ def describe(
         cache_states=limits.state_count,
         kernels=loaded.kernels,
         bit_identical=loaded.bit_identical,
+        model_defaults=dict(checkpoint.saved.sampling_defaults),
     )
 
 

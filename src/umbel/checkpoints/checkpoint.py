@@ -35,6 +35,7 @@ class Checkpoint:
     eos_token_ids: tuple[int, ...]
     bos_token_id: int | None  # with an encoder, the decoder's first token
     output_rules: OutputRules
+    response_template: object = None
 
     @property
     def parameters(self) -> int:
@@ -76,7 +77,10 @@ def assemble(
     else:
         start, rules = ids.prompt_start(text), OutputRules()
     ends = ids.ends(text)
-    return Checkpoint(saved, architecture, weights, tokenizer, template, ends, start, rules)
+    replies = text.response_template
+    return Checkpoint(
+        saved, architecture, weights, tokenizer, template, ends, start, rules, replies
+    )
 
 
 def _tokenizer(saved: SavedModel, given: str | None, vocab_size: int) -> TokenizerFiles:

@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from umbel.decoding.randomness import prompt_seed
 from umbel.errors import CapacityError, CheckpointError, DeviceMemoryError, OptionError
+from umbel.jobs.openai_lines import is_openai_line
 from umbel.jobs.reading.rows import RowData, Unreadable
 from umbel.jobs.recipe import Recipe
 from umbel.openai_api.completions import CompletionRequest
+from umbel.openai_api.fields import as_overflow
 from umbel.results import Generation
 
 if TYPE_CHECKING:
@@ -42,7 +44,12 @@ class _Started(NamedTuple):
 def rehearse(model: "LanguageModel", recipe: Recipe) -> None:
     """Raises what would otherwise be the error of every row, such as a bad grammar's."""
     prompt = recipe.framed("a")
-    prompt = [0] if isinstance(prompt, str) else model.encode(prompt)[:1]
+    if recipe.needs_messages:
+        prompt = [{"role": "user", "content": "a"}] if isinstance(prompt, str) else prompt
+        if recipe.options.get("continue_final_message"):
+            prompt = [*prompt, {"role": "assistant", "content": ""}]
+    else:
+        prompt = [0] if isinstance(prompt, str) else model.encode(prompt)[:1]
     if recipe.labels:
         model.score(prompt, recipe.labels, **recipe.options)
     else:
@@ -126,7 +133,8 @@ def _record(model: "LanguageModel", row: _Started, labels: list[str]) -> Record:
         made = str(error)
     answer: Record
     if isinstance(made, str) or isinstance(row.request, str):
-        answer = {"error": made}
+        overflow = is_openai_line(row.fields) and as_overflow(made)
+        answer = {"error": overflow or made}
     elif labels:
         answer = _classified(*made) | {"seed": row.seed}
     else:

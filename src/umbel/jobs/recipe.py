@@ -7,9 +7,9 @@ from string import Formatter
 from typing import Any
 
 from umbel.api.prompts import is_conversation
-from umbel.compatibility import check_options
+from umbel.compatibility import chat_options, check_options, check_without_messages
 from umbel.errors import OptionError
-from umbel.jobs.openai_lines import read_line
+from umbel.jobs.openai_lines import is_openai_line, read_line
 from umbel.jobs.reading.json_rows import unpacked, whole
 from umbel.jobs.reading.rows import Cells, Wanted, field, fold
 from umbel.openai_api.completions import CompletionRequest
@@ -71,6 +71,9 @@ class Recipe:
 
         parsed = Options.parse(options)
         check_options("score" if labels else "beam_search" if parsed.width else "generate", parsed)
+        self.needs_messages = bool(chat_options(parsed))
+        if template is not None and not chat:
+            check_without_messages(parsed)
         # The same for the same results, however they were asked for.
         invisible = {"speculate", "processors"}
         self.identity = parsed.model_dump(exclude_defaults=True, exclude=invisible)
@@ -86,8 +89,7 @@ class Recipe:
         return Wanted((("prompt",), ("messages",), ("custom_id", "body")))
 
     def request(self, fields: dict[str, Any]) -> CompletionRequest:
-        is_openais = "custom_id" in fields and isinstance(fields.get("body"), dict)
-        if is_openais and not self._template and not self._column:
+        if is_openai_line(fields) and not self._template and not self._column:
             request = read_line(fields, self.options, scoring=bool(self.labels))
             return request._replace(prompts=list(map(self.framed, request.prompts)))
         own = unpacked(_value(fields, "options"), "options")
@@ -98,6 +100,8 @@ class Recipe:
             )
         # Tables give every row every option, with null for those that it does not set.
         given = {name: whole(value) for name, value in (own or {}).items() if value is not None}
+        if "tools" in given:  # a column of structs would give each tool the others' parameters
+            given["tools"] = unpacked(given["tools"], "tools")
         if given:
             Options.parse(given)  # the other arguments of `generate` are not for rows
         return CompletionRequest([self.framed(self._prompt(fields))], self.options | given)
