@@ -51,7 +51,8 @@ def among_others(lm):
 
 def test_a_limit_holds_as_many_tokens_on_every_cpu(load, dtype):
     # Two layers of two heads, whose keys have 22 terms, and whose values are padded to 32.
-    token_bytes = 2 * 2 * (22 + 32) * (4 if dtype in ("float32", "float16") else 2)
+    terms = 24 + 32 if dtype == "gguf" else 2 * (22 + 32)  # the file has one head of 24
+    token_bytes = 2 * terms * (4 if dtype in ("float32", "float16") else 2)
     assert load(cache_memory=640 * token_bytes).info.cache_tokens == 640
 
 

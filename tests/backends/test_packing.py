@@ -42,10 +42,18 @@ def test_slices_are_read_at_once():
     assert not barrier.broken
 
 
-def test_whole_matrices_are_read_by_one_thread():
+def test_whole_matrices_are_read_by_the_callers_thread():
     readers = []
     fill(8, lambda: (readers.append(threading.current_thread()), time.sleep(0.01)), False)
-    assert (len(readers), len(set(readers))) == (8, 1)
+    assert readers == [threading.current_thread()] * 8
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def fail():
@@ -57,20 +65,18 @@ def interrupt():
 
 
 @pytest.mark.parametrize(("mishap", "error"), [(fail, OSError), (interrupt, KeyboardInterrupt)])
-def test_a_mishap_ends_the_rest(mishap, error):
+def test_a_mishap_ends_the_rest(ctrl_c, mishap, error):
     reads, once = [], threading.Lock()
 
     def on_read():
-        reads.append(None)
+        reads.append(threading.current_thread())
         time.sleep(0.05)
-        if once.acquire(blocking=False):
+        if threading.main_thread() in reads and once.acquire(blocking=False):
             mishap()
 
     with pytest.raises(error):
         fill(400, on_read)
-    for thread in threading.enumerate():
-        if thread.name == "umbel-load":
-            thread.join()
+    assert "umbel-load" not in [thread.name for thread in threading.enumerate()]
     assert len(reads) < 400
 
 

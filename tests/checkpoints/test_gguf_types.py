@@ -20,6 +20,13 @@ def logits(source, **options):
         return lm.prefill(IDS).logits
 
 
+def assert_closer_than_int8(ours, source, exact):
+    """That rounds the same inputs, and the weights too."""
+    with pytest.warns(umbel.UmbelWarning, match="a second time"):
+        twice = logits(source, dtype="int8")
+    assert 0 < (ours - exact).std() < (twice - exact).std() < 0.02 * exact.std()
+
+
 def dequantised(contents, path):
     for name, tensor in contents.tensors.items():
         if isinstance(tensor, tuple):
@@ -41,7 +48,7 @@ def test_the_blocks_run_as_they_are(file, exact):
     info = umbel.load(file).info
     assert (info.dtype, info.checkpoint_dtype) == ("q4_k", "q4_k")
     assert info.weight_bytes < umbel.load(file, dtype="bfloat16").info.weight_bytes * 0.6
-    assert 0 < abs(logits(file) - exact).max() < 0.05 * exact.std()
+    assert_closer_than_int8(logits(file), file, exact)
 
 
 def test_a_dtype_dequantises(file, exact):
@@ -60,7 +67,7 @@ def test_another_type_is_widened_alone_with_its_size(tmp_path):
     with pytest.warns(umbel.UmbelWarning, match=rf"\(q2_k\) are widened .* take {size:.1f} MB"):
         ours = logits(contents.write(tmp_path / "a.gguf"))
     theirs = logits(dequantised(contents, tmp_path / "b.gguf"))
-    assert abs(ours - theirs).max() < 0.05 * theirs.std()
+    assert_closer_than_int8(ours, tmp_path / "a.gguf", theirs)
 
 
 def test_quantising_twice_is_honoured_with_a_warning(file):

@@ -145,11 +145,12 @@ def test_it_runs_as_transformers_runs_its_values(plain, write, scheme, dtype, ba
 
 @pytest.mark.parametrize("scheme", [AWQ, GPTQ, Integers(PACK, 8)])
 def test_the_native_back_end_keeps_the_blocks(tmp_path, scheme):
-    save(llama_like(**SIZES | {"intermediate_size": 512}), plain := tmp_path / "plain")
+    sizes = SIZES | {"intermediate_size": 2048}  # a small matrix is mostly padding
+    save(llama_like(**sizes), plain := tmp_path / "plain")
     folder = quantise(plain, tmp_path / "quantised", scheme)
     kept, wide = umbel.load(folder, backend="native"), umbel.load(folder, dtype="bfloat16")
     assert kept.info.dtype == scheme.config()["quant_method"]
-    assert kept.info.weight_bytes < wide.info.weight_bytes
+    assert kept.info.weight_bytes < 0.8 * wide.info.weight_bytes
 
 
 @pytest.mark.parametrize(

@@ -51,10 +51,10 @@ def values_of(dtype, blocks):
 
 
 def mixed_llama(types=MIXED):
-    """The contents of a GGUF file, whose heads are those of `tiny`'s Llama."""
+    """The contents of a GGUF file, as small as the blocks allow."""
     rng, vectors = np.random.default_rng(0), ("attn_norm", "ffn_norm")
-    shapes = {"attn_q": (352, 256), "attn_k": (44, 256), "attn_v": (44, 256)}
-    shapes |= {"attn_output": (256, 352), "ffn_gate": (64, 256), "ffn_up": (64, 256)}
+    shapes = {"attn_q": (96, 256), "attn_k": (24, 256), "attn_v": (24, 256)}
+    shapes |= {"attn_output": (256, 96), "ffn_gate": (64, 256), "ffn_up": (64, 256)}
     shapes |= {"ffn_down": (256, 64), "token_embd": (tiny.VOCAB, 256)}
 
     def tensor(role):
@@ -65,7 +65,7 @@ def mixed_llama(types=MIXED):
     roles = {role: role for role in ("token_embd", "output_norm")}
     roles |= {f"blk.{i}.{r}": r for i in (0, 1) for r in (*shapes, *vectors) if r != "token_embd"}
     keys = {"block_count": 2, "embedding_length": 256, "context_length": tiny.CONTEXT}
-    keys |= {"attention.head_count": 16, "attention.head_count_kv": 2, "attention.key_length": 22}
+    keys |= {"attention.head_count": 4, "attention.head_count_kv": 1, "attention.key_length": 24}
     return Contents("llama", keys, {f"{name}.weight": tensor(role) for name, role in roles.items()})
 
 

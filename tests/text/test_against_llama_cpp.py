@@ -12,7 +12,8 @@ from benchmarks import install
 from tests.support import gguf_tokenizers
 from umbel.checkpoints.gguf.reader import read_gguf
 from umbel.checkpoints.gguf.splitting import RULES
-from umbel.checkpoints.gguf.tokenizer import read_tokenizer, token_ids
+from umbel.checkpoints.gguf.tokenizer import read_tokenizer
+from umbel.checkpoints.gguf.vocabulary import token_ids
 from umbel.checkpoints.named_tokenizers import open_tokenizer
 
 pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("ignore:.*how its tokenizer splits")]

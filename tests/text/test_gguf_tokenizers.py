@@ -15,9 +15,12 @@ import umbel
 from tests.support import gguf_files, tiny
 from tests.support.gguf_tokenizers import any_texts, write
 from tests.support.refusals import refusal
+from umbel.checkpoints.checkpoint import open_checkpoint
 from umbel.checkpoints.gguf.splitting import RULES
-from umbel.checkpoints.gguf.tokenizer import read_tokenizer, token_ids
+from umbel.checkpoints.gguf.tokenizer import read_tokenizer
+from umbel.checkpoints.gguf.vocabulary import token_ids
 from umbel.checkpoints.named_tokenizers import open_tokenizer
+from umbel.options import LoadOptions
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 PLAIN = {key.rpartition(".")[2]: value for key, value in gguf_files.vocabulary().items()}
@@ -121,6 +124,20 @@ def test_a_rule_may_take_whole_words_and_add_bos(tmp_path):
     assert opened(tmp_path, add_bos_token=True).encode("<s>") == [tiny.BOS]
 
 
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<s>"])
+@pytest.mark.parametrize("adds", [True, False])
+def test_a_chat_starts_with_one_bos_if_the_file_or_its_template_asks(tmp_path, keys, start, adds):
+    general = {"tokenizer.chat_template": start + "{{ messages[0].content }}"}
+    path = write(tmp_path / "model.gguf", general, add_bos_token=adds, **keys)
+    checkpoint = open_checkpoint(str(path), LoadOptions())
+    chat = checkpoint.chat_template
+    ids = chat.encode(chat.render([{"role": "user", "content": "a"}]))
+    has_bos = adds or start or keys.get("model") == "gemma4"
+    assert ids == [checkpoint.bos_token_id] * bool(has_bos) + checkpoint.tokenizer.encode_marked(
+        ["a"]
+    )
+
+
 def test_a_file_may_ask_for_nfc(tmp_path):
     composing = opened(tmp_path, general={"tokenizer.ggml.normalizer.nfc": True})
     assert (
@@ -131,7 +148,8 @@ def test_a_file_may_ask_for_nfc(tmp_path):
 @pytest.mark.parametrize("pre", [None, "default"])
 def test_a_file_that_names_no_rule(tmp_path, pre):
     added = with_added(("'s", NORMAL)) | {"merges": [*PLAIN["merges"], "' s"], "pre": pre}
-    assert opened(tmp_path, architecture="gptneox", **added).encode("'s") == [tiny.VOCAB]
+    for architecture in "gptneox", "qwen3vl":
+        assert opened(tmp_path, architecture=architecture, **added).encode("'s") == [tiny.VOCAB]
     with pytest.warns(umbel.UmbelWarning, match="how its tokenizer splits"):
         assert len(opened(tmp_path, **added).encode("'s")) == 2
 

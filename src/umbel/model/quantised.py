@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.model.weights import HELD_AS, Tensor
+from umbel.model.weights import HELD_AS, Tensor, stacked
 
 
 class BlockSize(NamedTuple):
@@ -89,16 +89,10 @@ class Quantised(Tensor):
             return super().mapped(change)
         return self._moved(lambda tensor: tensor.mapped(change))
 
-    def edited(self, edit: Callable[[NDArray[np.float32], slice], NDArray[Any]]) -> Tensor:
-        return self._plain().edited(edit)
-
     def _moved(self, move: Callable[[Tensor], Tensor]) -> Tensor:
         if len(self.shape) == 1:  # whose rows are single weights
-            return move(self._plain())
+            return move(Tensor(self.shape, self.dtype, self.read))
         return Quantised.of(move(self.blocks), self.dtype)
-
-    def _plain(self) -> Tensor:
-        return Tensor(self.shape, self.dtype, self.read, self.sliceable)
 
 
 def as_stored(tensor: Tensor) -> Tensor:
@@ -106,12 +100,12 @@ def as_stored(tensor: Tensor) -> Tensor:
     return tensor.blocks if isinstance(tensor, Quantised) else tensor
 
 
-def combined(combine: Callable[[Sequence[Tensor]], Tensor], tensors: Sequence[Tensor]) -> Tensor:
-    """`joined` or `stacked`, on the blocks if all have the same kind."""
+def stacked_as_stored(tensors: Sequence[Tensor]) -> Tensor:
+    """`stacked`, which keeps the blocks if all have the same kind."""
     blocks = [tensor.blocks for tensor in tensors if isinstance(tensor, Quantised)]
     if len(blocks) == len(tensors) and len({each.dtype for each in blocks}) == 1:
-        return Quantised.of(combine(blocks), tensors[0].dtype)
-    return combine(tensors)
+        return Quantised.of(stacked(blocks), tensors[0].dtype)
+    return stacked(tensors)
 
 
 def _dequantised(blocks: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:

@@ -1,6 +1,6 @@
 """A model's weights in the forms that the kernels read."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby
 from math import prod
@@ -38,9 +38,9 @@ class PackedWeights:
 
     def fill(self, threads: int) -> None:
         """Reads, converts and packs. Little of that holds the GIL."""
-        shared, wholes = iter(self._fills), self._whole_fills
+        own, shared = self._whole_fills, iter(self._fills)
         self._fills, self._whole_fills = [], []
-        _run_on_threads([chain(wholes, shared), *[shared] * (min(threads, _MOST_THREADS) - 1)])
+        _run_on_threads(own, shared, min(threads, _MOST_THREADS))
 
     def floats(self, parameter: Parameter) -> NDArray[np.float32]:
         """For gains and biases. They are few, so they keep the checkpoint's precision."""
@@ -95,7 +95,7 @@ class PackedWeights:
         return matrices
 
     def _queue_for(self, tensors: Sequence[Tensor], dtype: str) -> list[_Fill]:
-        """Floats that are read whole are large, and may run a user's code. One thread has them."""
+        """Floats that are read whole are large, and may run a user's code: the caller has them."""
         is_light = dtype in PACKED or all(each.sliceable for each in tensors)
         return self._fills if is_light else self._whole_fills
 
@@ -110,26 +110,23 @@ class PackedWeights:
         return as_stored(tensor) if dtype in PACKED else tensor
 
 
-def _run_on_threads(queues: Sequence[Iterator[_Fill]]) -> None:
-    """A thread for each. An executor would refuse work once the main thread has ended."""
+def _run_on_threads(own: Sequence[_Fill], shared: Iterator[_Fill], count: int) -> None:
+    """The caller's is one of them. An executor would refuse work once the main thread has ended."""
     errors: list[BaseException] = []
 
-    def run(queue: Iterator[_Fill]) -> None:
+    def run(tasks: Iterable[_Fill]) -> None:
         try:
-            while not errors and (task := next(queue, None)):
+            for task in tasks:
+                if errors:
+                    return
                 task()
-        except BaseException as error:
+        except BaseException as error:  # Ctrl-C too. The others end with the task that they have.
             errors.append(error)
 
-    threads = [Thread(target=run, args=[queue], name="umbel-load") for queue in queues]
-    try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    except BaseException as error:  # after Ctrl-C, each thread ends with the task that it has
-        errors.append(error)
-        raise
+    others = [Thread(target=run, args=[shared], name="umbel-load") for _ in range(count - 1)]
+    run(chain([thread.start for thread in others], own, shared))
+    for thread in filter(Thread.is_alive, others):
+        thread.join()
     if errors:
         raise errors[0]
 

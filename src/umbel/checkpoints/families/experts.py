@@ -11,8 +11,8 @@ from umbel.checkpoints.families.base import Stored
 from umbel.checkpoints.families.fields import Size
 from umbel.checkpoints.families.llama import LlamaLayout
 from umbel.model.experts import Experts
-from umbel.model.quantised import combined
-from umbel.model.weights import Tensor, stacked
+from umbel.model.quantised import stacked_as_stored
+from umbel.model.weights import Tensor
 
 ExpertCount = Annotated[
     int, Field(ge=1, le=4096, validation_alias=AliasChoices("num_local_experts", "num_experts"))
@@ -90,4 +90,4 @@ def _stacked(name: str, experts: dict[int, Tensor]) -> Tensor:
         raise ValueError(f"they lack expert {min(lacking)} of {name}")
     if len({tensor.shape for tensor in experts.values()}) > 1:
         raise ValueError(f"the experts of {name} differ in shape")
-    return combined(stacked, [experts[expert] for expert in range(len(experts))])
+    return stacked_as_stored([experts[expert] for expert in range(len(experts))])

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
+from umbel.checkpoints.gguf.hparams import Hparams
 from umbel.checkpoints.gguf.rope import rope_parameters, turned_share
-from umbel.checkpoints.gguf.settings import Settings
 from umbel.errors import CheckpointError
 
 Config: TypeAlias = dict[str, Any]
 _KV_HEADS = "attention.head_count_kv"
 
 
-def as_hub_config(file: Settings) -> Config:
+def as_hub_config(file: Hparams) -> Config:
     if file.name not in ARCHITECTURES:
         raise CheckpointError(
             f"The architecture {file.name[:80]!r} of {file.origin} is not supported. Use the "
@@ -30,7 +30,7 @@ def as_hub_config(file: Settings) -> Config:
     return config
 
 
-def _sizes(file: Settings) -> Config:
+def _sizes(file: Hparams) -> Config:
     return {
         "max_position_embeddings": file.need("context_length", int),
         "num_hidden_layers": file.layers,
@@ -40,7 +40,7 @@ def _sizes(file: Settings) -> Config:
     }
 
 
-def _layout(file: Settings, model_type: str, kv_heads: int = 0, **rope: Any) -> Config:
+def _layout(file: Hparams, model_type: str, kv_heads: int = 0, **rope: Any) -> Config:
     """What all the families with Llama's layout share. `rope` has defaults for the file."""
     config = _sizes(file)
     heads, context = config["num_attention_heads"], config["max_position_embeddings"]
@@ -62,11 +62,11 @@ def _layout(file: Settings, model_type: str, kv_heads: int = 0, **rope: Any) -> 
     }
 
 
-def _expert_size(file: Settings) -> int | None:
+def _expert_size(file: Hparams) -> int | None:
     return file.size("ffn_down_exps.weight", -1) or file.size("ffn_down.0.weight", -1)
 
 
-def _experts(file: Settings) -> Config:
+def _experts(file: Hparams) -> Config:
     return {
         "num_experts": file.need("expert_count", int),
         "num_experts_per_tok": file.for_all("expert_used_count", 0),
@@ -74,21 +74,21 @@ def _experts(file: Settings) -> Config:
     }
 
 
-def _windows(file: Settings, period: int, window: int = 0) -> Config:
+def _windows(file: Hparams, period: int, window: int = 0) -> Config:
     window = file.get("attention.sliding_window", window)
     slides = file.pattern("attention.sliding_window_pattern", period)
     kinds = ["sliding_attention" if each and window else "full_attention" for each in slides]
     return {"sliding_window": window or 1, "layer_types": kinds}  # with none, no layer uses it
 
 
-def _with_rope_by_layer(file: Settings, config: Config, theta: float | None = None) -> Config:
+def _with_rope_by_layer(file: Hparams, config: Config, theta: float | None = None) -> Config:
     """Layers with a window are never scaled."""
     full = config["rope_parameters"]
     near = {"rope_theta": file.get("rope.freq_base_swa", theta or float(full["rope_theta"]))}
     return config | {"rope_parameters": {"full_attention": full, "sliding_attention": near}}
 
 
-def _gpt2(file: Settings) -> Config:
+def _gpt2(file: Hparams) -> Config:
     names = "n_positions", "n_layer", "n_embd", "n_head", "n_inner"
     return dict(zip(names, _sizes(file).values(), strict=True)) | {
         "model_type": "gpt2",
@@ -96,7 +96,7 @@ def _gpt2(file: Settings) -> Config:
     }
 
 
-def _gpt_neox(file: Settings) -> Config:
+def _gpt_neox(file: Hparams) -> Config:
     config = _sizes(file)
     return config | {
         "model_type": "gpt_neox",
@@ -108,7 +108,7 @@ def _gpt_neox(file: Settings) -> Config:
     }
 
 
-def _llama(file: Settings) -> Config:
+def _llama(file: Hparams) -> Config:
     """Mistral and Mixtral too. llama.cpp's converter leaves their windows out."""
     window = {"sliding_window": file.get("attention.sliding_window", 0) or None}
     if _expert_size(file):
@@ -116,13 +116,13 @@ def _llama(file: Settings) -> Config:
     return _layout(file, "mistral" if window["sliding_window"] else "llama") | window
 
 
-def _mistral3(file: Settings) -> Config:
+def _mistral3(file: Hparams) -> Config:
     config = _layout(file, "ministral3")
     config["rope_parameters"]["llama_4_scaling_beta"] = file.get("attention.temperature_scale", 0.0)
     return config
 
 
-def _granite(file: Settings) -> Config:
+def _granite(file: Hparams) -> Config:
     file.expect("rope.scaling.finetuned", True)  # here it is the switch for RoPE
     config = _layout(file, "granite")
     if _expert_size(file):
@@ -136,11 +136,11 @@ def _granite(file: Settings) -> Config:
     }
 
 
-def _smollm3(file: Settings) -> Config:
+def _smollm3(file: Hparams) -> Config:
     return _layout(file, "smollm3") | {"no_rope_layers": file.pattern("attention.rope_pattern", 4)}
 
 
-def _phi3(file: Settings) -> Config:
+def _phi3(file: Hparams) -> Config:
     config = _layout(file, "phi3")
     if config["rope_parameters"]["rope_type"] == "yarn":  # which the hub's Phi-3 takes for longrope
         raise file.error("rope.scaling.type is yarn, which is not implemented for phi3")
@@ -149,20 +149,20 @@ def _phi3(file: Settings) -> Config:
     return config | {"original_max_position_embeddings": trained, "sliding_window": window}
 
 
-def _olmo(file: Settings) -> Config:
+def _olmo(file: Hparams) -> Config:
     config, windows = _layout(file, "olmo2"), _windows(file, 4)
     if "sliding_attention" not in windows["layer_types"]:
         return config
     return _with_rope_by_layer(file, config | windows | {"model_type": "olmo3"})
 
 
-def _qwen3_moe(file: Settings) -> Config:
+def _qwen3_moe(file: Hparams) -> Config:
     dense = [index for index, has in enumerate(file.layers_with("ffn_down.weight")) if has]
     own = {"norm_topk_prob": file.get("expert_weights_norm", True), "mlp_only_layers": dense}
     return _layout(file, "qwen3_moe") | _experts(file) | own
 
 
-def _qwen35(file: Settings) -> Config:
+def _qwen35(file: Hparams) -> Config:
     heads, attends = file.for_all("ssm.time_step_rank", 0), file.layers_with("attn_q_norm.weight")
     config = _layout(file, "qwen3_5_text") | {
         "layer_types": ["full_attention" if each else "linear_attention" for each in attends],
@@ -179,14 +179,14 @@ def _qwen35(file: Settings) -> Config:
     return config | _experts(file) | shared | {"model_type": "qwen3_5_moe_text"}
 
 
-def _gemma(file: Settings, config: Config, layers_of_27b: int) -> Config:
+def _gemma(file: Hparams, config: Config, layers_of_27b: int) -> Config:
     """The largest alone scales its scores by the width over the heads, which no key says."""
     is_27b = file.layers == layers_of_27b
     size = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
     return config | {"query_pre_attn_scalar": size}
 
 
-def _gemma2(file: Settings) -> Config:
+def _gemma2(file: Hparams) -> Config:
     config = _gemma(file, _layout(file, "gemma2"), 46) | _windows(file, 2, 4096)
     file.expect("rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
     return config | {
@@ -195,7 +195,7 @@ def _gemma2(file: Settings) -> Config:
     }
 
 
-def _gemma3(file: Settings) -> Config:
+def _gemma3(file: Hparams) -> Config:
     # Ollama's converter leaves out the scaling of the models that also see images.
     factor = 8.0 if file.has("vision.block_count") else 1.0
     config = _gemma(file, _layout(file, "gemma3_text", theta=1e6, factor=factor), 62)
@@ -203,7 +203,7 @@ def _gemma3(file: Settings) -> Config:
     return _with_rope_by_layer(file, config, 1e4) | _windows(file, 6) | cap
 
 
-def _gemma4(file: Settings) -> Config:
+def _gemma4(file: Hparams) -> Config:
     if not file.has(_KV_HEADS) or "rope_freqs.weight" not in file.tensors:
         raise file.error(f"{_KV_HEADS} or rope_freqs.weight is missing")
     kv_heads, near_size = file.by_layer(_KV_HEADS, 0), file.need("attention.key_length_swa", int)
@@ -234,13 +234,13 @@ def _gemma4(file: Settings) -> Config:
     return config | {"enable_moe_block": True, "top_k_experts": config["num_experts_per_tok"]}
 
 
-def _gpt_oss(file: Settings) -> Config:
+def _gpt_oss(file: Hparams) -> Config:
     config = _layout(file, "gpt_oss", kind="yarn", trained=4096, truncate=False)
     file.expect("rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
     return config | _experts(file) | _windows(file, 2) | {"attention_bias": True}
 
 
-def _lfm2(file: Settings) -> Config:
+def _lfm2(file: Hparams) -> Config:
     config, convolves = _layout(file, "lfm2"), file.layers_with("shortconv.conv.weight")
     return config | {
         "norm_eps": config.pop("rms_norm_eps"),
@@ -252,7 +252,7 @@ def _lfm2(file: Settings) -> Config:
 
 
 # By general.architecture. gptoss and olmo3 are Ollama's.
-ARCHITECTURES: dict[str, Callable[[Settings], Config]] = {
+ARCHITECTURES: dict[str, Callable[[Hparams], Config]] = {
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from umbel.checkpoints.families import hub_config
 from umbel.checkpoints.gguf.configs import as_hub_config
+from umbel.checkpoints.gguf.hparams import Hparams
 from umbel.checkpoints.gguf.reader import GgufFile, read_gguf
-from umbel.checkpoints.gguf.settings import Settings
 from umbel.checkpoints.gguf.tensors import renamed, restored, with_heads_grouped
-from umbel.checkpoints.gguf.tokenizer import read_tokenizer, token_ids
+from umbel.checkpoints.gguf.tokenizer import read_tokenizer
+from umbel.checkpoints.gguf.vocabulary import token_ids
 from umbel.checkpoints.sampling_defaults import of_gguf
 from umbel.checkpoints.saved import SavedModel
 from umbel.errors import CheckpointError, OptionError
@@ -29,7 +30,7 @@ def open_gguf(path: Path, options: LoadOptions) -> SavedModel:
             "give the model's safetensors."
         )
     path, metadata, tensors = _of_a_model(read_gguf(path))
-    file = Settings(metadata, tensors, path)
+    file = Hparams(metadata, tensors, path)
     values = as_hub_config(file)
     regroups = bool(options.adapter) and values.pop("tiled_value_heads", False)
     config = hub_config(values, path)

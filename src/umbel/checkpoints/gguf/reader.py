@@ -102,7 +102,7 @@ def _read_part(path: Path) -> GgufFile:
     size = os.fstat(file.descriptor).st_size
     try:
         with mmap.mmap(file.descriptor, min(size, _LONGEST_HEADER), prot=mmap.PROT_READ) as data:
-            header = _Header(data, path)
+            header = _GgufHeader(data, path)
         return GgufFile(path, header.metadata, _tensors(file, header, size))
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
@@ -110,7 +110,7 @@ def _read_part(path: Path) -> GgufFile:
         raise CheckpointError(f"{path} is cut off or damaged: {error}. {file.remedy}") from None
 
 
-class _Header:
+class _GgufHeader:
     def __init__(self, data: mmap.mmap, path: Path) -> None:
         self._data, self.end, self._subject = data, len(GGUF_MAGIC), "its header"
         _check_version(self._number("I"), path)
@@ -192,7 +192,7 @@ def _check_version(version: int, path: Path) -> None:
         )
 
 
-def _tensors(file: TensorFile, header: _Header, size: int) -> dict[str, Tensor]:
+def _tensors(file: TensorFile, header: _GgufHeader, size: int) -> dict[str, Tensor]:
     alignment = header.metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
         raise _DamageError("general.alignment is not a power of two")

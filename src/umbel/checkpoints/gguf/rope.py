@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from umbel.checkpoints.gguf.settings import Settings
+from umbel.checkpoints.gguf.hparams import Hparams
 from umbel.model.weights import convert
 
 # Divisors of the frequencies. The long ones are for a context past the original, which is cut off.
@@ -11,7 +11,7 @@ _MOST_FREQUENCIES = 32768
 
 
 def rope_parameters(
-    file: Settings,
+    file: Hparams,
     context: int,
     *,
     theta: float = 1e4,
@@ -50,14 +50,14 @@ def rope_parameters(
     }
 
 
-def turned_share(file: Settings, head_size: int) -> float:
+def turned_share(file: Hparams, head_size: int) -> float:
     turned = file.get("rope.dimension_count", head_size)
     if not 0 < turned <= head_size:
         raise file.error(f"rope.dimension_count is {turned}, for heads of {head_size}")
     return min((turned + 0.5) / head_size, 1)  # a family rounds its product down
 
 
-def _yarn(file: Settings, *, truncate: bool) -> dict[str, Any]:
+def _yarn(file: Hparams, *, truncate: bool) -> dict[str, Any]:
     # Converters have put the hub's attention_factor under both keys. One below 1 came from its
     # attn_factor, which neither transformers nor llama.cpp reads.
     keys = "rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor"

@@ -49,7 +49,7 @@ RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
 # For files that name no rule. Old ones do not, and Ollama keeps the rule in each model's code.
 RULE_OF_ARCHITECTURE = {
     **dict.fromkeys(("gpt2", "gptneox"), "gpt-2"),
-    **dict.fromkeys(("qwen2", "qwen2moe", "qwen3", "qwen3moe"), "qwen2"),
+    **dict.fromkeys(("qwen2", "qwen2moe", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"), "qwen2"),
     **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
     **dict.fromkeys(("gpt-oss", "gptoss"), "gpt-4o"),
     **dict.fromkeys(("lfm2", "lfm2moe"), "lfm2"),

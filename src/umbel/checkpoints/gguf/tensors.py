@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.checkpoints.families.base import Family
+from umbel.checkpoints.gguf.hparams import Hparams
 from umbel.checkpoints.gguf.rope import DIVISORS
-from umbel.checkpoints.gguf.settings import Settings
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
-from umbel.model.quantised import combined
+from umbel.model.quantised import stacked_as_stored
 from umbel.model.recurrent import DeltaNet
-from umbel.model.weights import Tensor, Weights, stacked
+from umbel.model.weights import Tensor, Weights
 
 # The roles in each tensor, one after another. A layer has only some of those that share a name.
 _ROLES = {
@@ -92,7 +92,7 @@ _FIRST_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.0\.weight")
 _Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
-def renamed(file: Settings, config: Family, model: Architecture) -> dict[str, Tensor]:
+def renamed(file: Hparams, config: Family, model: Architecture) -> dict[str, Tensor]:
     """Cut as the hub cuts them, with their values and their order still the file's."""
     parameters, found = model.parameters, dict[str, Tensor]()
     shapes: _Shapes = {}
@@ -117,7 +117,7 @@ def renamed(file: Settings, config: Family, model: Architecture) -> dict[str, Te
     return found
 
 
-def _with_experts_stacked(file: Settings) -> dict[str, Tensor]:
+def _with_experts_stacked(file: Hparams) -> dict[str, Tensor]:
     """Early files of Mixtral have a tensor for each expert."""
     tensors = dict(file.tensors)
     for stem in [match[1] for name in tensors if (match := _FIRST_EXPERT.fullmatch(name))]:
@@ -126,11 +126,11 @@ def _with_experts_stacked(file: Settings) -> dict[str, Tensor]:
             experts.append(expert)
         if len({each.shape for each in experts}) > 1 or f"{stem}_exps.weight" in tensors:
             raise file.error(f"the experts of {stem} differ in shape, or are there twice")
-        tensors[f"{stem}_exps.weight"] = combined(stacked, experts)
+        tensors[f"{stem}_exps.weight"] = stacked_as_stored(experts)
     return tensors
 
 
-def _cut(file: Settings, given: str, tensor: Tensor, parts: _Shapes) -> dict[str, Tensor]:
+def _cut(file: Hparams, given: str, tensor: Tensor, parts: _Shapes) -> dict[str, Tensor]:
     axis, first = int("_exps." in given and len(parts) > 1), next(iter(parts.values()))
     shape = *first[:axis], sum(each[axis] for each in parts.values()), *first[axis + 1 :]
     if tensor.shape != shape:  # GGML drops axes of length 1

@@ -10,13 +10,11 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from umbel.checkpoints.gguf.splitting import RULE_OF_ARCHITECTURE, RULES, Rule
-from umbel.checkpoints.gguf.vocabulary import TokenTable, TokenType, token_ids
+from umbel.checkpoints.gguf.vocabulary import TokenTable, TokenType
 from umbel.checkpoints.tokenizer_files import TokenizerFiles, without_stderr
 from umbel.errors import CheckpointError, warn
 from umbel.text.json_tokenizer import JsonTokenizer
 from umbel.text.tokenizer import Tokenizer
-
-__all__ = ["read_tokenizer", "token_ids"]
 
 _WAY_OUT = "Name the original model with the tokenizer option (tokenizer= or --tokenizer)."
 
@@ -34,8 +32,16 @@ def read_tokenizer(metadata: Mapping[str, Any], origin: Path) -> TokenizerFiles:
             f"The tokenizer in {origin} is damaged: {error}. {_WAY_OUT}"
         ) from None
     eos, bos = vocabulary.id_of("eos"), vocabulary.id_of("bos")
-    template = vocabulary.chat_template or None
+    template = _chat_template(vocabulary, adds_bos=tokenizer.encode("a")[:1] == [bos])
     return TokenizerFiles(origin, tokenizer, vocabulary.named_tokens, eos, bos, template)
+
+
+def _chat_template(vocabulary: TokenTable, *, adds_bos: bool) -> str | None:
+    """llama.cpp starts a chat with BOS too, so exporters take that out of the template."""
+    if not (source := vocabulary.chat_template) or not adds_bos:
+        return source or None
+    has_bos = "bos_token" in source or vocabulary.named_tokens["bos_token"] in source
+    return source if has_bos else "{{ bos_token }}" + source
 
 
 def _build(vocabulary: TokenTable, origin: Path) -> Tokenizer:

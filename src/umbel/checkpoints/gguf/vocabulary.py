@@ -51,7 +51,7 @@ def _numbers(kinds: str, what: str) -> BeforeValidator:
 
 
 _Texts = Annotated[list[str], Field(fail_fast=True)]
-_Integers = Annotated[Any, _numbers("iu", "integers")]
+_IntegerArray = Annotated[Any, _numbers("iu", "integers")]
 
 
 class TokenTable(Fields):
@@ -64,14 +64,14 @@ class TokenTable(Fields):
     pre: str = ""
     tokens: _Texts = Field(default_factory=list)
     merges: _Texts | None = None
-    token_type: _Integers = None
+    token_type: _IntegerArray = None
     scores: Annotated[Any, _numbers("iuf", "numbers")] = None
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool = True
     bos_token_id: int | None = None
     eos_token_id: int | None = None
-    eos_token_ids: _Integers = ()  # Ollama's
+    eos_token_ids: _IntegerArray = ()  # Ollama's
     eot_token_id: int | None = None
     eom_token_id: int | None = None
     fim_pad_token_id: int | None = None

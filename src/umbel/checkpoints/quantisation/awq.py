@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from umbel.checkpoints.quantisation.bits import Bytes, Codes, transposed
 from umbel.checkpoints.quantisation.integers import Integers
-from umbel.checkpoints.quantisation.parts import INT32, Matrix, Parts
+from umbel.checkpoints.quantisation.parts import INT32, MatrixParts, StoredMatrix
 from umbel.model.weights import Tensor
 
 _SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28  # of each output in a word: the even ones come first
@@ -22,7 +22,7 @@ class Awq(NamedTuple):
     def stem_of(self, name: str, tensor: Tensor) -> str | None:
         return name.removesuffix("qweight") if name.endswith(".qweight") else None
 
-    def matrix(self, parts: Parts) -> Matrix:
+    def matrix(self, parts: MatrixParts) -> StoredMatrix:
         words = parts.take("qweight", INT32, (None, None))  # [inputs, outputs / 8]
         inputs, outputs = words.shape[0], 8 * words.shape[1]
         size = min(self.group_size or inputs, inputs)

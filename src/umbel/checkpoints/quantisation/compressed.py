@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.checkpoints.quantisation.bits import Bytes, Codes, unpacked
-from umbel.checkpoints.quantisation.groups import Tile
+from umbel.checkpoints.quantisation.groups import ScaleTile
 from umbel.checkpoints.quantisation.integers import Integers, groups_of
-from umbel.checkpoints.quantisation.parts import INT8, INT32, INT64, Matrix, Parts
+from umbel.checkpoints.quantisation.parts import INT8, INT32, INT64, MatrixParts, StoredMatrix
 from umbel.model.weights import Tensor
 
 
 class Compressed(NamedTuple):
     bits: int
-    tile: Tile
+    tile: ScaleTile
     symmetric: bool
     activation_order: bool
     dtype: str = "compressed-tensors"
@@ -25,7 +25,7 @@ class Compressed(NamedTuple):
             return name.removesuffix("_packed")
         return None
 
-    def matrix(self, parts: Parts) -> Matrix:
+    def matrix(self, parts: MatrixParts) -> StoredMatrix:
         codes, bits = self._codes(parts)
         outputs, inputs = codes.shape
         counts = self.tile.counts(outputs, inputs)
@@ -39,7 +39,7 @@ class Compressed(NamedTuple):
         groups = groups_of(parts, "_g_idx", inputs, size, needed=self.activation_order)
         return Integers(codes, bits, scales, zeros, groups).matrix(self.dtype, stored)
 
-    def _codes(self, parts: Parts) -> tuple[Codes, int]:
+    def _codes(self, parts: MatrixParts) -> tuple[Codes, int]:
         """And the bits that each has."""
         if not parts.has("_packed"):
             signed = parts.take("", INT8, (None, None))
@@ -49,7 +49,7 @@ class Compressed(NamedTuple):
         return Codes.along_rows(words, self.bits, inputs), self.bits
 
 
-def _zeros(parts: Parts, bits: int, counts: tuple[int, int]) -> Tensor:
+def _zeros(parts: MatrixParts, bits: int, counts: tuple[int, int]) -> Tensor:
     if parts.has("_zero_point", INT8):
         signed, middle = parts.grid("_zero_point", INT8, counts), np.uint8(1 << bits - 1)
         limit = (1 << bits) - 1

@@ -15,12 +15,12 @@ from umbel.checkpoints.quantisation.awq import Awq
 from umbel.checkpoints.quantisation.compressed import Compressed
 from umbel.checkpoints.quantisation.fp8 import Fp8
 from umbel.checkpoints.quantisation.gptq import Gptq
-from umbel.checkpoints.quantisation.groups import Tile
+from umbel.checkpoints.quantisation.groups import ScaleTile
 from umbel.checkpoints.quantisation.mxfp4 import Mxfp4
 from umbel.checkpoints.quantisation.parts import Format
 from umbel.errors import CheckpointError
 
-_GroupSize = Annotated[int, Field(ge=-1, le=2**24)]  # -1 is the whole row
+_InputsPerScale = Annotated[int, Field(ge=-1, le=2**24)]  # -1 is the whole row
 _COMPRESSIONS = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
 
 
@@ -53,19 +53,21 @@ def _check_unused(**settings: object) -> None:
             raise ValueError(f"it has {name}, which Umbel does not implement")
 
 
-class _Method(Fields):
+class _MethodConfig(Fields):
     def formats(self) -> list[Format]:
         raise NotImplementedError
 
 
-class _Mxfp4(_Method):
+class _Mxfp4Config(_MethodConfig):
     def formats(self) -> list[Format]:
         return [Mxfp4()]
 
 
-class _Awq(_Method):
+class _AwqConfig(_MethodConfig):
     bits: int = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
-    group_size: _GroupSize = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
+    group_size: _InputsPerScale = Field(
+        128, validation_alias=AliasChoices("group_size", "q_group_size")
+    )
     version: str = Field("gemm", validation_alias=AliasChoices("version", "format"))
     backend: str | None = None
 
@@ -78,12 +80,12 @@ class _Awq(_Method):
 
 class _GptqModule(Fields):
     bits: int = 4
-    group_size: _GroupSize = -1
+    group_size: _InputsPerScale = -1
     sym: bool = False  # if it is not stated, nothing is checked
     desc_act: bool = False
 
 
-class _Gptq(_Method, _GptqModule):
+class _GptqConfig(_MethodConfig, _GptqModule):
     checkpoint_format: str = Field(
         "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
@@ -106,7 +108,7 @@ class _Gptq(_Method, _GptqModule):
         return Gptq(self.bits, max(self.group_size, 0) or None, self.sym, self.desc_act, version)
 
 
-class _Fp8(_Method):
+class _Fp8Config(_MethodConfig):
     weight_block_size: tuple[Size, Size] | None = None
     fmt: str = "e4m3"
     expert_dtype: str = "fp8"
@@ -114,20 +116,20 @@ class _Fp8(_Method):
     def formats(self) -> list[Format]:
         _check("fmt", self.fmt, "e4m3")
         _check("expert_dtype", self.expert_dtype, "fp8")
-        return [Fp8(Tile(*self.weight_block_size or ()))]
+        return [Fp8(ScaleTile(*self.weight_block_size or ()))]
 
 
-class _FbgemmFp8(_Method):
+class _FbgemmFp8Config(_MethodConfig):
     def formats(self) -> list[Format]:
-        return [Fp8(Tile(outputs=1))]
+        return [Fp8(ScaleTile(outputs=1))]
 
 
-class _Weights(Fields):
+class _WeightScheme(Fields):
     type: str = "int"
     num_bits: int = 8
     symmetric: bool = True
     strategy: str | None = None
-    group_size: _GroupSize | None = None
+    group_size: _InputsPerScale | None = None
     block_structure: tuple[Size, Size] | None = None
     actorder: str | bool | None = None
 
@@ -141,17 +143,22 @@ class _Weights(Fields):
         shuffled = self.actorder in (True, "group", "dynamic")
         return Compressed(self.num_bits, self._tile(), self.symmetric, shuffled)
 
-    def _tile(self) -> Tile:
+    def _tile(self) -> ScaleTile:
         size = max(self.group_size or 0, 0) or None
         strategy = self.strategy or ("group" if self.group_size else "tensor")
-        blocks = Tile(*self.block_structure or ())
-        tiles = {"tensor": Tile(), "channel": Tile(1), "group": Tile(1, size), "block": blocks}
+        blocks = ScaleTile(*self.block_structure or ())
+        tiles = {
+            "tensor": ScaleTile(),
+            "channel": ScaleTile(1),
+            "group": ScaleTile(1, size),
+            "block": blocks,
+        }
         _check("strategy", strategy, *tiles)
         return tiles[strategy]
 
 
-class _Group(Fields):
-    weights: _Weights | None = None
+class _ConfigGroup(Fields):
+    weights: _WeightScheme | None = None
     format: str | None = None
 
 
@@ -159,9 +166,9 @@ class _Sparsity(Fields):
     format: str = "dense"  # which is zeros among the other weights
 
 
-class _CompressedTensors(_Method):
+class _CompressedTensorsConfig(_MethodConfig):
     format: str = "dense"
-    config_groups: dict[str, _Group] | None = None
+    config_groups: dict[str, _ConfigGroup] | None = None
     sparsity_config: _Sparsity | None = None
     transform_config: Any = None
     moe_sparsity_config: Any = None
@@ -182,11 +189,11 @@ class _CompressedTensors(_Method):
         return formats
 
 
-_METHODS: dict[str, type[_Method]] = {
-    "awq": _Awq,
-    "compressed-tensors": _CompressedTensors,
-    "fbgemm_fp8": _FbgemmFp8,
-    "fp8": _Fp8,
-    "gptq": _Gptq,
-    "mxfp4": _Mxfp4,
+_METHODS: dict[str, type[_MethodConfig]] = {
+    "awq": _AwqConfig,
+    "compressed-tensors": _CompressedTensorsConfig,
+    "fbgemm_fp8": _FbgemmFp8Config,
+    "fp8": _Fp8Config,
+    "gptq": _GptqConfig,
+    "mxfp4": _Mxfp4Config,
 }

@@ -7,22 +7,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.checkpoints.quantisation.groups import CHUNK, Tile, apply
-from umbel.checkpoints.quantisation.parts import Matrix, Parts
+from umbel.checkpoints.quantisation.groups import CHUNK, ScaleTile, apply
+from umbel.checkpoints.quantisation.parts import MatrixParts, StoredMatrix
 from umbel.model.weights import Tensor, convert, stacked
 
 E4M3 = ("F8_E4M3",)
 
 
 class Fp8(NamedTuple):
-    tile: Tile
+    tile: ScaleTile
     dtype: str = "fp8"
 
     def stem_of(self, name: str, tensor: Tensor) -> str | None:
         is_part = name.endswith(("_zero_point", "_scale"))
         return name if tensor.dtype in E4M3 and not is_part else None
 
-    def matrix(self, parts: Parts) -> Matrix:
+    def matrix(self, parts: MatrixParts) -> StoredMatrix:
         codes = parts.take("", E4M3, (None, None), (None, None, None))
         *experts, outputs, inputs = codes.shape
         suffix = "_scale" if parts.has("_scale") else "_scale_inv"  # both are factors
@@ -36,7 +36,7 @@ class Fp8(NamedTuple):
             weights = stacked([self._scaled(codes.item(i), scales.item(i)) for i in each])
         else:
             weights = self._scaled(codes, scales)
-        return Matrix(weights, {"": codes, "_scale": scales})
+        return StoredMatrix(weights, {"": codes, "_scale": scales})
 
     def _scaled(self, codes: Tensor, grid: Tensor) -> Tensor:
         outputs, inputs = codes.shape

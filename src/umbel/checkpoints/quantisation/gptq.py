@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from umbel.checkpoints.quantisation.bits import Bytes, Codes, transposed, unpacked
 from umbel.checkpoints.quantisation.integers import Integers, groups_of
-from umbel.checkpoints.quantisation.parts import INT32, Matrix, Parts
+from umbel.checkpoints.quantisation.parts import INT32, MatrixParts, StoredMatrix
 from umbel.model.weights import Tensor
 
 
@@ -20,7 +20,7 @@ class Gptq(NamedTuple):
     def stem_of(self, name: str, tensor: Tensor) -> str | None:
         return name.removesuffix("qweight") if name.endswith(".qweight") else None
 
-    def matrix(self, parts: Parts) -> Matrix:
+    def matrix(self, parts: MatrixParts) -> StoredMatrix:
         words = parts.take("qweight", INT32, (None, None))  # [inputs * bits / 32, outputs]
         inputs, outputs = words.shape[0] * 32 // self.bits, words.shape[1]
         size = min(self.group_size or inputs, inputs)

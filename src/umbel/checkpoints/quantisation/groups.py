@@ -11,7 +11,7 @@ from umbel.model.weights import Tensor
 CHUNK = 1 << 19  # weights that are worked on at once, so that each pass stays in the cache
 
 
-class Tile(NamedTuple):
+class ScaleTile(NamedTuple):
     """None is the whole axis."""
 
     outputs: int | None = None

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from umbel.checkpoints.quantisation.bits import Bytes, Codes, put_nibbles
 from umbel.checkpoints.quantisation.groups import apply
-from umbel.checkpoints.quantisation.parts import INT32, INT64, Matrix, Parts
+from umbel.checkpoints.quantisation.parts import INT32, INT64, MatrixParts, StoredMatrix
 from umbel.model.quantised import PACKED, Quantised
 from umbel.model.weights import Tensor, convert
 
@@ -29,10 +29,10 @@ class Integers:
     zeros: Tensor | None  # the same shape, in bytes; None if all are 2 ** (bits - 1)
     groups: int | NDArray[Any]  # their size, or the group of each input
 
-    def matrix(self, dtype: str, stored: dict[str, Tensor]) -> Matrix:
+    def matrix(self, dtype: str, stored: dict[str, Tensor]) -> StoredMatrix:
         if isinstance(groups := self.groups, np.ndarray):
             stored = stored | {"_groups": Tensor(groups.shape, dtype, lambda a, b: groups[a:b])}
-        return Matrix(self._tensor(dtype), stored)
+        return StoredMatrix(self._tensor(dtype), stored)
 
     def _tensor(self, dtype: str) -> Tensor:
         """A `Quantised`, if blocks can hold it."""
@@ -84,7 +84,7 @@ class Integers:
         return blocks.reshape(stop - start, count * size)
 
 
-def groups_of(parts: Parts, suffix: str, inputs: int, size: int, *, needed: bool) -> Any:
+def groups_of(parts: MatrixParts, suffix: str, inputs: int, size: int, *, needed: bool) -> Any:
     """For `Integers.groups`. With activation order, a file lists the group of each input."""
     in_order = np.arange(inputs) // size
     if not parts.has(suffix) and not (needed and size < inputs):

@@ -12,7 +12,7 @@ from umbel.checkpoints.files import is_there, read_json
 from umbel.checkpoints.naming import bare_name, mismatch
 from umbel.checkpoints.quantisation.config import formats_of
 from umbel.checkpoints.quantisation.mxfp4 import Mxfp4
-from umbel.checkpoints.quantisation.parts import Format, Matrix, Parts
+from umbel.checkpoints.quantisation.parts import Format, MatrixParts, StoredMatrix
 from umbel.errors import CheckpointError
 from umbel.model.weights import HELD_AS, Tensor, convert
 
@@ -82,11 +82,11 @@ def _formats(config: Family, tensors: dict[str, Tensor], folder: Path) -> list[F
 
 def _first_that_fits(
     stems: dict[Format, str], tensors: dict[str, Tensor], origin: Path
-) -> tuple[Matrix, Parts]:
+) -> tuple[StoredMatrix, MatrixParts]:
     problems = []
     for each, stem in stems.items():
         try:
-            return each.matrix(parts := Parts(tensors, stem)), parts
+            return each.matrix(parts := MatrixParts(tensors, stem)), parts
         except ValueError as error:
             problems.append(str(error))
     raise mismatch(origin, problems[0])

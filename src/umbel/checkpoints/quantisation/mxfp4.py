@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from umbel.checkpoints.quantisation.bits import Bytes, Codes, put_nibbles
-from umbel.checkpoints.quantisation.parts import Matrix, Parts
+from umbel.checkpoints.quantisation.parts import MatrixParts, StoredMatrix
 from umbel.model.quantised import PACKED, Quantised
 from umbel.model.weights import Tensor
 
@@ -22,7 +22,7 @@ class Mxfp4(NamedTuple):
         is_codes = name.endswith("_blocks") and tensor.dtype == "U8"
         return name.removesuffix("_blocks") if is_codes else None
 
-    def matrix(self, parts: Parts) -> Matrix:
+    def matrix(self, parts: MatrixParts) -> StoredMatrix:
         """[experts, inputs, outputs], as the unquantised model has them."""
         scales = parts.take("_scales", ["U8"], (None, None, None))
         pairs = parts.take("_blocks", ["U8"], (*scales.shape, _WEIGHTS // 2))
@@ -38,4 +38,4 @@ class Mxfp4(NamedTuple):
             return blocks.reshape(stop - start, outputs, groups * _BYTES)
 
         blocks = Tensor((experts, outputs, groups * _BYTES), self.dtype, read)
-        return Matrix(Quantised.of(blocks).transposed(), {"": pairs, "_scale": scales})
+        return StoredMatrix(Quantised.of(blocks).transposed(), {"": pairs, "_scale": scales})

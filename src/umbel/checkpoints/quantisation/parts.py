@@ -13,13 +13,13 @@ INT8, INT32, INT64 = ("I8", "int8"), ("I32", "int32"), ("I64", "int64")
 _POWERS_OF_TWO, _EXPONENT_BIAS = ("F8_E8M0", "U8"), 127
 
 
-class Matrix(NamedTuple):
+class StoredMatrix(NamedTuple):
     weights: Tensor  # [outputs, inputs], or a stack of such
     # What it is made of, by a suffix of its name. The codes have none. Quick to read and to hash.
     stored: dict[str, Tensor]
 
 
-class Parts:
+class MatrixParts:
     """Those whose names start with `stem`. Raises ValueError for one that is missing or wrong."""
 
     def __init__(self, tensors: Mapping[str, Tensor], stem: str) -> None:
@@ -70,7 +70,7 @@ class Format(Protocol):
     def stem_of(self, name: str, tensor: Tensor) -> str | None:
         """How the names of a matrix's parts start, if this tensor is its codes."""
 
-    def matrix(self, parts: Parts) -> Matrix: ...
+    def matrix(self, parts: MatrixParts) -> StoredMatrix: ...
 
 
 def _fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from umbel.errors import CheckpointError
 from umbel.model.weights import Weights
 
-_Value = TypeVar("_Value", int, float, bool, str)
+_Scalar = TypeVar("_Scalar", int, float, bool, str)
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 _MOST_LAYERS = 4096
 
@@ -41,7 +41,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Settings:
+class Hparams:
     """Keys are without the architecture's name. To read one is to take it."""
 
     def __init__(self, metadata: dict[str, Any], tensors: Weights, origin: Path) -> None:
@@ -63,15 +63,15 @@ class Settings:
     def has(self, key: str) -> bool:
         return key in self._left
 
-    def need(self, key: str, kind: type[_Value]) -> _Value:
+    def need(self, key: str, kind: type[_Scalar]) -> _Scalar:
         if not self.has(key):
             raise self.error(f"{key} is missing")
         return self._checked(key, self._left.pop(key), kind)
 
-    def get(self, key: str, default: _Value) -> _Value:
+    def get(self, key: str, default: _Scalar) -> _Scalar:
         return self.need(key, type(default)) if self.has(key) else default
 
-    def by_layer(self, key: str, default: _Value) -> list[_Value]:
+    def by_layer(self, key: str, default: _Scalar) -> list[_Scalar]:
         """A file gives one value for all, or one for each."""
         if not isinstance(self._left.get(key), np.ndarray):
             return [self.get(key, default)] * self.layers
@@ -93,7 +93,7 @@ class Settings:
         period = self.get(key, period)
         return [period < 1 or number % period > 0 for number in range(1, self.layers + 1)]
 
-    def expect(self, key: str, value: _Value) -> None:
+    def expect(self, key: str, value: _Scalar) -> None:
         if (given := self.get(key, value)) != value:
             raise self.error(f"{key} is {reprlib.repr(given)}, but only {value} is implemented")
 
@@ -118,7 +118,7 @@ class Settings:
     def error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"Umbel cannot run {self.origin}: {problem}.")
 
-    def _checked(self, key: str, value: Any, kind: type[_Value]) -> _Value:
+    def _checked(self, key: str, value: Any, kind: type[_Scalar]) -> _Scalar:
         is_close_enough = type(value) is int and (
             kind is float or (kind is bool and value in (0, 1))
         )
