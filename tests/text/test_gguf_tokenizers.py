@@ -132,10 +132,8 @@ def test_a_chat_starts_with_one_bos_if_the_file_or_its_template_asks(tmp_path, k
     checkpoint = open_checkpoint(str(path), LoadOptions())
     chat = checkpoint.chat_template
     ids = chat.encode(chat.render([{"role": "user", "content": "a"}]))
-    has_bos = adds or start or keys.get("model") == "gemma4"
-    assert ids == [checkpoint.bos_token_id] * bool(has_bos) + checkpoint.tokenizer.encode_marked(
-        ["a"]
-    )
+    bos = [checkpoint.bos_token_id] if adds or start or keys.get("model") == "gemma4" else []
+    assert ids == bos + checkpoint.tokenizer.encode_marked(["a"])
 
 
 def test_a_file_may_ask_for_nfc(tmp_path):

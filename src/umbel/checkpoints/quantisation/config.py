@@ -4,6 +4,7 @@ A config's lists of modules are not read. Tools name modules in several ways, an
 tensors show whether it is quantised, and in which of the config's formats.
 """
 
+from abc import abstractmethod
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,8 +55,8 @@ def _check_unused(**settings: object) -> None:
 
 
 class _MethodConfig(Fields):
-    def formats(self) -> list[Format]:
-        raise NotImplementedError
+    @abstractmethod
+    def formats(self) -> list[Format]: ...
 
 
 class _Mxfp4Config(_MethodConfig):

@@ -46,9 +46,8 @@ class MatrixParts:
     def grid(self, suffix: str, dtypes: Collection[str], shape: tuple[int, ...]) -> Tensor:
         """In this shape, whose last axes a file may leave off if they are 1."""
         shorter = [shape[:axes] for axes in range(len(shape)) if max(shape[axes:]) == 1]
-        read = self.take(suffix, dtypes, shape, *shorter).read
-        dtype = self._tensors[self.stem + suffix].dtype
-        return Tensor(shape, dtype, lambda a, b: read(a, b).reshape(b - a, *shape[1:]))
+        given = self.take(suffix, dtypes, shape, *shorter)
+        return Tensor(shape, given.dtype, lambda a, b: given.read(a, b).reshape(b - a, *shape[1:]))
 
     def scales(self, suffix: str, shape: tuple[int, ...]) -> Tensor:
         grid = self.grid(suffix, (*HELD_AS, *_POWERS_OF_TWO), shape)
