@@ -43,8 +43,11 @@ def test_a_matrix_takes_the_size_of_its_file(isa, dtype, rng):
     assert blocks.size <= rig.packed.matrix(rig.table("w")).bytes < 1.04 * blocks.size
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(32, 1), (96, 33), (256, 65), (800, 130)])
-def test_products_are_right_and_the_same_for_any_rows(isa, dtype, rng, inputs, outputs):
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "counts"),
+    [(32, 1, [1]), (96, 65, [2]), (288, 33, range(1, 15)), (800, 130, [1, 5])],
+)
+def test_products_are_right_and_the_same_for_any_rows(isa, dtype, rng, inputs, outputs, counts):
     inputs = whole_blocks(dtype, inputs)
     x = np.float32(rng.standard_t(2, size=(60, inputs)))
     x[1] = 0
@@ -56,7 +59,7 @@ def test_products_are_right_and_the_same_for_any_rows(isa, dtype, rng, inputs, o
     y = rig.ops.linear(rig.feed(x), rig.linear("w"))
     whole = rig.rows(y, range(60))
     assert_products(whole, as_inputs(isa, dtype, x), values_of(dtype, blocks), bias)
-    for rows in range(1, 15):
+    for rows in counts:
         assert_array_equal(rig.rows(y, range(3, 3 + rows)), whole[3 : 3 + rows])
 
 

@@ -19,9 +19,14 @@ OPTIONS = {
     "top_logprobs": 2,
     "ignore_eos": True,
 }
+DTYPES = ["float32", "bfloat16", "float16", "int8", "int4"]
+_EXPECTED = {}
+
+# A product can see only its rows and its threads. The tests that vary those run GGML's blocks too.
+with_blocks = pytest.mark.parametrize("dtype", [*DTYPES, "gguf"])
 
 
-@pytest.fixture(params=["float32", "bfloat16", "float16", "int8", "int4", "gguf"])
+@pytest.fixture(params=DTYPES)
 def dtype(request):
     return request.param
 
@@ -40,8 +45,10 @@ def load(llama_folder, every_type, isa, dtype, monkeypatch):
 
 
 @pytest.fixture
-def expected(load):
-    return load(threads=1).generate(PROMPT, speculate=0, **OPTIONS).completions
+def expected(load, isa, dtype):
+    if (key := (isa, dtype)) not in _EXPECTED:
+        _EXPECTED[key] = load(threads=1).generate(PROMPT, speculate=0, **OPTIONS).completions
+    return _EXPECTED[key]
 
 
 def among_others(lm):
@@ -51,17 +58,18 @@ def among_others(lm):
 
 def test_a_limit_holds_as_many_tokens_on_every_cpu(load, dtype):
     # Two layers of two heads, whose keys have 22 terms, and whose values are padded to 32.
-    terms = 24 + 32 if dtype == "gguf" else 2 * (22 + 32)  # the file has one head of 24
-    token_bytes = 2 * terms * (4 if dtype in ("float32", "float16") else 2)
+    token_bytes = 2 * 2 * (22 + 32) * (4 if dtype in ("float32", "float16") else 2)
     assert load(cache_memory=640 * token_bytes).info.cache_tokens == 640
 
 
+@with_blocks
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_threads_and_batches(load, expected, threads):
     assert load(threads=threads).generate(PROMPT, **OPTIONS).completions == expected
     assert among_others(load(threads=threads)) == expected
 
 
+@with_blocks
 def test_a_warm_cache(load, expected):
     lm = load()
     lm.generate(PROMPT[:50] + [3] * 30, max_tokens=1)
@@ -85,6 +93,7 @@ def test_no_cache(load, expected):
     assert sum(spy.rows) == 77 + 2 * sum(range(78, 77 + 36))
 
 
+@with_blocks
 @pytest.mark.parametrize("rows", [1, 2, 7, 32, 33])
 def test_any_chunk_size(load, expected, rows):
     lm = load()
@@ -96,6 +105,7 @@ def test_any_chunk_size(load, expected, rows):
     assert result.prompt_logprobs == scored.prompt_logprobs
 
 
+@with_blocks
 def test_generating_scoring_and_advancing_agree(load, expected):
     lm, completion = load(), expected[0]
     scored = lm.generate(PROMPT + completion.tokens, max_tokens=0, prompt_logprobs=True)
@@ -112,6 +122,7 @@ def test_beams(load, method):
     assert cramped.beam_search([PROMPT, [5] * 60], **options)[0].completions == alone
 
 
+@with_blocks
 def test_guessing_ahead(load):
     options = {
         "max_tokens": 60,

@@ -40,8 +40,13 @@ def model_of(name):
     return built(MODELS[name])
 
 
-def contents_of(name):
+@cache
+def _contents_of(name):
     return converted(model_of(name), name.partition(",")[0])
+
+
+def contents_of(name):
+    return deepcopy(_contents_of(name))
 
 
 def weights_of(path):

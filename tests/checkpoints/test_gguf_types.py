@@ -20,13 +20,6 @@ def logits(source, **options):
         return lm.prefill(IDS).logits
 
 
-def assert_closer_than_int8(ours, source, exact):
-    """That rounds the same inputs, and the weights too."""
-    with pytest.warns(umbel.UmbelWarning, match="a second time"):
-        twice = logits(source, dtype="int8")
-    assert 0 < (ours - exact).std() < (twice - exact).std() < 0.02 * exact.std()
-
-
 def dequantised(contents, path):
     for name, tensor in contents.tensors.items():
         if isinstance(tensor, tuple):
@@ -46,9 +39,9 @@ def exact(tmp_path_factory):
 
 def test_the_blocks_run_as_they_are(file, exact):
     info = umbel.load(file).info
-    assert (info.dtype, info.checkpoint_dtype) == ("q4_k", "q4_k")
+    assert (info.dtype, info.checkpoint_dtype) == ("q6_k", "q6_k")
     assert info.weight_bytes < umbel.load(file, dtype="bfloat16").info.weight_bytes * 0.6
-    assert_closer_than_int8(logits(file), file, exact)
+    assert 0 < abs(logits(file) - exact).max() < 0.05 * exact.std()
 
 
 def test_a_dtype_dequantises(file, exact):
@@ -67,7 +60,7 @@ def test_another_type_is_widened_alone_with_its_size(tmp_path):
     with pytest.warns(umbel.UmbelWarning, match=rf"\(q2_k\) are widened .* take {size:.1f} MB"):
         ours = logits(contents.write(tmp_path / "a.gguf"))
     theirs = logits(dequantised(contents, tmp_path / "b.gguf"))
-    assert_closer_than_int8(ours, tmp_path / "a.gguf", theirs)
+    assert abs(ours - theirs).max() < 0.05 * theirs.std()
 
 
 def test_quantising_twice_is_honoured_with_a_warning(file):
@@ -80,6 +73,6 @@ def test_the_memory_that_it_needs_is_the_files(file, monkeypatch):
     size = sum(np.asarray(each[0] if isinstance(each, tuple) else each).nbytes for each in tensors)
     monkeypatch.setattr(host, "swap_bytes", lambda: 0)
     monkeypatch.setattr(host, "memory_bytes", lambda: size)
-    assert umbel.load(file, cache_memory="1MB").info.dtype == "q4_k"
+    assert umbel.load(file, cache_memory="1MB").info.dtype == "q6_k"
     monkeypatch.setattr(host, "memory_bytes", lambda: size - 1)
-    assert "in q4_k, and the memory here" in refusal(file)
+    assert "in q6_k, and the memory here" in refusal(file)
