@@ -25,9 +25,9 @@ def extension(tmp_path_factory):
 
 def test_the_kernel_tests_pass(extension):
     # Emulation is slow, so whole models run once for each dtype, on the newest instruction set.
-    lacking = "avx512bf16" if "avx512vnni" in HERE else "avx512"
+    lacking = " or ".join(isa for isa in ("avx512", "avx512vnni", "avx512bf16") if isa not in HERE)
     run_kernel_tests(
-        extension, "-k", f"{lacking} and (not invariance or avx512bf16 and warm_cache)"
+        extension, "-k", f"({lacking}) and (not invariance or avx512bf16 and warm_cache)"
     )
 
 

@@ -12,7 +12,7 @@ import umbel
 from tests.checkpoints.test_family_adapters import everything
 from tests.pytorch.test_tensor_parallel import assert_shards_add_up
 from tests.support import oracle, tiny
-from tests.support.gguf_files import Type, converted, is_matrix
+from tests.support.gguf_files import Type, blocks_of, converted, is_matrix
 from tests.support.gguf_models import MODELS, assert_packed, like, scaled
 from tests.support.hub_models import IDS, assert_same, randomise
 from tests.support.lora import train
@@ -40,13 +40,8 @@ def model_of(name):
     return built(MODELS[name])
 
 
-@cache
-def _contents_of(name):
-    return converted(model_of(name), name.partition(",")[0])
-
-
 def contents_of(name):
-    return deepcopy(_contents_of(name))
+    return converted(model_of(name), name.partition(",")[0])
 
 
 def weights_of(path):
@@ -79,7 +74,7 @@ def test_every_matrix_keeps_its_blocks(path, name):
     kept = sum(np.prod(tensor.shape) for tensor in weights if isinstance(tensor, Quantised))
     assert kept == sum(tensor.size for tensor in matrices.values())
     for own, tensor in matrices.items():
-        contents.tensors[own] = gguf.dequantize(gguf.quantize(tensor, Type.Q8_0), Type.Q8_0)
+        contents.tensors[own] = gguf.dequantize(blocks_of(tensor, Type.Q8_0), Type.Q8_0)
     assert_same_weights(path, contents.write(path.with_name("floats.gguf")))
 
 

@@ -73,16 +73,7 @@ def test_a_batch_job_warns_once_and_notices_a_tag_that_moved(store, weights, tmp
     store.add(model=weights.read_bytes(), params={"temperature": 0.6})
     (tmp_path / "in.txt").write_text("An\nThe\n")
     paths = tmp_path / "in.txt", tmp_path / "out.jsonl"
-    command = [
-        sys.executable,
-        "-m",
-        "umbel",
-        "batch",
-        *paths,
-        "-m",
-        "ollama:tiny",
-        "--max-tokens=2",
-    ]
+    command = [sys.executable, "-m", "umbel", "batch", *paths, "-mollama:tiny", "--max-tokens=2"]
     assert shell.run(command)[1].count("its parameters") == 1
     paths[1].write_text(paths[1].read_text().splitlines(keepends=True)[0])
     store.add(model=weights.read_bytes()[:-32] + bytes(32))

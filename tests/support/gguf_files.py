@@ -27,7 +27,7 @@ class Contents:
         add_keys(writer, vocabulary() | keys | self.general)
         for name, tensor in self.tensors.items():
             if quantise and is_matrix(name, tensor):
-                tensor = gguf.quantize(tensor, quantise), quantise
+                tensor = blocks_of(tensor, quantise), quantise
             values, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=kind)
         writer.write_header_to_file()
@@ -35,6 +35,11 @@ class Contents:
         writer.write_tensors_to_file()
         writer.close()
         return path
+
+
+def blocks_of(tensor, kind):
+    """As one row, since the package takes a few rows at a time."""
+    return gguf.quantize(tensor.reshape(1, -1), kind).reshape(*tensor.shape[:-1], -1)
 
 
 def is_matrix(name, tensor):

@@ -53,7 +53,7 @@ class Integers:
         codes = RANDOM.integers(levels, size=(outputs, inputs))
         zeros = np.full(grid, levels // 2) if self.symmetric else RANDOM.integers(levels, size=grid)
         scales = _scales(grid, self.size * 0.5 / levels, self.scale_dtype)
-        values = torch.tensor(codes - zeros[:, groups]).float() * scales.float()[:, groups]
+        values = torch.tensor(np.float32(codes - zeros[:, groups]) * scales.float().numpy()[:, groups])
         return values, self._tensors(codes, zeros, scales, groups.astype(np.int32))
 
     def _tensors(self, codes, zeros, scales, groups):
@@ -91,7 +91,7 @@ class Floats:
         codes = torch.tensor(RANDOM.normal(0, 100, shape)).clamp(-448, 448).to(torch.float8_e4m3fn)
         down, across = (np.arange(size) // n for size, n in zip(shape[-2:], self.tile, strict=True))
         scales = _scales((*shape[:-2], down[-1] + 1, across[-1] + 1), 0.002, self.scale_dtype)
-        values = codes.float() * scales.float()[..., down, :][..., across]
+        values = codes.float() * torch.tensor(scales.float().numpy()[..., down, :][..., across])
         scales = scales.reshape(()) if scales.numel() == 1 else scales
         return values, {"weight": codes, self.scale: scales, "input_scale": torch.tensor(0.5)}
 
