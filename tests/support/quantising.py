@@ -53,7 +53,9 @@ class Integers:
         codes = RANDOM.integers(levels, size=(outputs, inputs))
         zeros = np.full(grid, levels // 2) if self.symmetric else RANDOM.integers(levels, size=grid)
         scales = _scales(grid, self.size * 0.5 / levels, self.scale_dtype)
-        values = torch.tensor(np.float32(codes - zeros[:, groups]) * scales.float().numpy()[:, groups])
+        values = torch.tensor(
+            np.float32(codes - zeros[:, groups]) * scales.float().numpy()[:, groups]
+        )
         return values, self._tensors(codes, zeros, scales, groups.astype(np.int32))
 
     def _tensors(self, codes, zeros, scales, groups):
