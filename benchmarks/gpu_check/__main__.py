@@ -20,6 +20,7 @@ from benchmarks.install import SetUpError, log
 from benchmarks.workloads import WORKLOADS
 
 _GRACE = 20  # seconds after the last deadline, when even a process that cannot be killed is left
+_NEEDED = "torch", "triton", "transformers", "pytest", "hypothesis", "scipy"
 _WORKLOADS = {name: WORKLOADS[name] for name in ("single", "branch", "beam")}
 
 ON_A_CARD = Plan(
@@ -31,7 +32,11 @@ ON_A_CARD = Plan(
     ],
     _WORKLOADS,
     seeded=(600, 32),
-    tests=["-m", "gpu and not hub and not large", "tests/cuda", "tests/pytorch"],
+    # By file, since the others import PEFT and more.
+    tests=[
+        *("-m", "gpu and not hub and not large", "tests/cuda"),
+        *("tests/pytorch/test_gpus.py", "tests/pytorch/test_draws.py"),
+    ],
     seconds=450,
 )
 REHEARSAL = ON_A_CARD._replace(
@@ -45,7 +50,7 @@ REHEARSAL = ON_A_CARD._replace(
 
 def check(plan: Plan, out: Path) -> bool:
     began = time.monotonic()
-    if missing := [n for n in ("torch", "transformers", "pytest", "scipy") if not find_spec(n)]:
+    if missing := [name for name in _NEEDED if not find_spec(name)]:
         raise SetUpError(
             f"{sys.executable} lacks {', '.join(missing)}. Install that, or name another Python, "
             "as in: make gpu-check PYTHON=/opt/conda/bin/python"

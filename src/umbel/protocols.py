@@ -184,6 +184,7 @@ class Batch(NamedTuple):
     sources: PageTables | None = None  # for each sequence, those of its encoder's input
     encode: Sequences | None = None  # inputs whose pages are to be filled
     states: StateSlots | None = None
+    sampling: SamplingBatch | None = None  # what its logits will be asked, to send with the rest
 
 
 class Logits(Protocol):

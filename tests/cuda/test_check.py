@@ -1,12 +1,16 @@
 """The check at load, and the option that overrules it."""
 
+import subprocess
 import sys
 
 import pytest
+import torch
 
 import umbel
-from tests.support import hub_models, recorded_graphs
+from tests.support import hub_models
+from tests.support.gpus import CUDA
 from tests.support.hub_models import IDS, save
+from tests.support.recorded_graphs import RecordedGraph
 from umbel.backends.cuda import check, planner, runner
 from umbel.backends.cuda.kernels import attention, products, rotary
 
@@ -48,7 +52,8 @@ def assert_falls_back(folder, on_triton, cause):
 
 
 def test_sound_kernels_pass_with_no_warning(folder, on_triton):
-    assert facts(umbel.load(folder, compile=True, **on_triton)) == ("triton", True, True)
+    with torch.autocast(on_triton["device"], torch.bfloat16):  # which the check must not heed
+        assert facts(umbel.load(folder, compile=True, **on_triton)) == ("triton", True, True)
 
 
 def test_a_product_that_is_a_little_wrong(folder, on_triton, monkeypatch):
@@ -80,7 +85,7 @@ def test_keys_that_are_never_stored(folder, on_triton, monkeypatch):
 
 @interpreted_only
 def test_a_replay_that_does_nothing(folder, on_triton, monkeypatch):
-    monkeypatch.setattr(recorded_graphs.RecordedGraph, "replay", lambda _: None)
+    monkeypatch.setattr(RecordedGraph, "replay", lambda _: None)
     assert_falls_back(folder, on_triton, "replayed")
 
 
@@ -109,8 +114,27 @@ def test_tiles_that_differ_in_their_bits_withdraw_the_promise(folder, on_triton,
 def test_a_capture_that_fails_leaves_the_kernels(folder, on_triton, monkeypatch):
     monkeypatch.setattr(check, "sampler_fault", lambda *_: None)
     spoil(monkeypatch, attention, "attend", lambda y, _: y + 0 * y[0, 0].item())
-    with pytest.warns(umbel.UmbelWarning, match="could not be captured .*not permitted"):
+    with pytest.warns(umbel.UmbelWarning, match="could not be captured .*during capture"):
         assert facts(umbel.load(folder, **on_triton)) == ("triton", True, False)
+    assert not RecordedGraph.pools_in_capture
+    assert not RecordedGraph.generator_in_capture
+
+
+SPOIL = """
+import torch
+from umbel.backends.cuda.graphs import Graphs
+
+graphs = Graphs(device := torch.device("cuda", 0), captures=True)
+graphs.run(0, lambda: torch.ones(1, device=device).item())
+assert not graphs.captures
+torch.cuda.empty_cache()
+torch.rand(1, device=device).item()
+"""
+
+
+@pytest.mark.parametrize("device", [CUDA], indirect=True)
+def test_pytorch_still_works_after_a_spoilt_capture(device):
+    subprocess.run([sys.executable, "-c", SPOIL], check=True)
 
 
 @pytest.mark.parametrize("cause", ["ModuleNotFoundError.*triton", "no C compiler"])

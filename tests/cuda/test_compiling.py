@@ -86,6 +86,7 @@ def assert_compiles(name, capability, tilings):
             runner.run(batch_of([Span((0,) * 3, 0, (0,), source)], [2], [(0, 1)]))
         count = len(kernels)  # no other batch may need a variant that the check at load has not met
         runner.run(batch_of([Span((0,) * 17, 16, (0, 1), source)] * 48, range(16), [(0, 1)] * 16))
+        runner.run(batch_of([Span((0,), 0, (0,), source)], [0], [(0, 1)]))
         assert len(kernels) == count
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_BYTES.get(capability, 99 << 10), kernel.name

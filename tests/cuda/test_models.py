@@ -14,6 +14,7 @@ from tests.support.batches import Span, batch_of
 from tests.support.hub_models import IDS, save
 from umbel.backends.cuda import check, planner, runner
 from umbel.backends.cuda.kernels import products
+from umbel.engine.engine import Engine
 
 KINDS = {
     "llama, grouped and tied": "bfloat16",
@@ -140,17 +141,37 @@ def test_the_launches_of_a_decode_step(tmp_path, on_triton, monkeypatch, kind, l
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
-def test_the_forward_pass_takes_one_copy_in_and_waits_for_nothing(
-    llama_folder, on_triton, monkeypatch
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n": 3, "temperature": 1.0, "top_p": 0.9, "top_logprobs": 1, "repetition_penalty": 1.2},
+        {"width": 2, "min_tokens": 5},
+    ],
+)
+def test_a_decode_step_is_one_copy_in_and_one_copy_out(
+    llama_folder, on_triton, monkeypatch, options
 ):
-    """The meta device has no values, so to ask for one would raise."""
+    """The meta device has no values, so any other way to ask for one would raise."""
     from triton.runtime.jit import JITFunction
 
+    lm, network = umbel.load(llama_folder, **on_triton), network_for(llama_folder, "meta", "float16")
+    on_meta = runner.CudaRunner(network, 999, 1, graphs=False, guesses=False)
+    lm._thread.between_steps(lambda engine: engine.swap_runner(lambda: on_meta)).result()
+    steps, run = [], Engine._run
+
+    def watched(engine, plan):
+        steps.append([])
+        with Watch() as watch:
+            run(engine, plan)
+        steps[-1][:0] = ("in" for _, given in watch.calls if len({t.device for t in given}) > 1)
+
+    def fetched(tensor):
+        steps[-1].append("out")
+        return torch.ones(tensor.shape)
+
+    monkeypatch.setattr(Engine, "_run", watched)
+    monkeypatch.setattr(torch.Tensor, "cpu", fetched)
     monkeypatch.setattr(JITFunction, "run", lambda *_, **__: None)
-    ours = runner.CudaRunner(
-        network_for(llama_folder, "meta", "float16"), 9, 1, graphs=False, guesses=False
-    )
-    with Watch() as watch:
-        ours.run(batch_of([Span((0, 1), 1, (page,)) for page in range(3)], range(3), [(0, 1)]))
-    mixed = [name for name, tensors in watch.calls if len({t.device for t in tensors}) > 1]
-    assert mixed == ["copy_"]
+    lm.generate([IDS[:5], IDS[5:20]], max_tokens=5, ignore_eos=True, speculate=0, **options)
+    # The prompts' step also sends the requests' parameters.
+    assert steps == [["in", "in", "out"], *[["in", "out"]] * 4]

@@ -17,7 +17,7 @@ from umbel.backends.cuda.kernels import sampling
 from umbel.backends.cuda.sampler import CudaLogits
 from umbel.backends.cuda.sampler_check import sampler_fault
 from umbel.decoding.randomness import sample_seed
-from umbel.protocols import NO_TOKEN, Edits
+from umbel.protocols import NO_TOKEN, Edits, SamplingBatch
 
 
 @pytest.fixture
@@ -176,30 +176,20 @@ def test_a_rows_bits_are_its_own(device, rng, monkeypatch):
             patch.setattr(sampler, "_ANSWER_WORDS", size)
             logits = logits_of(rows, device)
             in_parts = results_of(logits, crowd, order)
-        assert (len(logits._chooser._work[0]), len(logits._answers.on_device) < 3 * size) == (2, 1)
+        assert (len(logits._chooser._work[0]), len(logits._rounds) > 1) == (2, True)
         for results in together, in_parts:
             np.testing.assert_equal(results, [alone[i] for i in order])
 
 
-@pytest.fixture
-def copies(monkeypatch):
-    """The bytes of each."""
-    seen, copy = [], torch.Tensor.copy_
-    spy = lambda to, source, **how: seen.append(to.nbytes) or copy(to, source, **how)  # noqa: E731
-    monkeypatch.setattr(torch.Tensor, "copy_", spy)
-    return seen
-
-
-def test_a_step_is_three_launches_and_a_small_copy_each_way(launches, copies, rng):
+def test_a_step_is_three_launches_on_jobs_that_were_sent_ahead(launches, rng, monkeypatch):
     logits, requests = logits_of(rng.normal(size=(1, 2115)), "cpu"), mixed_requests(rng, 2115)
-    del requests[1]
-    results_of(logits, requests)
-    tables, *step = copies
-    results_of(logits, requests)
+    expected = results_of(logits, requests)
+    batch = SamplingBatch([0] * 4, *list(zip(*requests, strict=True))[1:])
+    logits.jobs = torch.from_numpy(logits.pack(batch))
+    monkeypatch.delattr(sampler, "upload")
+    np.testing.assert_equal(list(zip(*logits.sample(batch), strict=True)), expected)
     assert launches == ["summarise", "edit", "choose"] * 2
-    assert copies == [tables, *step, *step]
-    assert len(step) == 2
-    assert max(step) < 1000 < tables
+    assert logits.jobs.nbytes < 1000
 
 
 def test_the_tables_of_ended_requests_make_way(device, monkeypatch):

@@ -36,7 +36,7 @@ def sampling_of(plan: Plan) -> tuple[list[int], SamplingBatch, list[list[LogitsR
     return list(logit_rows), SamplingBatch(rows, *columns), destinations
 
 
-def batch_of(plan: Plan, logit_rows: list[int]) -> Batch:
+def batch_of(plan: Plan, logit_rows: list[int], sampling: SamplingBatch) -> Batch:
     branches, stops = list(plan.work), [branch.stop for branch in plan.work]
     new_tokens = [b.tokens(b.computed, stop) for b, stop in zip(branches, stops, strict=True)]
     sources, inputs = [b.source for b in branches if b.source], list(plan.encode)
@@ -55,6 +55,7 @@ def batch_of(plan: Plan, logit_rows: list[int]) -> Batch:
         _tables(sources) if sources else None,
         Sequences.of([each.tokens for each in inputs], _tables(inputs)) if inputs else None,
         _states(branches) if isinstance(branches[0], RecurrentBranch) else None,
+        sampling=sampling,
     )
 
 

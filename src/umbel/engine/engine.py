@@ -131,7 +131,7 @@ class Engine:
     def _run(self, plan: Plan) -> None:
         """Run the planned rows, and add a result for every request that they reach."""
         logit_rows, sampling, destinations = sampling_of(plan)
-        logits = self.runner.run(batch_of(plan, logit_rows))
+        logits = self.runner.run(batch_of(plan, logit_rows, sampling))
         if sampling.rows:
             # As LogitsResult._make, with no Python call for each.
             rows = zip(*logits.sample(sampling), strict=True)

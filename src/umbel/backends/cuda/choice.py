@@ -49,7 +49,8 @@ def choose(network: Network, dtype: str, wish: str) -> KernelChoice:
     try:
         from umbel.backends.cuda.check import check
 
-        verdict = check(network)
+        with torch.autocast(network.device.type, enabled=False):  # as in the engine's thread
+            verdict = check(network)
     except Exception as error:  # of Triton's import, its compilers, the driver or the card
         cause = f"they failed to run ({cause_of(_root(error))})"
         if wish == "triton":

@@ -31,7 +31,7 @@ class CudaRunner(TorchRunner):
         super().__init__(network, page_count, threads, stacked=True)
         model, device = network.model, network.device
         self.limits = self.limits._replace(free_rows=products.TILINGS[-1].rows if guesses else 1)
-        self.graphs, self.tilings = Graphs(captures=graphs), products.TILINGS
+        self.graphs, self.tilings = Graphs(device, captures=graphs), products.TILINGS
         blocks = model.find(Attention)
         job_rows = [attention.rows_in_a_job(b.heads // b.kv_heads, b.head_size) for b in blocks]
         part_bytes = max((4 * b.heads * b.head_size for b in blocks), default=1)
@@ -39,9 +39,10 @@ class CudaRunner(TorchRunner):
         self._planner = Planner(self.limits.page_size, min(job_rows, default=1), spare_parts)
         self._programs = 2 * _multiprocessors(device)
         # The graphs read the first of these and write the second.
-        self._numbers = torch.empty(_FIRST_NUMBERS, dtype=torch.int32, device=device)
         shape = bucket(network.batch_rows), model.decoder.hidden_size
-        self._decoded = torch.empty(shape, dtype=torch.float32, device=device)
+        with memory_for("a step", device, "Lower cache_memory, to leave more for the work"):
+            self._numbers = torch.empty(_FIRST_NUMBERS, dtype=torch.int32, device=device)
+            self._decoded = torch.empty(shape, dtype=torch.float32, device=device)
         self._no_logits = self._decoded.new_empty(0, model.vocab_size)
         self._logits = CudaLogits(self._no_logits)
         self._make_weights_dense()
@@ -55,12 +56,13 @@ class CudaRunner(TorchRunner):
         network, sequences, plan = self.network, batch.sequences, self._planner.plan
         self._logits.rows = self._no_logits  # whose memory this step may need
         rows = len(sequences.tokens) if batch.states else bucket(len(sequences.tokens))
-        step = plan(sequences, rows, batch.sources, batch.copies, batch.logit_rows)
         with network.stepping():
+            extras = batch.copies, batch.logit_rows, self._logits.pack(batch.sampling)
+            step = plan(sequences, rows, batch.sources, *extras)
             self._send(step.numbers)
-            copies, selected = step.extras
+            copies, selected, self._logits.jobs = (self._numbers[place] for place in step.extras)
             for pool in self.pools if len(batch.copies) else ():
-                pages.copy_pages(pool, self._numbers[copies])
+                pages.copy_pages(pool, copies)
             if inputs := batch.encode:
                 numbers = plan(inputs, len(inputs.tokens), causal=False).numbers
                 sent = torch.from_numpy(numbers).to(network.device, non_blocking=True)
@@ -72,7 +74,7 @@ class CudaRunner(TorchRunner):
                 self.graphs.run(rows, partial(self._decode, rows))
             if len(batch.logit_rows):
                 ops = self._ops(self._numbers, rows)
-                decoded = self._decoded.index_select(0, self._numbers[selected])
+                decoded = self._decoded.index_select(0, selected)
                 self._logits.rows = ops.computed(network.model.logits(ops, decoded))
         return self._logits
 

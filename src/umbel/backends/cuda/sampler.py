@@ -1,6 +1,6 @@
-"""The choice of tokens on a CUDA device: one small copy in, three kernels, and one small copy out.
+"""The choice of tokens on a CUDA device: three kernels, and one small copy back.
 
-Nothing waits for the device before that last copy, so the host's work overlaps the model's.
+What they are asked goes to the device in the step's own copy.
 """
 
 import math
@@ -13,11 +13,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from umbel.backends.cuda.kernels import sampling as kernels
-from umbel.backends.pytorch.devices import current, memory_for
-from umbel.protocols import NO_TOKEN, Edits, SamplerOutput, SamplingBatch, SamplingParams
+from umbel.backends.pytorch.devices import current, memory_for, upload
+from umbel.protocols import NO_TOKEN, Edits, Indices, SamplerOutput, SamplingBatch, SamplingParams
 
 _TABLE_WORDS = 1 << 20  # at least, for registered parameters
 _ANSWER_WORDS = 1 << 22  # that one copy brings back, unless a single job has more
@@ -52,17 +51,41 @@ class _Question(NamedTuple):
     is_top: bool = False  # a second job of its request, for the raw model's likeliest tokens
 
 
+class _Round(NamedTuple):
+    """Jobs whose answers come back in one copy."""
+
+    questions: list[_Question]
+    is_edited: list[bool]  # each one's logits
+    place: slice  # among the numbers that were packed
+
+
 class CudaLogits:
-    """A runner keeps one, and sets `rows` for each batch. In Triton's interpreter they are on the
-    CPU."""
+    """A runner keeps one, and sets `jobs` and `rows` for each batch. In Triton's interpreter they
+    are on the CPU."""
 
     def __init__(self, rows: torch.Tensor) -> None:
         self.rows = rows  # [rows, vocabulary], in float32, with any stride between rows
         self._device, self._size = rows.device, rows.shape[1]
         self._registered = WeakKeyDictionary[SamplingParams, _Registered]()
-        self._jobs, self._answers = (_Staged(t, rows.device) for t in (torch.int64, torch.float32))
+        self.jobs = rows.new_empty(0, dtype=torch.int32)  # the result of `pack`, on the device
+        self._packed: SamplingBatch | None = None
+        self._rounds: list[_Round] = []
         self._tables, self._used = rows.new_empty(0, dtype=torch.int32), 0
         self._chooser = kernels.Chooser(self._size)
+
+    def pack(self, batch: SamplingBatch | None) -> Indices:
+        """The kernels' jobs for the next `sample`. A request's first also sends its parameters."""
+        self._packed, self._rounds, words = None, [], bytearray()
+        if batch:
+            self._check_ids([target for target in batch.targets if target != NO_TOKEN])
+            self._register(batch.params)
+            for questions in _in_rounds(self._questions(batch)):
+                jobs, is_edited = self._jobs_for(batch, questions)
+                place = slice(len(words) // 4, (len(words) + len(jobs)) // 4)
+                self._rounds.append(_Round(questions, is_edited, place))
+                words += jobs
+        self._packed = batch
+        return np.frombuffer(words, np.int32)
 
     def sample(self, batch: SamplingBatch) -> SamplerOutput:
         self._check(batch)
@@ -75,9 +98,11 @@ class CudaLogits:
             "choosing tokens", self._device, "Lower cache_memory, to leave more for the work"
         )
         with torch.inference_mode(), current(self._device), memory:
-            self._register(batch.params)
-            for questions in _in_parts(self._questions(batch)):
-                self._answer(batch, questions, output)
+            if batch is not self._packed:
+                self.jobs = upload(self.pack(batch), np.int32, self._device)
+            self._packed = None  # so that its requests' parameters can go
+            for each in self._rounds:
+                self._answer(each, output)
         return output
 
     def _check(self, batch: SamplingBatch) -> None:
@@ -89,7 +114,6 @@ class CudaLogits:
             raise ValueError("a row of logits must be contiguous")
         if min(batch.rows, default=0) < 0 or max(batch.rows, default=-1) >= len(rows):
             raise ValueError("a row is outside the logits")
-        self._check_ids([target for target in batch.targets if target != NO_TOKEN])
 
     def _check_ids(self, ids: Sequence[int]) -> None:
         if ids and not 0 <= np.min(ids) <= np.max(ids) < self._size:
@@ -152,17 +176,12 @@ class CudaLogits:
             if top := params.top_logprobs:
                 yield _Question(i, own, _LIST, top, 3 * top, is_top=True)
 
-    def _answer(
-        self, batch: SamplingBatch, questions: list[_Question], output: SamplerOutput
-    ) -> None:
-        jobs, is_edited = self._pack(batch, questions)
-        start = _ANSWER * len(questions)
-        words = start + sum(question.words for question in questions)
-        self._jobs.send(np.frombuffer(jobs, np.int64))
-        self._answers.make_room(words)
-        buffers = self._jobs.on_device, self.rows, self._tables, self._answers.on_device
-        self._chooser.run(len(questions), *buffers)
-        values = self._answers.fetch(words)
+    def _answer(self, asked: _Round, output: SamplerOutput) -> None:
+        questions, is_edited, place = asked
+        start, jobs = _ANSWER * len(questions), self.jobs[place].view(torch.int64)
+        on_device = self.rows.new_empty(start + sum(question.words for question in questions))
+        self._chooser.run(len(questions), jobs, self.rows, self._tables, on_device)
+        values = on_device.cpu().numpy()  # the one place where a step waits for the device
 
         answers = values[:start].reshape(-1, _ANSWER).tolist()
         for question, edited, answer in zip(questions, is_edited, answers, strict=True):
@@ -185,7 +204,9 @@ class CudaLogits:
                     output.candidates[i] = list(zip(ids, ranks, logprobs, strict=True))
             start += words
 
-    def _pack(self, batch: SamplingBatch, questions: list[_Question]) -> tuple[bytes, list[bool]]:
+    def _jobs_for(
+        self, batch: SamplingBatch, questions: list[_Question]
+    ) -> tuple[bytes, list[bool]]:
         """The jobs and then their edits; and whether each job's logits are edited."""
         jobs, tail, listed, is_edited = bytearray(), bytearray(), array("i"), []
         rows, _, seeds, steps, targets, all_edits = batch
@@ -225,13 +246,13 @@ def _described(params: SamplingParams, offset: int, size: int) -> _Registered:
 
 
 def _aligned(*parts: Any) -> bytes:
-    """Buffers of words, joined and padded to whole 64-bit values."""
+    """Buffers of words, joined and padded to 16 bytes, which Triton compiles its pointers for."""
     joined = b"".join(parts)
-    return joined + bytes(len(joined) % 8)
+    return joined + bytes(-len(joined) % 16)
 
 
-def _in_parts(questions: Iterator[_Question]) -> Iterator[list[_Question]]:
-    """One part, unless whole rows or long lists are asked for."""
+def _in_rounds(questions: Iterator[_Question]) -> Iterator[list[_Question]]:
+    """One, unless whole rows or long lists are asked for."""
     part: list[_Question] = []
     words = 0
     for question in questions:
@@ -250,28 +271,3 @@ def _filled(top: list[tuple[int, float]], length: int) -> list[tuple[int, float]
         listed = {token for token, _ in top}
         top += islice(((t, -math.inf) for t in count() if t not in listed), length - len(top))
     return top
-
-
-class _Staged:
-    """A buffer on the device, and its twin in pinned memory. `fetch` waits for the device, so
-    by the next `send` the last one has been read."""
-
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.on_device = torch.empty(0, dtype=dtype, device=device)
-        self._on_host = torch.empty(0, dtype=dtype, device="cpu")
-
-    def make_room(self, length: int) -> None:
-        if length > len(self._on_host):
-            length, old = 1 << (length - 1).bit_length(), self.on_device
-            on_host = torch.empty(length, dtype=old.dtype, device="cpu", pin_memory=old.is_cuda)
-            self.on_device, self._on_host = old.new_empty(length), on_host
-
-    def send(self, values: NDArray[np.int64]) -> None:
-        self.make_room(len(values))
-        staged = self._on_host[: len(values)]
-        staged.numpy()[:] = values
-        self.on_device[: len(values)].copy_(staged, non_blocking=True)
-
-    def fetch(self, length: int) -> NDArray[np.float32]:
-        """Valid until the next."""
-        return self._on_host[:length].copy_(self.on_device[:length]).numpy()

@@ -1,5 +1,6 @@
 """Devices, their memory, and the way to them from the host."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -11,6 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from umbel.errors import DeviceMemoryError, OptionError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# PyTorch allows a process one capture of a graph at once, and cannot empty its cache during it.
+capture_lock = threading.Lock()
 
 
 def find_device(name: str) -> torch.device:
@@ -66,7 +69,7 @@ def free_bytes(device: torch.device) -> int:
     """Of a GPU."""
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
-    with torch.cuda.device(device):
+    with capture_lock, torch.cuda.device(device):
         torch.cuda.empty_cache()  # what PyTorch keeps for reuse counts as taken
         return torch.cuda.mem_get_info(device)[0]
 
