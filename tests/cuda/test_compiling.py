@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.batches import Span, batch_of
-from tests.support.no_card import SHARED_BYTES, compiled_for
+from tests.support.no_card import SHARED_BYTES, variants_for
 from umbel.backends.cuda.kernels.products import TILINGS
 from umbel.backends.cuda.runner import CudaRunner
 from umbel.backends.pytorch.network import Network
@@ -69,8 +69,8 @@ MODELS = {
 }
 
 
-def assert_compiles(name, capability, tilings):
-    """Returns the kernels' names."""
+def variants_of(name, capability, tilings):
+    """All that the model can need, in the order that a step meets them."""
     model, dtype = MODELS[name], "float16" if "float16" in name else "bfloat16"
     model = replace(model, logit_cap=30.0)  # for one more kernel
     weights = {
@@ -80,40 +80,51 @@ def assert_compiles(name, capability, tilings):
     network = Network(model, weights, dtype, torch.device("meta"))
     runner = CudaRunner(network, 9, 1, graphs=False, guesses=False)
     source = Span((0,), 0, (2,)) if model.encoder else None
-    with compiled_for(capability) as kernels:
+    with variants_for(capability) as variants:
         for tiling in tilings:
             runner.tilings = [tiling]
             runner.run(batch_of([Span((0,) * 3, 0, (0,), source)], [2], [(0, 1)]))
-        count = len(kernels)  # no other batch may need a variant that the check at load has not met
+        count = len(variants)  # no batch may need one that the check at load has not met
         runner.run(batch_of([Span((0,) * 17, 16, (0, 1), source)] * 48, range(16), [(0, 1)] * 16))
         runner.run(batch_of([Span((0,), 0, (0,), source)], [0], [(0, 1)]))
-        assert len(kernels) == count
-    for kernel in kernels:
-        assert kernel.shared_bytes <= SHARED_BYTES.get(capability, 99 << 10), kernel.name
+        assert len(variants) == count
+    return variants
+
+
+def assert_compile(variants, capability):
+    for kernel in (variant.compile() for variant in variants):
+        assert kernel.shared_bytes <= SHARED_BYTES[capability], kernel.name
         assert kernel.spilled_bytes == 0, kernel.name
         assert kernel.uses_tensor_cores == (kernel.name in ("_product", "_attend")), kernel.name
-    return {kernel.name for kernel in kernels}
 
 
 @pytest.mark.parametrize(
-    ("capability", "tilings"),
-    [
-        (80, {"Qwen3 30B": 1}),
-        (89, {"gpt-oss 20B": 2, "Llama 8B": 3}),
-        (90, {"Qwen3 30B": 4, "Llama 8B": 0}),
-    ],
+    ("capability", "name", "tiling", "dense_tiling"),
+    [(80, "Qwen3 30B", 1, 4), (89, "gpt-oss 20B", 2, 3), (90, "Qwen3 30B", 3, 0)],
 )
-def test_every_kernel(capability, tilings):
-    """The cards share the tilings out between them. `make test-large` tries each on each."""
-    names = {k for m, i in tilings.items() for k in assert_compiles(m, capability, [TILINGS[i]])}
-    assert names == {
+def test_every_kernel(capability, name, tiling, dense_tiling):
+    """One variant of each, and two products: the experts' gated one, and one with a residual. The
+    cards share out the tilings. `make test-large` compiles every variant for each."""
+    sparse = variants_of(name, capability, [TILINGS[tiling]])
+    dense = variants_of("Llama 8B", capability, [TILINGS[dense_tiling]])
+    chosen = {variant.name: variant for variant in reversed(sparse)}
+    assert set(chosen) == {
         *("_product", "_norm", "_place", "_attend", "_merge", "_copy"),
         *("_route", "_group", "_mix", "_multiply"),
     }
+    chosen["_product"] = sparse[sparse.index(chosen["_group"]) + 1]
+    after_attention = dense[[variant.name for variant in dense].index("_merge") + 1]
+    assert chosen["_product"].name == after_attention.name == "_product"
+    assert_compile([*chosen.values(), after_attention], capability)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_nothing_is_left_to_compile_after_a_few_rows(name):
+    assert variants_of(name, 90, TILINGS[:1])
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 @pytest.mark.parametrize("name", MODELS)
 def test_every_tiling_of_every_kind_of_model(name, capability):
-    assert_compiles(name, capability, TILINGS)
+    assert_compile(variants_of(name, capability, TILINGS), capability)

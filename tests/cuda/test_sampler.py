@@ -11,7 +11,7 @@ import torch
 
 from tests.backends.test_sampler import HUGE, ROWS, SETTINGS, read, with_edits
 from tests.support.batches import asking, results_of
-from tests.support.no_card import SHARED_BYTES, compiled_for
+from tests.support.no_card import SHARED_BYTES, variants_for
 from umbel.backends.cuda import sampler
 from umbel.backends.cuda.kernels import sampling
 from umbel.backends.cuda.sampler import CudaLogits
@@ -242,12 +242,12 @@ def test_one_variant_of_each_kernel_compiles_with_no_spills(card, size):
     jobs, tables, answers = (
         torch.empty(1, dtype=t, device="meta") for t in (torch.int64, torch.int32, torch.float32)
     )
-    with compiled_for(card) as kernels:
+    with variants_for(card) as variants:
         for count, stride in (1, size), (400, size + 1):
             logits = torch.empty(count, stride, device="meta")[:, :size]
             sampling.Chooser(size).run(count, jobs, logits, tables, answers)
-    assert [kernel.name for kernel in kernels] == ["summarise", "edit", "choose"]
-    for kernel in kernels:
+    assert [variant.name for variant in variants] == ["summarise", "edit", "choose"]
+    for kernel in (variant.compile() for variant in variants):
         assert kernel.spilled_bytes == 0
         assert kernel.shared_bytes <= SHARED_BYTES[card]
         # No atomics, and no loads through the cache that misses a program's own stores.

@@ -6,6 +6,7 @@ TRITON_INTERPRET=1 would fix the choice for the whole process, when Triton is im
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -18,6 +19,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
@@ -65,6 +67,7 @@ def interpreted():
         # Its checks for overflow take half of what is left, and report nothing.
         options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
         patch.setattr(interpreter.interpreter_builder, "options", options)
+        _remember_types(patch)
         patch.setattr(JITFunction, "run", run)
         patch.setattr(JITFunction, "__call__", lambda f, *a, **k: rewritten(f.fn)(*a, **k))
         patch.setattr(InterpreterBuilder, "create_dot", _dot)
@@ -79,6 +82,40 @@ def interpreted():
         finally:
             torch._C._set_deterministic_algorithms(False)
             scope.restore()
+
+
+def _remember_types(patch):
+    """The interpreter spends half its time working out the same few types again."""
+    make_type, make_tensor = tl.block_type.__init__, tl.tensor.__init__
+    numpy_type, broadcast = interpreter._get_np_dtype, TritonSemantic.broadcast_impl_value
+    types, tensors, numpy_types = {}, {}, {}
+
+    def init_type(self, element, shape):
+        if (key := (element.name, *map(int, shape))) not in types:
+            make_type(self, element, shape)
+            types[key] = vars(self)
+        vars(self).update(types[key])
+
+    def init_tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def to_numpy(type):
+        if type.name not in numpy_types:
+            numpy_types[type.name] = numpy_type(type)
+        return numpy_types[type.name]
+
+    def matched(semantic, a, b):
+        is_alike = a.type.is_block() == b.type.is_block()
+        is_alike &= a.handle.data.shape == b.handle.data.shape
+        return (a, b) if is_alike else broadcast(semantic, a, b)
+
+    patch.setattr(tl.block_type, "__init__", init_type)
+    patch.setattr(tl.tensor, "__init__", init_tensor)
+    patch.setattr(interpreter, "_get_np_dtype", to_numpy)
+    patch.setattr(TritonSemantic, "broadcast_impl_value", matched)
 
 
 class _Access(NamedTuple):
@@ -113,29 +150,35 @@ class Compiled(NamedTuple):
         return "mma.sync" in self.ptx or "wgmma.mma_async" in self.ptx
 
 
-@contextmanager
-def compiled_for(capability):
-    """A launch only compiles its kernel, for the arguments given, which may be `meta` tensors.
+class Variant(NamedTuple):
+    """A kernel, for arguments of some types, constants and alignments."""
 
-    Yields a list that gets a `Compiled` for each new variant.
+    name: str
+    compile: Callable[[], Compiled]
+
+
+@contextmanager
+def variants_for(capability):
+    """A launch runs nothing, so its arguments may be `meta` tensors.
+
+    Yields a list that gets each `Variant` which Triton would now compile for such a card.
     """
-    results, seen, launch = [], set(), JITFunction.run
+    variants, seen, card, compile_ = [], set(), object(), JITFunction._do_compile
     driver = SimpleNamespace(
-        get_current_device=lambda: f"sm_{capability}",
+        get_current_device=lambda: card,
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
 
-    def run(kernel, *args, grid, warmup, **options):
-        binary = launch(kernel, *args, grid=grid, warmup=True, **options)
-        if binary.hash not in seen:
-            seen.add(binary.hash)
-            results.append(_inspected(binary))
+    def put_off(kernel, key, *rest):
+        if (name := kernel.__name__, key) not in seen:
+            seen.add((name, key))
+            variants.append(Variant(name, lambda: _inspected(compile_(kernel, key, *rest))))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.runtime.driver, "_active", driver)
-        patch.setattr(JITFunction, "run", run)
-        yield results
+        patch.setattr(JITFunction, "_do_compile", put_off)
+        yield variants
 
 
 def _inspected(binary):
