@@ -37,10 +37,18 @@ def device(request):
 
 @pytest.fixture
 def on_triton(device, monkeypatch):
-    """Options for `umbel.load`. The interpreter and a stand-in for graphs make a CPU a card."""
+    """Options for `umbel.load`. The interpreter and a stand-in for graphs make a CPU a card.
+
+    For its speed, products have one tiling and segments are short.
+    """
     if device.type == "cpu":
         from tests.support import recorded_graphs
+        from umbel.backends.cuda import planner, runner
+        from umbel.backends.cuda.kernels import products
 
         recorded_graphs.install(monkeypatch)
         monkeypatch.setattr(choice, "_is_fit", lambda _: True)
+        monkeypatch.setattr(planner, "SEGMENT", 64)
+        monkeypatch.setattr(runner, "_MOST_PARTS", 99)
+        monkeypatch.setattr(products, "TILINGS", (products.Tiling(32, 128, 64, 4, 1),))
     return {"device": device.type, "backend": "torch", "dtype": "float16", "cache_memory": "4MB"}

@@ -11,7 +11,7 @@ from tests.support import hub_models
 from tests.support.gpus import CUDA
 from tests.support.hub_models import IDS, save
 from tests.support.recorded_graphs import RecordedGraph
-from umbel.backends.cuda import check, planner, runner
+from umbel.backends.cuda import check, planner
 from umbel.backends.cuda.kernels import attention, products, rotary
 
 pytestmark = pytest.mark.filterwarnings("error::umbel.UmbelWarning")
@@ -21,16 +21,8 @@ interpreted_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("one_layer")
-    save(hub_models.llama_like(num_hidden_layers=1, num_attention_heads=2), path)
+    save(hub_models.llama_like(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), path)
     return path
-
-
-@pytest.fixture(autouse=True)
-def quickly(device, monkeypatch):
-    if device.type == "cpu":
-        monkeypatch.setattr(planner, "SEGMENT", 64)
-        monkeypatch.setattr(products, "TILINGS", (products.Tiling(128, 128, 64, 4, 1),))
-        monkeypatch.setattr(runner, "_MOST_PARTS", 99)
 
 
 def facts(lm):

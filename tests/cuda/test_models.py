@@ -5,37 +5,61 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file, save_file
+from transformers import GPT2Config
 
 import umbel
 from tests.checkpoints.test_families import CONFIGS
 from tests.pytorch.test_forward import Watch, network_for
-from tests.support import hub_models, oracle, seq2seq_models
+from tests.support import hub_models, oracle, seq2seq_models, tiny
 from tests.support.batches import Span, batch_of
 from tests.support.hub_models import IDS, save
 from umbel.backends.cuda import check, planner, runner
-from umbel.backends.cuda.kernels import products
+from umbel.backends.cuda.check import check as real_check
 from umbel.engine.engine import Engine
 
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+def slim(name, *kinds, **changes):
+    """The interpreter's time goes by the layer and by the KV head."""
+    settings = {"num_hidden_layers": len(kinds), "layer_types": list(kinds)}
+    settings = CONFIGS[name].to_dict() | settings | {"num_key_value_heads": 1} | changes
+    settings.pop("per_layer_config", None)  # it names layers by number
+    return type(CONFIGS[name]).from_dict(settings)
+
+
 KINDS = {
-    "llama, grouped and tied": "bfloat16",
-    "gpt2": "float16",  # layer norms, biases and learned positions
-    "gemma2": "float16",  # caps, a window, and norms on both sides
-    "gemma4": "float16",  # norms on heads, two sizes of head, shared keys and inputs to layers
-    "gpt_oss": "float16",  # experts and sinks
-    "qwen3_5_moe": "float16",  # recurrent layers, gated attention and a shared expert
-    "t5, gated": "float16",  # an encoder, position bias and wide values
-    "bart": "float16",  # norms after the sum
+    "llama": hub_models.llama_like(num_hidden_layers=1, num_key_value_heads=2, head_dim=18),
+    # Layer norms, biases and learned positions.
+    "gpt2": GPT2Config(vocab_size=tiny.VOCAB, n_embd=35, n_head=1, n_layer=1, n_positions=99),
+    "gemma2": slim("gemma2", SLIDING),  # caps, a window, and norms on both sides
+    # Norms on heads, shared keys, and inputs to layers.
+    "gemma4": slim("gemma4", FULL, FULL, num_kv_shared_layers=1, global_head_dim=24),
+    "gpt_oss": slim("gpt_oss", SLIDING, num_local_experts=3, num_experts_per_tok=2),  # experts and sinks
+    # The delta rule, gated attention and a shared expert.
+    "qwen3_5_moe": slim("qwen3_5_moe", "linear_attention", FULL, num_experts=3, num_experts_per_tok=2),
+    "lfm2": slim("lfm2", "conv", FULL),
+    # An encoder, position bias and wide values.
+    "t5": hub_models.t5(feed_forward_proj="gated-gelu", num_layers=1, num_heads=1),
 }
-ALL = CONFIGS | {"bart": seq2seq_models.bart(encoder_layers=1, decoder_layers=2)}
+ALL = CONFIGS | {"bart": seq2seq_models.bart()}
+MODELS = [
+    *(
+        pytest.param(config, "bfloat16" if name == "llama" else "float16", id=name)
+        for name, config in KINDS.items()
+    ),
+    *(
+        pytest.param(config, "float16", id=f"whole {name}", marks=pytest.mark.large)
+        for name, config in ALL.items()
+    ),
+]
 
 
 @pytest.fixture(autouse=True)
-def quickly(device, monkeypatch):
-    """The interpreter's time goes by the program and by the step."""
+def unchecked(device, monkeypatch):
+    """On a card, each of these models also passes the check at load."""
     monkeypatch.setattr(planner, "SEGMENT", 64)
     if device.type == "cpu":
-        monkeypatch.setattr(products, "TILINGS", (products.Tiling(128, 128, 64, 4, 1),))
-        monkeypatch.setattr(runner, "_MOST_PARTS", 99)
         monkeypatch.setattr(
             check, "check", lambda n: check.Verdict(None, not n.model.states, not n.model.states)
         )
@@ -45,12 +69,12 @@ def runner_of(lm):
     return lm._thread.engine.runner
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in KINDS else pytest.param(name, marks=pytest.mark.large) for name in ALL]
-)
-def test_as_close_to_float32_as_transformers_and_the_same_in_any_batch(tmp_path, on_triton, name):
-    dtype, prompt = KINDS.get(name, "float16"), IDS[:66]
-    exact = save(ALL[name], tmp_path, getattr(torch, dtype))
+@pytest.mark.parametrize(("config", "dtype"), MODELS)
+def test_as_close_to_float32_as_transformers_and_the_same_in_any_batch(
+    tmp_path, on_triton, config, dtype
+):
+    prompt = IDS[: 66 if config.model_type == "llama" else 18]  # past a segment, or only a page
+    exact = save(config, tmp_path, getattr(torch, dtype))
     lm = umbel.load(tmp_path, **(settings := on_triton | {"dtype": dtype}))
     assert lm.info.kernels == "triton"
     options = {"n": 2, "max_tokens": 3, "temperature": 9.0, "seed": 1, "ignore_eos": True}
@@ -59,7 +83,7 @@ def test_as_close_to_float32_as_transformers_and_the_same_in_any_batch(tmp_path,
     lm, graphs, tokens = (
         umbel.load(tmp_path, **settings),
         runner_of(lm).graphs,
-        drawn.tokens + IDS[:20],
+        drawn.tokens + IDS[:12],
     )
     ours = lm.score(prompt, [tokens]).completions[0]
     if lm.info.recurrent_layers:
@@ -75,8 +99,19 @@ def test_as_close_to_float32_as_transformers_and_the_same_in_any_batch(tmp_path,
     assert 0 < np.abs(ours.logprobs - expected).mean() < 1.5 * np.abs(theirs - expected).mean()
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_the_check_at_load_passes_each_kind(tmp_path, on_triton, monkeypatch, name):
+    monkeypatch.setattr(check, "sampler_fault", lambda *_: None)
+    save(KINDS[name], tmp_path)
+    network = network_for(tmp_path, "cpu", "float16")
+    is_fixed = not network.model.states
+    assert real_check(network) == (None, is_fixed, is_fixed)
+
+
 def test_t5_in_float16_with_activations_beyond_its_range(tmp_path, on_triton):
-    save(hub_models.t5(feed_forward_proj="gated-gelu", num_layers=1), tmp_path)
+    save(KINDS["t5"], tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     louder = {n: t * (300 if "wi_" in n else 1) for n, t in tensors.items()}
     save_file(louder, tmp_path / "model.safetensors")
@@ -86,13 +121,11 @@ def test_t5_in_float16_with_activations_beyond_its_range(tmp_path, on_triton):
 
 
 @pytest.mark.parametrize(
-    ("config", "dtype"), [(hub_models.llama_like, torch.float32), (hub_models.gpt2, torch.float16)]
+    ("name", "dtype"), [("llama", torch.float32), ("gpt2", torch.float16)]
 )
-def test_a_live_modules_new_weights_are_used(tmp_path, on_triton, device, config, dtype):
+def test_a_live_modules_new_weights_are_used(tmp_path, on_triton, device, name, dtype):
     """The one's are converted and not fused, and the other's are transposed."""
-    sizes = config()
-    sizes.num_hidden_layers = 1
-    module = save(sizes, tmp_path).to(device, dtype)
+    module = save(KINDS[name], tmp_path).to(device, dtype)
     lm = umbel.from_torch(module, tmp_path, **on_triton)
     before = lm.score([0], [IDS[:4]]).completions[0].logprobs
     for weight in module.parameters():
@@ -103,9 +136,10 @@ def test_a_live_modules_new_weights_are_used(tmp_path, on_triton, device, config
     assert np.abs(before - expected).max() > 0.1
 
 
-def test_graphs_go_when_a_plan_outgrows_their_buffer(llama_folder, on_triton, monkeypatch):
+def test_graphs_go_when_a_plan_outgrows_their_buffer(tmp_path, on_triton, monkeypatch):
     monkeypatch.setattr(runner, "_FIRST_NUMBERS", 100)
-    ours = runner_of(lm := umbel.load(llama_folder, **on_triton))
+    save(KINDS["gpt2"], tmp_path)
+    ours = runner_of(lm := umbel.load(tmp_path, **on_triton))
     logits = [
         ours.run(batch_of([Span((token,), 0, tuple(range(pages)))], [0])).rows.clone()
         for token, pages in ((5, 1), (6, 1), (5, 90))
