@@ -91,13 +91,13 @@ def source() -> str:
     # Each class's bases, and all its options. Predictor has a `seed` of its own, and no padding.
     classes = {
         "_Padding": ([], set(PADDING)),
-        "_Prompt": ([], TAKES["prefill"]),
-        "_Common": (["_Prompt"], decoding & TAKES["score"]),
+        "_Framing": ([], TAKES["prefill"]),
+        "_Common": (["_Framing"], decoding & TAKES["score"]),
         "_Decoding": (["_Common"], decoding - {"seed"}),
         "GenerateArgs": (["_Decoding", "_Padding"], decoding),
         "ScoreArgs": (["_Common", "_Padding"], TAKES["score"]),
         "PerplexityArgs": (["_Padding"], TAKES["perplexity"]),
-        "PrefillArgs": (["_Prompt", "_Padding"], TAKES["prefill"]),
+        "PrefillArgs": (["_Framing", "_Padding"], TAKES["prefill"]),
         "PredictorArgs": (["_Decoding"], (decoding | TAKES["score"]) - {"seed"}),
         "FromTorchArgs": ([], loading - {"tokenizer", *FOR_FILES}),
         "LoadArgs": (["FromTorchArgs"], loading),

@@ -19,7 +19,7 @@ class _Padding(TypedDict, total=False):
     pad_id: Int | None
 
 
-class _Prompt(TypedDict, total=False):
+class _Framing(TypedDict, total=False):
     tools: Collection[Mapping[str, Any] | Callable[..., Any]] | None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -28,7 +28,7 @@ class _Prompt(TypedDict, total=False):
     parse_special: bool | None
 
 
-class _Common(_Prompt, total=False):
+class _Common(_Framing, total=False):
     eos_token_id: Collection[Int] | Int | None
     top_logprobs: Int | None
     prompt_logprobs: bool | None
@@ -89,7 +89,7 @@ class PerplexityArgs(_Padding, total=False):
     stride: Int | None
 
 
-class PrefillArgs(_Prompt, _Padding, total=False):
+class PrefillArgs(_Framing, _Padding, total=False):
     pass
 
 

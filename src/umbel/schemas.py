@@ -18,6 +18,16 @@ Schema: TypeAlias = dict[str, Any]
 # What llguidance must be told beside a `maskable` schema.
 GUIDANCE = {"coerce_one_of": True, "json_allow_general_unicode_escapes": True}
 
+JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+
 _NO_MASK = (
     *("not", "if", "then", "else", "dependentRequired", "dependentSchemas", "dependencies"),
     *("contains", "minContains", "maxContains", "uniqueItems", "propertyNames"),
@@ -74,6 +84,19 @@ def check_keywords(name: str, schema: Schema, *, strict: bool = False) -> None:
         warn(f"No mask can hold {listed} in {name}, so the text may break that. Check it after.")
 
 
+def referred(reference: str, root: Schema) -> Any:
+    """What a `$ref` points to. None if that is not in this schema."""
+    start, *steps = unquote(reference).split("/")
+    found: Any = root if start == "#" else None
+    try:
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(key) if isinstance(found, list) else key]
+    except (LookupError, ValueError, TypeError):
+        return None
+    return found
+
+
 def _nodes(node: object) -> Iterator[Schema]:
     if isinstance(node, list):
         for item in node:
@@ -88,12 +111,9 @@ def _nodes(node: object) -> Iterator[Schema]:
 
 
 def _resolved(node: Any, root: Schema) -> Schema:
-    """What a reference within the schema points to. Empty if that is not known."""
-    if isinstance(node, dict) and isinstance(pointer := node.get("$ref"), str):
-        node = root if pointer.partition("/")[0] == "#" else None
-        for step in pointer.split("/")[1:]:
-            key = unquote(step).replace("~1", "/").replace("~0", "~")
-            node = node.get(key) if isinstance(node, dict) else None
+    """The node, or what it refers to. Empty if that is not known."""
+    if isinstance(node, dict) and isinstance(reference := node.get("$ref"), str):
+        node = referred(reference, root)
     return node if isinstance(node, dict) else {}
 
 
@@ -189,10 +209,9 @@ def _holds(name: str, bound: float, value: float) -> bool:
 
 def _types(node: Schema) -> set[str]:
     """An integer counts as a number."""
-    names = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
     given = [node["type"]] if isinstance(node.get("type"), str) else _list(node, "type")
-    given = given or [names.get(type(value), "number") for value in _values(node)]
-    return {str(name).replace("integer", "number") for name in given} or {*names.values(), "number"}
+    given = given or [JSON_TYPES.get(type(value), "number") for value in _values(node)]
+    return {str(name).replace("integer", "number") for name in given or JSON_TYPES.values()}
 
 
 def _values(node: Schema) -> list[Any]:

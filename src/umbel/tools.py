@@ -4,7 +4,7 @@ import inspect
 import json
 import re
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel, TypeAdapter
@@ -163,7 +163,7 @@ class _WithoutTitles(OnlyFields):
         return False
 
 
-def _described(tool: Callable[..., Any]) -> dict[str, Any]:
+def _described(tool: Any) -> dict[str, Any]:
     summary, *sections = _SECTION.split(inspect.cleandoc(tool.__doc__ or ""))
     if isinstance(tool, type) and issubclass(tool, BaseModel):
         schema = tool.model_json_schema(schema_generator=_WithoutTitles)

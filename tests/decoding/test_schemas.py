@@ -75,7 +75,8 @@ def test_pydantics_types_are_held_whole(kind, good, bad):
         adapter.validate_json(text)
         assert accepts(text), text
     for text in map(json.dumps, bad):
-        pytest.raises(pydantic.ValidationError, adapter.validate_json, text)
+        with pytest.raises(pydantic.ValidationError):
+            adapter.validate_json(text)
         assert not accepts(text), text
 
 

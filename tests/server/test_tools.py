@@ -9,8 +9,10 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+import umbel
 from tests.server.scripted import CALLS, CLOCK, OSLO, QUESTION, RESPONSES, TIME, WEATHER
 from tests.server.serving import CHAT, HI, in_thread
+from tests.support import tiny
 from umbel.jobs.answers import answers, rehearse
 from umbel.jobs.lines import to_line
 from umbel.jobs.parquet_output import results_table
@@ -132,6 +134,29 @@ def test_tools_share_the_budget_for_compiling(scripted):
             error = site.ask(path, fields).json["error"]
             assert (error["param"], error["code"]) == ("tools", "over_limit")
             assert "--compile-timeout" in error["message"]
+
+
+@pytest.mark.parametrize("signs", ["<tool_call> <function= <parameter=", "<|tool_call>call:"])
+def test_the_budget_covers_the_grammar_of_calls_that_are_not_json(tmp_path, signs):
+    """It spells out each alternative of each reference, while JSON's grammar has them once."""
+    wide = {"anyOf": [{"type": "integer", "minimum": i, "$comment": "a" * 99} for i in range(600)]}
+    many = {f"p{i}": {"$ref": "#/$defs/a", "title": str(i)} for i in range(2000)}
+    costly, cheap = {"properties": many, "$defs": {"a": wide}}, WEATHER["parameters"]
+    template = tiny.CHAT_TEMPLATE + f"{{# {signs} #}}"
+    folder = tiny.write_tokenizer(tiny.write_llama(tmp_path), chat_template=template)
+    tiny.edit_json(folder / "config.json", max_position_embeddings=2048)
+    with umbel.load(folder) as model, in_thread(model, compile_timeout=0.25) as site:
+        refused, served = (
+            site.ask(
+                CHAT, {"messages": HI, "tools": [{"name": "f", "parameters": s}], "max_tokens": 1}
+            )
+            for s in (costly, cheap)
+        )
+    assert (refused.json["error"]["param"], refused.json["error"]["code"]) == (
+        "tools",
+        "over_limit",
+    )
+    assert served.status == 200, served.text
 
 
 FLAT = [{"type": "function", **function} for function in (WEATHER, CLOCK)]

@@ -130,7 +130,8 @@ def test_the_plain_form():
     assert json.dumps(TOOLS[0]["function"]) in system
     assert turns == [
         "user\nRain?</s>",
-        'assistant\n<tool_call>\n{"name": "weather", "arguments": {"city": "Lyon"}}\n</tool_call></s>',
+        'assistant\n<tool_call>\n{"name": "weather", "arguments": {"city": "Lyon"}}\n'
+        "</tool_call></s>",
         "user\n<tool_response>\nSunny\n</tool_response></s>",
         "assistant\n",
     ]

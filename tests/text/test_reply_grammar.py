@@ -68,7 +68,8 @@ def check_walks(lm, tools, count):
     ended = [parser for seed in range(count) if (parser := walk(lm, *begun, seed))]
     assert len(ended) >= count / 2
     for parser in ended:
-        assert parser.calls and not parser.content
+        assert parser.calls
+        assert not parser.content
         for tool, arguments in parser.calls:
             jsonschema.validate(json.loads(arguments), tools[tool])
 
@@ -118,11 +119,13 @@ def test_choices_of_tools(name, vocabulary):
         lm.written(calls=[GET]),
         lm.written(calls=[GET] * 2),
     )
-    assert allows(lm, text, tools={}) and not allows(lm, call, tools={})
+    assert allows(lm, text, tools={})
+    assert not allows(lm, call, tools={})
     assert not allows(lm, text, tools=one, required=True)
     assert allows(lm, call, tools=one, required=True, parallel=False)
     if lm.family.most_calls > 1:
-        assert allows(lm, calls, tools=one) and not allows(lm, calls, tools=one, parallel=False)
+        assert allows(lm, calls, tools=one)
+        assert not allows(lm, calls, tools=one, parallel=False)
 
 
 @every_family
@@ -145,14 +148,16 @@ def test_the_closing_tokens_end_the_reasoning_between_characters(name, vocabular
     lm = model(name, vocabulary)
     parser = lm.parser(prefill=lm.written("@").partition("@")[0])
     parser.push(*b"a<\xc3")
-    assert parser.closing_token() is None and parser.reasoning_tokens == 3
+    assert parser.closing_token() is None
+    assert parser.reasoning_tokens == 3
     parser.push(0xA9)
     closing = []
     while (token := parser.closing_token()) is not None and len(closing) < 20:
         parser.push(token)
         closing.append(token)
     assert lm.tokenizer.decode(closing) in ("</think>", "[/THINK]", "<channel|>", "<|end|>")
-    assert not parser.is_reasoning and parser.reasoning == "a<é"
+    assert not parser.is_reasoning
+    assert parser.reasoning == "a<é"
 
 
 def test_a_keyword_that_cannot_be_held_is_named():

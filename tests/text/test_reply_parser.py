@@ -73,7 +73,8 @@ def test_a_message_parses_back_however_it_is_cut_and_its_grammar_allows_it(name,
             parser.push(token)
             matcher.push(token)
             # So a stream never has to take anything back.
-            assert message[0].startswith(parser.reasoning) and message[1].startswith(parser.content)
+            assert message[0].startswith(parser.reasoning)
+            assert message[1].startswith(parser.content)
         parser.finish(end)
         assert parts(parser) == message
         assert matcher.valid
@@ -291,5 +292,6 @@ def test_calls_of_an_unknown_kind_take_the_plain_form():
     for template in None, pythonic:
         form = ReplyFormat(lm.tokenizer, "{{ messages }}", template)
         parser = lm.parsed(lm.cut(lm.written("", "b", [OSLO])), ReplyParser(form, [1], TOOLS))
-        assert form.is_plain and parts(parser) == ("", "b", [OSLO])
+        assert form.is_plain
+        assert parts(parser) == ("", "b", [OSLO])
     assert not any(model(name).form.is_plain for name in FAMILIES)

@@ -28,6 +28,7 @@ from umbel.errors import OptionError
 from umbel.options import Options
 from umbel.protocols import Method, Runner, Steps, Tree
 from umbel.results import Event, Generation
+from umbel.text.replies.format import ReplyFormat
 
 if TYPE_CHECKING:
     from umbel.api.async_stream import AsyncStream
@@ -52,6 +53,11 @@ class LanguageModel:
         self._preparer = Preparer(checkpoint)
         self._thread = EngineThread(runner)
         weakref.finalize(self, self._thread.stop)
+
+    @property
+    def reply_format(self) -> ReplyFormat | None:
+        """How its replies mark reasoning and tool calls, if it has a chat template."""
+        return self._preparer.reply_format if self.chat_template else None
 
     @overload
     def generate(self, prompt: OnePrompt = "", **options: Unpack[GenerateArgs]) -> Generation: ...

@@ -164,10 +164,11 @@ class Preparer:
         generates = "max_tokens" in TAKES[call.method]
         if not (generates and self._chat_template and any(map(is_conversation, call.prompts))):
             return None
-        return Replies(self._reply_format, self._constraints, call.options, ends)
+        return Replies(self.reply_format, self._constraints, call.options, ends)
 
     @cached_property
-    def _reply_format(self) -> ReplyFormat:
+    def reply_format(self) -> ReplyFormat:
+        assert self._chat_template is not None
         return ReplyFormat(self.tokenizer, self._chat_template.source, self._response_template)
 
     def _as_reply(self, task: Task) -> Task:
@@ -204,7 +205,7 @@ class Preparer:
                     "text, or load it with a chat_template."
                 )
             settings = {name: getattr(options, name) for name in FOR_THE_TEMPLATE}
-            is_plain = bool(options.tools) and self._reply_format.is_plain
+            is_plain = bool(options.tools) and self.reply_format.is_plain
             parts = self._chat_template.render(item, plain_tools=is_plain, **settings)
             encode = partial(self._chat_template.encode, parts)
         elif isinstance(item, list):

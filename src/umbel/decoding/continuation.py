@@ -10,7 +10,7 @@ from umbel.results import Alternative, Completion, Event, FinishReason, ToolCall
 from umbel.text.incremental import IncrementalDecoder
 from umbel.text.stops import StopMatcher
 
-Parts: TypeAlias = tuple[str, str, list[ToolCall]]  # content, reasoning and calls
+ReplyParts: TypeAlias = tuple[str, str, list[ToolCall]]  # content, reasoning and calls
 _Plain = TypeVar("_Plain")
 
 
@@ -101,7 +101,7 @@ class Continuation:
         parent: int | None = None,
         *,
         whole: bool = False,
-        parts: Parts | None = None,
+        parts: ReplyParts | None = None,
     ) -> None:
         """Send what is new, or the `whole` completion, to the task's stream if it has one."""
         if self.task.emit is None:

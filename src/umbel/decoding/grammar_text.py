@@ -33,6 +33,8 @@ def grammar_text(name: str, value: Any) -> str:
         if name == "regex":
             return LLMatcher.grammar_from_regex(value)
         return grammar_from("gbnf", value)  # which passes Lark through
+    except MemoryError:  # a trial's limit, and no fault of the grammar's text
+        raise
     except Exception as error:  # the GBNF converter raises nothing narrower
         raise refusal(name, str(error)) from None
 

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Self
 
-from umbel.decoding.continuation import Continuation, Parts
+from umbel.decoding.continuation import Continuation, ReplyParts
 from umbel.decoding.task import Task
 from umbel.results import Completion, ToolCall
 from umbel.text.replies.parser import ReplyParser
@@ -46,7 +46,7 @@ class Reply(Continuation):
         parent: int | None = None,
         *,
         whole: bool = False,
-        parts: Parts | None = None,
+        parts: ReplyParts | None = None,
     ) -> None:
         if self.task.emit is None:
             return

@@ -16,8 +16,9 @@ def conversation_of_input(items: object, instructions: str | None) -> list[Json]
     pieces += [_piece(item, f"input.{i}", called) for i, item in enumerate(items)]
     # One turn of the assistant is several items, and many templates take one system message.
     messages: list[Json] = []
-    for role, run in groupby(pieces, lambda piece: piece["role"]):
-        messages += [_joined(role, list(run))] if role in ("assistant", "system") else run
+    for role, group in groupby(pieces, lambda piece: piece["role"]):
+        run = list(group)
+        messages += [_joined(role, run)] if role in ("assistant", "system") else run
     return messages
 
 

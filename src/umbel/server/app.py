@@ -46,7 +46,7 @@ def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback
     app = FastAPI(openapi_url=None)  # its documentation pages would load from a CDN
     name, metrics = settings.name or model.info.source, Metrics(model)
     admission = app.state.admission = Admission(settings, metrics)
-    trials = app.state.trials = GrammarTrials(settings.compile_timeout)
+    trials = app.state.trials = GrammarTrials(settings.compile_timeout, model)
     completions, tokenizing = Completions(model, name, metrics, trials), Tokenizing(model)
     handlers: dict[str, Handler] = {
         "/v1/completions": partial(completions.answer, chat=False),

@@ -14,14 +14,14 @@ from umbel.openai_api.responses import ResponseRequest
 from umbel.server.choices import Position, chat_logprobs, generated
 from umbel.text.tokenizer import Tokenizer
 
-_Kind = Literal["reasoning_text", "output_text"]
+_TextKind = Literal["reasoning_text", "output_text"]
 
 
 @dataclass
 class _TextItem:
     """A message or reasoning that is still growing. Each has one part."""
 
-    kind: _Kind
+    kind: _TextKind
     place: Json  # the fields by which an event points to that part
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
@@ -98,7 +98,7 @@ class ResponseWriter:
         response = self._response("failed") | {"error": {"code": code, "message": error["message"]}}
         yield self._event("response.failed", response=response)
 
-    def _delta(self, kind: _Kind, text: str) -> Iterator[Json]:
+    def _delta(self, kind: _TextKind, text: str) -> Iterator[Json]:
         if not self._growing or self._growing.kind != kind:
             yield from self._open(kind)
         growing = self._growing
@@ -110,7 +110,7 @@ class ResponseWriter:
         fields = growing.place | growing.scored(logprobs)
         yield self._event(f"response.{kind}.delta", delta=text, **fields)
 
-    def _open(self, kind: _Kind) -> Iterator[Json]:
+    def _open(self, kind: _TextKind) -> Iterator[Json]:
         yield from self._close("completed")
         place = self._place("msg" if kind == "output_text" else "rs") | {"content_index": 0}
         growing = self._growing = _TextItem(kind, place)

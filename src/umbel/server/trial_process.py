@@ -6,6 +6,7 @@ import resource
 import select
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,6 +15,10 @@ from llguidance import LLMatcher
 
 from umbel.decoding.grammar_text import STACK_PER_CHARACTER, grammar_text, with_stack_for
 from umbel.errors import OptionError
+from umbel.schemas import Schema, maskable
+from umbel.text.replies.arguments import arguments_rule
+from umbel.text.replies.lark import Lark
+from umbel.text.replies.mark_tokens import MarkTokens
 
 MEMORY = 256 * 2**20
 
@@ -47,20 +52,31 @@ def _verdict(seconds: float, name: str, value: Any) -> dict[str, str]:
     signal.setitimer(signal.ITIMER_PROF, seconds)  # of CPU time; its signal ends the process
     try:
         if name != "tools":
-            return {"text": _compiled(name, value)}
-        for schema in value:
+            return {"text": _compiled(name, partial(grammar_text, name, value))}
+        schemas, delimiters = value
+        # Whatever the calls are like, the model compiles a schema as JSON to find a fault in it.
+        writers = [partial(grammar_text, "json_schema", schema) for schema in schemas]
+        writers += [partial(_arguments, schema, delimiters) for schema in schemas if delimiters]
+        for write in writers:
             with suppress(OptionError):  # the model says it, with the tool's name
-                _compiled("json_schema", schema)
+                _compiled(name, write)
         return {}
     except OptionError as error:
         return {"error": str(error)}
+    except MemoryError:
+        os.abort()  # as Rust does
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _compiled(name: str, value: object) -> str:
+def _arguments(schema: Schema, delimiters: list[str]) -> str:
+    lark = Lark(MarkTokens({}, (), ()))
+    return lark.text(arguments_rule(lark, delimiters, "", maskable(schema).schema))
+
+
+def _compiled(name: str, write: Callable[[], str]) -> str:
     _limit_memory(MEMORY)
-    text = grammar_text(name, value)
+    text = write()
     _limit_memory(MEMORY + len(text) * STACK_PER_CHARACTER)
     # What is wrong with a grammar, the model says better: it knows the vocabulary.
     with_stack_for(name, text, partial(LLMatcher.validate_grammar, text))

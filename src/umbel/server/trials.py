@@ -9,6 +9,7 @@ import signal
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 
+import umbel
 from umbel.decoding.grammar_text import refusal
 from umbel.openai_api.fields import FieldError, Json
 from umbel.server import lanes, trial_process
@@ -20,16 +21,18 @@ _KINDS = {"json_schema": dict, "regex": str, "grammar": str}
 
 
 class GrammarTrials:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, model: "umbel.LanguageModel") -> None:
         """`seconds` of CPU time for each, or 0 for no trial."""
-        self._seconds = seconds
+        self._seconds, self._model = seconds, model
         self._rounds = [_Round(s) for s in sorted({min(_QUICK_SECONDS, seconds), seconds}) if s]
         self._verdicts: dict[str, Json] = {}  # least recently used first
 
     async def passed(self, options: Json) -> Json:
         """The options to give the model. A value of the wrong type is left for it to refuse."""
-        if isinstance(tools := options.get("tools"), list) and tools:  # they share one budget
-            await self._passed("tools", [tool["function"]["parameters"] for tool in tools])
+        tools = options.get("tools")
+        if isinstance(tools, list) and tools and (form := self._model.reply_format):
+            schemas = [tool["function"]["parameters"] for tool in tools]  # they share one budget
+            await self._passed("tools", [schemas, form.delimiters_as_text])
         for name, kind in _KINDS.items():
             if isinstance(options.get(name), kind):
                 verdict = await self._passed(name, options[name])

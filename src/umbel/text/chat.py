@@ -6,7 +6,7 @@ from re import Pattern
 from typing import Any
 
 from umbel.errors import OptionError
-from umbel.text.dialect import Dialect, Tools
+from umbel.text.dialect import TemplateDialect, Tools
 from umbel.text.disguise import Disguise, encode_parts, mark_starts, marks_in
 from umbel.text.messages import Message, checked_message
 from umbel.text.plain_tools import PLAIN_MARKS
@@ -21,7 +21,7 @@ class ChatTemplate:
         self.source = source
         self._tokenizer = tokenizer
         self._variables = variables  # bos_token and the like
-        self._dialect = Dialect(source, self._run)
+        self._dialect = TemplateDialect(source, self._run)
 
     def render(
         self,

@@ -68,7 +68,7 @@ class _CallForm(NamedTuple):
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 
 
-class Dialect:
+class TemplateDialect:
     def __init__(self, source: str, run: Callable[..., str]) -> None:
         """`run` takes the template's variables."""
         self._source, self._run = source, run
@@ -80,7 +80,7 @@ class Dialect:
     def adapted(
         self, messages: Sequence[Message], tools: Tools, *, plain: bool
     ) -> tuple[Sequence[Message], Tools]:
-        """What to render. With `plain`, the tools get the plain form whatever the template knows."""
+        """What to render. With `plain`, tools get the plain form whatever the template knows."""
         messages = self._with_instructions(messages)
         if not tools and not any("tool_calls" in message for message in messages):
             return messages, ()

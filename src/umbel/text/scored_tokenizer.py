@@ -89,7 +89,8 @@ class ScoredTokenizer(Tokenizer):
 
     @property
     def added_texts(self) -> Collection[str]:
-        return [self._texts[token] for token in np.flatnonzero(self._kinds == _USER_DEFINED)]
+        added = np.flatnonzero(self._kinds == _USER_DEFINED).tolist()
+        return [self._texts[token] for token in added]
 
     def _with_added(self, parts: Sequence[str | int]) -> Iterator[str | int]:
         """Texts that stand side by side are joined, and then split at the added tokens."""

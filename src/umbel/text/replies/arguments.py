@@ -7,15 +7,16 @@ is spelled out: strings with no escapes, and objects with tags or with bare keys
 import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
-from umbel.errors import OptionError
+from umbel.errors import OptionError, warn
+from umbel.schemas import Schema
 from umbel.text.replies.calls import BARE_KEY, PYTHON_WORDS
-from umbel.text.replies.format import Mark
-from umbel.text.replies.kinds import Schema, kinds
+from umbel.text.replies.kinds import kinds
 from umbel.text.replies.lark import ANY, Lark, either, lexeme
 from umbel.text.replies.mark_tokens import STAND_IN
-from umbel.text.replies.spellings import KEY, SPACE, VALUE, escaped
+from umbel.text.replies.spellings import SPACE, escaped
 
 _DATE = r"[0-9]{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12][0-9]|3[01])"
 _CLOCK = r"(?:[01][0-9]|2[0-3]):[0-5][0-9]"
@@ -41,7 +42,28 @@ _WORDS: dict[str, list[bool | None]] = {"boolean": [True, False], "null": [None]
 _NEW_KEY = "[A-Za-z0-9_.-]{1,64}"
 
 
-class _Arguments(ABC):
+def arguments_rule(
+    lark: Lark, delimiters: Sequence[str], name: str, schema: Schema, *, strict: bool = False
+) -> str:
+    """For the tool of this name. `delimiters` are a `CallField`'s, and JSON has none."""
+    schema = {"type": "object", **schema}
+    if not delimiters:
+        return lark.json(schema)
+    kind = _QuotedArguments if len(delimiters) == 2 else _TaggedArguments
+    writer = kind(lark, schema, delimiters)
+    try:
+        rule = lark.rule(writer.grammar())
+    except (TypeError, AttributeError, LookupError, RecursionError) as error:
+        raise OptionError(f"tools has {name}, whose schema is malformed ({error}).") from None
+    if words := ", ".join(sorted(writer.left_out)):
+        problem = f"This model's calls are not JSON, and cannot be held to {words}"
+        if strict:
+            raise OptionError(f"{problem} in the tool {name!r}. Remove that, or strict.")
+        warn(f"{problem} in the tool {name!r}. Check its arguments.")
+    return rule
+
+
+class _ArgumentRules(ABC):
     _sorts_keys = False
 
     def __init__(self, lark: Lark, root: Schema) -> None:
@@ -105,6 +127,9 @@ class _Arguments(ABC):
         return first
 
     @abstractmethod
+    def grammar(self) -> str: ...
+
+    @abstractmethod
     def _key(self, key: str) -> str:
         """All that stands before the value."""
 
@@ -115,13 +140,12 @@ class _Arguments(ABC):
     def _member(self, key: str, schema: Schema | bool) -> str: ...
 
 
-class TaggedArguments(_Arguments):
+class _TaggedArguments(_ArgumentRules):
     r"""<parameter=city>\nParis\n</parameter>: a string is bare, and any other value is JSON."""
 
-    def __init__(self, lark: Lark, root: Schema, tag: Mark) -> None:
+    def __init__(self, lark: Lark, root: Schema, delimiters: Sequence[str]) -> None:
         super().__init__(lark, root)
-        around = re.split(f"[{KEY}{VALUE}]", tag.spellings[0].regex)
-        self._before, self._between, self._after = around
+        self._before, self._between, self._after = delimiters
 
     def grammar(self) -> str:
         space = lexeme(SPACE)
@@ -152,14 +176,14 @@ class TaggedArguments(_Arguments):
         return f"{self._json(kind, spaced=True)} {self._lark.sequence(self._after)}"
 
 
-class QuotedArguments(_Arguments):
+class _QuotedArguments(_ArgumentRules):
     """{city:<|"|>Paris<|"|>,days:[1,2]}: keys are bare, and strings lie between marks."""
 
     _sorts_keys = True
 
-    def __init__(self, lark: Lark, root: Schema, quotes: tuple[Mark, Mark]) -> None:
+    def __init__(self, lark: Lark, root: Schema, quotes: Sequence[str]) -> None:
         super().__init__(lark, root)
-        self._left, self._right = (quote.spellings[0].regex for quote in quotes)
+        self._left, self._right = quotes
         self._rules: dict[str, str] = {}
 
     def grammar(self) -> str:

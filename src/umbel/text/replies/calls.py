@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import regex
 
+from umbel.schemas import Schema
 from umbel.text.replies.format import Mark, ReplyFormat
-from umbel.text.replies.kinds import Schema, kinds, type_of
+from umbel.text.replies.kinds import kinds, type_of
 
 BARE_KEY = r"[\w$@.-]+"
 # Templates print these as Python does, so models write them so.
@@ -77,7 +78,7 @@ def _as_json(form: ReplyFormat, quotes: tuple[Mark, Mark], body: str) -> str:
 
     left, right = (quote.pattern.pattern for quote in quotes)
     pieces = rf'{left}(?P<text>.*?){right}|"(?:\\.|[^"\\])*"|(?P<text>{BARE_KEY})(?=\s*:)|\w+'
-    return regex.sub(pieces, rewritten, body, flags=regex.DOTALL)
+    return str(regex.sub(pieces, rewritten, body, flags=regex.DOTALL))
 
 
 def _loads(text: str) -> Any:

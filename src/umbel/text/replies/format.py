@@ -10,8 +10,8 @@ import regex
 
 from umbel.errors import warn
 from umbel.text.replies.built_in import HERMES, built_in_template
-from umbel.text.replies.mark_tokens import MarkTokens
-from umbel.text.replies.spellings import KEY, NAME, SPACE, VALUE, Spelling, spellings
+from umbel.text.replies.mark_tokens import STAND_IN, MarkTokens
+from umbel.text.replies.spellings import KEY, NAME, SPACE, VALUE, MarkSpelling, escaped, spellings
 from umbel.text.tokenizer import Tokenizer
 
 _REASONING = "reasoning_content", "thinking", "reasoning"
@@ -23,7 +23,7 @@ class Mark:
     """What opens or closes a field."""
 
     pattern: "regex.Pattern[str]"
-    spellings: list[Spelling]
+    spellings: list[MarkSpelling]
     only_first: bool  # nothing but white space may stand before it in the answer
     can_grow: bool  # more text may lengthen a match
 
@@ -43,6 +43,13 @@ class CallField(Field):
     # Arguments are JSON, unless one of these is set.
     tag: Mark | None  # matches one argument
     quotes: tuple[Mark, Mark] | None  # around strings, in an object with bare keys
+
+    @property
+    def delimiters(self) -> list[str]:
+        """The regexes of the three around a tag's key and value, or of the two quotes."""
+        if self.tag:
+            return re.split(f"[{KEY}{VALUE}]", self.tag.spellings[0].regex)
+        return [quote.spellings[0].regex for quote in self.quotes or ()]
 
 
 class ReplyFormat:
@@ -65,6 +72,14 @@ class ReplyFormat:
     def has_reasoning(self) -> bool:
         return self.reasoning is not None
 
+    @property
+    def delimiters_as_text(self) -> list[str]:
+        """Those of a call's arguments, for a grammar that is compiled with no vocabulary."""
+        return [
+            STAND_IN.sub(lambda mark: escaped(self.marks.spell(mark[0])), each)
+            for each in self.calls.delimiters
+        ]
+
     def _read(self, template: Mapping[str, Any], built_in: Mapping[str, Any]) -> None:
         if template.get("version", 1) != 1 or len(json.dumps(template)) > _LARGEST:
             raise ValueError(f"Umbel reads version 1, of up to {_LARGEST} characters")
@@ -78,7 +93,9 @@ class ReplyFormat:
         self.is_plain = calls is None
         calls = calls or HERMES
         used = {key: value for key, value in template.items() if key != "fields"}
-        self.marks = MarkTokens(self.tokenizer, _strings([used, reasoning, content, calls]))
+        tokenizer, patterns = self.tokenizer, _strings([used, reasoning, content, calls])
+        added = {tokenizer.token_text(t): t for t in range(tokenizer.size) if tokenizer.is_added(t)}
+        self.marks = MarkTokens(added, tokenizer.special_tokens, patterns)
         self.anchor = self._mark(template, "start_anchor")
         self.content = Field(self._mark(content, "open"), self._mark(content, "close"))
         self.calls = self._calls(calls)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection
 from functools import cached_property
 
-from umbel.errors import OptionError, warn
-from umbel.text.replies.arguments import QuotedArguments, TaggedArguments
+from umbel.errors import OptionError
+from umbel.text.replies.arguments import arguments_rule
 from umbel.text.replies.format import Mark
 from umbel.text.replies.lark import ANY, Lark, either, lexeme
 from umbel.text.replies.mark_tokens import STAND_IN
@@ -33,7 +33,7 @@ def reply_grammar(
     that opens a SentencePiece text is seen to here. A keyword that cannot be held is refused in the
     schema of a `strict` tool, and left out of any other with a warning.
     """
-    reply = _Reply(start, end_tokens, answer is not None, required, parallel, strict)
+    reply = _ReplyRules(start, end_tokens, answer is not None, required, parallel, strict)
     grammars = [{"lark_grammar": reply.lark.text(reply.whole())}]
     if answer is not None and not required:
         is_lark = not answer.lstrip().startswith("{")
@@ -42,7 +42,7 @@ def reply_grammar(
     return json.dumps({"grammars": grammars})
 
 
-class _Reply:
+class _ReplyRules:
     def __init__(
         self,
         start: ReplyParser,
@@ -73,7 +73,8 @@ class _Reply:
         lead = escaped(" ") * start.opens_text if is_bare else SPACE
         if not form.reasoning:
             return self._after_reasoning(lead)
-        assert form.reasoning.open and form.reasoning.close
+        assert form.reasoning.open
+        assert form.reasoning.close
         thought = either(lark.until(way) for way in _ways(form.reasoning.close))
         rest = f"{thought} {self._gap} {self._after_reasoning('')}"
         if start.is_reasoning:
@@ -165,7 +166,10 @@ class _Reply:
         ends = re.compile("|".join([*self._ends, "$"]))
         closes = [ends.split(way)[0].rstrip(SPACE) for way in _ways(field.close)] or [""]
         close = lark.rule(either(f"{_SPACE} {lark.sequence(c)}" if c else '""' for c in closes))
-        arguments = {name: self._arguments(name) for name in self._tools}
+        arguments = {
+            name: arguments_rule(lark, field.delimiters, name, schema, strict=name in self._strict)
+            for name, schema in self._tools.items()
+        }
         objects = self._objects(*field.keys, arguments) if field.keys else None
         found = []
         for trigger, rest in map(_split, ways):
@@ -192,26 +196,6 @@ class _Reply:
             return one
         more = f"({_SPACE} {spaced(',')} {one})*" * self._parallel
         return self.lark.rule(f'{spaced("[")} {one} {more} {_SPACE} "]"')
-
-    def _arguments(self, name: str) -> str:
-        field, schema = self._form.calls, {"type": "object", **self._tools[name]}
-        writer: TaggedArguments | QuotedArguments
-        if field.tag:
-            writer = TaggedArguments(self.lark, schema, field.tag)
-        elif field.quotes:
-            writer = QuotedArguments(self.lark, schema, field.quotes)
-        else:
-            return self.lark.json(schema)
-        try:
-            rule = self.lark.rule(writer.grammar())
-        except (TypeError, AttributeError, LookupError, RecursionError) as error:
-            raise OptionError(f"tools has {name}, whose schema is malformed ({error}).") from None
-        if words := ", ".join(sorted(writer.left_out)):
-            problem = f"This model's calls are not JSON, and cannot be held to {words}"
-            if name in self._strict:
-                raise OptionError(f"{problem} in the tool {name!r}. Remove that, or strict.")
-            warn(f"{problem} in the tool {name!r}. Check its arguments.")
-        return rule
 
 
 def _ways(mark: Mark | None) -> list[str]:

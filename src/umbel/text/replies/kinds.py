@@ -1,23 +1,12 @@
 """What a JSON schema lets a value be, for formats whose arguments are not JSON."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import islice
-from typing import Any, TypeAlias
-from urllib.parse import unquote
+from typing import Any
 
 from umbel.errors import OptionError
+from umbel.schemas import JSON_TYPES, Schema, referred
 
-Schema: TypeAlias = Mapping[str, Any]
-
-_TYPES = {
-    str: "string",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    type(None): "null",
-    list: "array",
-    dict: "object",
-}
 _MOST_STEPS = 2000  # a few references can stand for endless alternatives
 
 
@@ -34,7 +23,7 @@ def kinds(schema: Schema | bool, root: Schema) -> list[Schema]:
 
 
 def type_of(value: Any) -> str:
-    return _TYPES[type(value)]
+    return JSON_TYPES[type(value)]
 
 
 def _walk(start: Schema | bool, root: Schema) -> Iterator[Schema | None]:
@@ -54,7 +43,7 @@ def _walk(start: Schema | bool, root: Schema) -> Iterator[Schema | None]:
 
 
 def _by_type(schema: dict[str, Any]) -> Iterator[Schema]:
-    types = schema.get("type", list(_TYPES.values()))
+    types = schema.get("type", list(JSON_TYPES.values()))
     types = [types] if isinstance(types, str) else types
     values = [schema.pop("const")] if "const" in schema else schema.get("enum")
     for name in types:
@@ -80,13 +69,6 @@ def _both(first: Schema, second: Schema | bool) -> dict[str, Any]:
 
 
 def _referred(reference: str, root: Schema) -> Any:
-    found: Any = root
-    try:
-        for step in unquote(reference).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            found = found[int(key) if isinstance(found, list) else key]
-    except (LookupError, ValueError, TypeError):
-        found = None
-    if reference.split("/")[0] != "#" or not isinstance(found, Mapping | bool):
+    if not isinstance(found := referred(reference, root), dict | bool):
         raise OptionError(f"tools has the $ref {reference!r}, which is not in its tool's schema.")
     return found

@@ -1,9 +1,7 @@
 """The marks of a reply that are tokens, as single characters that no text can spell."""
 
 import re
-from collections.abc import Iterable
-
-from umbel.text.tokenizer import Tokenizer
+from collections.abc import Collection, Iterable, Mapping
 
 # Decoding never gives half of a surrogate pair, so these are free.
 _FIRST, _LAST = "\ud800", "\udbff"
@@ -15,17 +13,18 @@ class MarkTokens:
     """Where the vocabulary has a token for a mark, only that token is the mark: the same letters
     in pieces are text. A mark that has no token is found in the text, however it is cut."""
 
-    def __init__(self, tokenizer: Tokenizer, patterns: Iterable[str]) -> None:
+    def __init__(
+        self, added: Mapping[str, int], special: Collection[int], patterns: Iterable[str]
+    ) -> None:
+        """`added` has the vocabulary's added tokens, by their texts."""
         written = re.sub(r"\\(\W)", r"\1", "\n".join(patterns))
-        added = filter(tokenizer.is_added, range(tokenizer.size))
-        texts = {tokenizer.token_text(token): token for token in added}
         # A fine-tune may also add ordinary words and runs of white space.
-        found = [text for text in texts if re.fullmatch(r"[^\w\s]\S+[^\w\s]", text)]
+        found = [text for text in added if re.fullmatch(r"[^\w\s]\S+[^\w\s]", text)]
         found = sorted((text for text in found if text in written), key=len, reverse=True)
         self._texts = dict(zip(range(ord(_FIRST), ord(_LAST)), found, strict=False))
-        self.tokens = {chr(code): texts[text] for code, text in self._texts.items()}
+        self.tokens = {chr(code): added[text] for code, text in self._texts.items()}
         self.stand_ins = {token: stand_in for stand_in, token in self.tokens.items()}
-        self.special = {s for s, token in self.tokens.items() if token in tokenizer.special_tokens}
+        self.special = {s for s, token in self.tokens.items() if token in special}
         self._shown = self._texts | dict.fromkeys(map(ord, self.special), "")
 
     def in_pattern(self, pattern: str) -> str:

@@ -5,10 +5,10 @@ from copy import copy
 from typing import TYPE_CHECKING, TypeAlias
 
 from umbel.errors import CheckpointError
+from umbel.schemas import Schema
 from umbel.text.incremental import IncrementalDecoder
 from umbel.text.replies.calls import ParsedCall, read_calls
 from umbel.text.replies.format import Field, Mark, ReplyFormat
-from umbel.text.replies.kinds import Schema
 from umbel.text.replies.mark_tokens import STAND_IN
 
 if TYPE_CHECKING:
@@ -93,7 +93,8 @@ class ReplyParser:
         None outside the reasoning, and inside a character."""
         if not self.is_reasoning or copy(self._decoder).flush():
             return None
-        assert self.field and self.field.close
+        assert self.field
+        assert self.field.close
         mark = self.field.close.spellings[0].example
         if mark in self._pending:
             return None
