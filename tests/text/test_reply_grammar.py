@@ -39,7 +39,7 @@ def allows(lm, text, **options):
 def walk(lm, parser, matcher, seed, budget=3, most=600):
     """A model that knows nothing, but likes to write marks and to close what is open."""
     generator, parser, matcher = random.Random(seed), parser.fork(), matcher.fork()
-    words = [*lm.family.marks, *lm.family.ends * 2, *'"}],1\n', "\n</parameter>", "</function>"]
+    words = [*lm.family.marks, *lm.family.ends * 12, *'"}],1\n', "\n</parameter>", "</function>"]
     liked, plan = [lm.tokenizer.encode(word) for word in words], []
     for _ in range(most):
         mask = np.frombuffer(allowed(matcher, lm.ends), np.uint8)

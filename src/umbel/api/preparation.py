@@ -103,8 +103,8 @@ class Preparer:
                     self._check_source(len(prompt.source))
                 max_tokens = _max_tokens(options, window.length - len(prompt.tokens))
             first = self.forced_first(prompt)
-            is_reply = is_conversation(call.prompts[index])
-            reply = replies.start(prompt.tokens) if replies and is_reply else None
+            is_reply = is_conversation(given := call.prompts[index])
+            reply = replies.start(given, prompt.tokens) if replies and is_reply else None
             opens_text = self.tokenizer.opens_text(prompt.tokens)
             parser, constraint = reply or (
                 None,

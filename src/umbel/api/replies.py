@@ -11,6 +11,7 @@ from umbel.decoding.grammars import ConstraintCompiler
 from umbel.errors import OptionError
 from umbel.options import Options
 from umbel.schemas import maskable
+from umbel.text.messages import Message, checked_message
 from umbel.text.replies.format import ReplyFormat
 from umbel.text.replies.grammar import reply_grammar
 from umbel.text.replies.parser import ReplyParser
@@ -36,17 +37,19 @@ class Replies:
         self._schemas = {each["name"]: maskable(each["parameters"]).schema for each in functions}
         self._matcher: Callable[[str, str], Constraint] = cache(compiler.matcher)
 
-    def start(self, prompt: Sequence[int]) -> ReplyStart | None:
+    def start(self, messages: Sequence[Message], prompt: Sequence[int]) -> ReplyStart | None:
         """None if the reply can only be content, and so is like any other text."""
         options, name = self._options, self._options.constraint_name
         if not self._schemas and not self._form.has_reasoning:
             return None
+        last = checked_message(messages[-1], 0) if options.continue_final_message else {}
         parser = ReplyParser(
             self._form,
             prompt,
             self._schemas,
             structured=name is not None,
             skip_special=options.skip_special_tokens,
+            continued=last.get("content", ""),
         )
         if self._schemas:
             return ReplyStart(parser, self._with_calls(parser))

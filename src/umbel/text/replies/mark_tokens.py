@@ -27,6 +27,11 @@ class MarkTokens:
         self.special = {s for s, token in self.tokens.items() if token in special}
         self._shown = self._texts | dict.fromkeys(map(ord, self.special), "")
 
+    def in_text(self, text: str) -> str:
+        for code, mark in self._texts.items():
+            text = text.replace(mark, chr(code))
+        return text
+
     def in_pattern(self, pattern: str) -> str:
         for code, text in self._texts.items():
             letters = (c if c.isalnum() else r"\\?" + re.escape(c) for c in text)

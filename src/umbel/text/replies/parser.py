@@ -31,9 +31,11 @@ class ReplyParser:
         *,
         structured: bool = False,
         skip_special: bool = True,
+        continued: str = "",
     ) -> None:
         """`tools` has the schema of each that may be called: none under tool_choice "none", one
-        under a name. A `structured` answer is held by a constraint, and has no marks in it."""
+        under a name. A `structured` answer is held by a constraint, and has no marks in it.
+        `continued` is the text of the last message, if the reply goes on from it."""
         self.form, self.tools = form, tools or {}
         self.content, self.reasoning = "", ""
         self.calls: tuple[ParsedCall, ...] = ()
@@ -47,7 +49,7 @@ class ReplyParser:
         self._after_mark = False
         self._opening, self._name, self._body = "", None, ""  # of the open call
         self._watched = self._marks_to_watch()
-        self._pending = _tail(form, prompt)
+        self._pending = _tail(form, prompt, continued)
         self._scan(final=True)
         self.content, self.reasoning, self.calls, self._space = "", "", (), ""
         self._decoder = IncrementalDecoder(form.tokenizer, prompt, skip_special=skip_special)
@@ -200,7 +202,7 @@ def _may_grow(match: "regex.Match[str]", text: str) -> bool:
     return text[match.end() :] in ("", "\n") and not STAND_IN.match(match[0][-1:])
 
 
-def _tail(form: ReplyFormat, prompt: Sequence[int]) -> str:
+def _tail(form: ReplyFormat, prompt: Sequence[int], continued: str) -> str:
     """What the prompt has of the reply: a template may open the reasoning, or close it."""
     stand_ins, count = form.marks.stand_ins, 32
     while True:
@@ -211,6 +213,8 @@ def _tail(form: ReplyFormat, prompt: Sequence[int]) -> str:
         if not form.anchor or count >= len(prompt):
             break
         count *= 8
+    if continued:
+        return form.marks.in_text(continued)
     # Nothing shows where the turn began, so only marks at the very end are the template's.
     if not (form.reasoning and form.reasoning.open and form.reasoning.close):
         return ""
