@@ -40,6 +40,7 @@ _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _LOOKS_AROUND = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9])")  # or refers back
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 _LARGEST = 2**63 - 1024  # llguidance reads a bound as a float, and then as an int64
+_OF_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
 _NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
 _CHILDREN = {"items", "prefixItems", "additionalItems", "additionalProperties"}
 _CHILDREN |= {"anyOf", "allOf", "oneOf"}
@@ -67,6 +68,22 @@ def maskable(schema: Schema) -> Maskable:
             node["anyOf"] = node.pop("oneOf")
         _repair_bounds(node)
     return Maskable(root, list(dict.fromkeys(left_out)))
+
+
+def arguments_schema(parameters: Schema) -> Schema:
+    """A tool's, made maskable. An object gets only the keys that it lists, unless it asks for more:
+    a function would fail on another, and a small model can invent them until the length limit."""
+    root = maskable(parameters).schema
+    nodes = list(_nodes(root))
+    if any(map(_is_joined, nodes)):
+        return root
+    for node in nodes:
+        keys = _properties(node)
+        lists_keys = keys or (node is root and "properties" in node)
+        needs_more = any(not isinstance(k, str) or k not in keys for k in _list(node, "required"))
+        if lists_keys and not needs_more and not node.keys() & _OF_MORE_KEYS:
+            node["additionalProperties"] = False
+    return root
 
 
 def check_keywords(name: str, schema: Schema, *, strict: bool = False) -> None:
@@ -115,6 +132,12 @@ def _resolved(node: Any, root: Schema) -> Schema:
     if isinstance(node, dict) and isinstance(reference := node.get("$ref"), str):
         node = referred(reference, root)
     return node if isinstance(node, dict) else {}
+
+
+def _is_joined(node: Schema) -> bool:
+    """Whether it makes one object of several schemas, so that each may list only some keys."""
+    own = bool(node.keys() & {"properties", "required", *_OF_MORE_KEYS})
+    return own + len(_list(node, "allOf")) + len(node.keys() & {"$ref", "anyOf", "oneOf"}) > 1
 
 
 def _list_property_names(node: Schema, root: Schema) -> None:

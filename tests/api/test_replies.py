@@ -126,6 +126,12 @@ def test_a_call_that_has_begun_is_held_to_a_real_tool(lm, wrong):
     assert calls_of(reply)[0] in POSSIBLE
 
 
+def test_a_call_has_no_key_that_its_tool_does_not_list(lm):
+    tools = [{"name": "light", "parameters": {"properties": {"on": {"type": "boolean"}}}}]
+    (reply,) = replies(lm, **saying(lm, call("light", '{"on": true, "x": 1}'), tools=tools))
+    assert calls_of(reply) == [("light", {"on": True})]
+
+
 def test_a_call_that_is_cut_off_is_no_call(lm):
     options = saying(lm, f"{LIGHT}\n{WALK}", tools=TOOLS)
     (whole,) = replies(lm, **options)

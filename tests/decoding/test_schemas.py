@@ -17,7 +17,7 @@ from umbel import OptionError, UmbelWarning
 from umbel.decoding.grammar_text import grammar_text
 from umbel.openai_api.fields import options_of
 from umbel.options import Options
-from umbel.schemas import maskable
+from umbel.schemas import arguments_schema, maskable
 
 BYTES = LLTokenizer("byte")
 
@@ -154,8 +154,36 @@ def test_a_class_has_only_its_fields_unless_it_allows_extras():
     assert not accepts(json.dumps(person | {"town": {"name": "Lyon", "size": 1}}))
 
 
+A, B = ({"properties": {key: {}}} for key in "ab")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "takes_b"),
+    [
+        (A, False),
+        ({"properties": {}}, False),
+        ({"anyOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": A}}, False),
+        ({}, True),
+        (A | {"additionalProperties": True}, True),
+        (A | {"patternProperties": {"^c": {}}}, True),
+        (A | {"required": ["b"]}, True),
+        (A | {"anyOf": [B]}, True),
+        ({"allOf": [A, B]}, True),
+    ],
+)
+def test_a_tool_gets_only_the_keys_that_it_lists_unless_it_asks_for_more(parameters, takes_b):
+    assert mask_of(arguments_schema(parameters))('{"b": 1}') == takes_b
+
+
+def test_an_argument_that_lists_no_keys_may_have_any():
+    accepts = mask_of(arguments_schema({"properties": {"a": A, "free": {"properties": {}}}}))
+    assert accepts('{"free": {"b": 1}}')
+    assert not accepts('{"a": {"b": 1}}')
+
+
 @pytest.mark.parametrize("junk", [5, "a", [[]], {"$ref": 5}, {"enum": [[]], "type": [{}]}, None])
 def test_malformed_keywords_are_left_for_the_library(junk):
     names = "oneOf", "properties", "required", "propertyNames", "format", "type", "minimum", "enum"
     schema = dict.fromkeys(names, junk)
     assert maskable(schema | {"oneOf": [schema, schema]}).schema["type"] == junk
+    assert arguments_schema(schema | {"oneOf": None})["type"] == junk

@@ -70,7 +70,8 @@ FAMILIES = {
     ),
     "mistral-nemo": Family(
         "[INST]Hi[/INST]",
-        "{{ c }}{% if calls %}[TOOL_CALLS]{{ calls | tojson }}{% endif %}</s>",
+        "{{ c }}" + _EACH + "{{ '[TOOL_CALLS][' if loop.first else ', ' }}{{ (f | tojson)[:-1] }}"
+        """, "id": "a1B2c3D4e"}{{ ']' if loop.last }}{% endfor %}</s>""",
         ["</s>"],
         ["[INST]", "[/INST]", "[TOOL_CALLS]"],
     ),

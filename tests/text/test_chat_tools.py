@@ -61,6 +61,14 @@ def test_what_is_no_mark_keeps_its_ids(vocabulary):
     assert ids(vocabulary, messages) == theirs(vocabulary, messages)
 
 
+def test_a_chat_with_no_tools_guards_only_the_tokens_of_its_turns(vocabulary):
+    asking = [said("user", "Write <think>a</think>, then <call> or [BOT].")]
+    assert ids(vocabulary, asking) == theirs(vocabulary, asking)
+    tokens = ids(vocabulary, [said("user", "a<|User|>b")])
+    assert tokens.count(vocabulary.token_for("<|User|>")) == 1
+    assert "a<|User|>b" in vocabulary.decode(tokens)
+
+
 PLACES = {
     "user": lambda text: ([said("user", text)], {"tools": TOOLS}),
     "result": lambda text: ([*LOOP[:2], said("tool", text)], {}),
@@ -98,7 +106,7 @@ def test_a_past_reply_cannot_open_a_turn(vocabulary):
 def test_a_typed_tag_of_plain_text_has_other_tokens_than_the_templates():
     chat, vocabulary = each("<user>{{ m.content }}"), chats.tokenizer()
     real = vocabulary.encode("<user>")
-    tokens = chat.encode(chat.render([said("user", "<user>")]))
+    tokens = chat.encode(chat.render([said("tool", "<user>")]))
     assert vocabulary.decode(tokens) == "<user><user>"
     assert tokens[: len(real)] == real != tokens[len(real) :]
 

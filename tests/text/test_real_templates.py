@@ -1,26 +1,38 @@
 """The chat templates that llama.cpp collects, against transformers."""
 
-import json
 import re
+from itertools import takewhile
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from benchmarks import install
-from tests.support import chats
-from tests.support.chats import LOOP, TOOLS, said, text_of
+from tests.support import chats, reply_formats
+from tests.support.chats import LOOP, TOOLS, call, said, text_of
+from tests.text.test_reply_parser import parts
 from umbel import OptionError
 from umbel.text.replies.format import ReplyFormat
+from umbel.text.replies.grammar import reply_grammar
+from umbel.text.replies.parser import ReplyParser
 
 pytestmark = pytest.mark.large
 
-FAMILIES = (
-    *("Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "Qwen3-Coder"),
-    *("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "meta-llama-Llama-3.1-8B-Instruct"),
-    *("meta-llama-Llama-3.2-3B-Instruct", "mistralai-Mistral-Nemo-Instruct-2407"),
-    *("Mistral-Small-3.2-24B-Instruct-2506", "mistralai-Ministral-3-14B-Reasoning-2512"),
-    *("ibm-granite-granite-4.0", "google-gemma-4-31B-it", "openai-gpt-oss-120b"),
-)
+# Each template, and the small one of its kind.
+FAMILIES = {
+    "Qwen-Qwen2.5-7B-Instruct": "hermes",
+    "Qwen-Qwen3-0.6B": "hermes",
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "hermes",
+    "ibm-granite-granite-4.0": "granite3",
+    "Qwen3.5-4B": "qwen3.5",
+    "Qwen3-Coder": "qwen3.5",
+    "meta-llama-Llama-3.1-8B-Instruct": "llama3",
+    "meta-llama-Llama-3.2-3B-Instruct": "llama3",
+    "mistralai-Mistral-Nemo-Instruct-2407": "mistral-nemo",
+    "Mistral-Small-3.2-24B-Instruct-2506": "mistral",
+    "mistralai-Ministral-3-14B-Reasoning-2512": "mistral",
+    "google-gemma-4-31B-it": "gemma4",
+    "openai-gpt-oss-120b": "gpt-oss",
+}
 
 
 @pytest.fixture(scope="module")
@@ -60,13 +72,44 @@ def test_ordinary_and_continued_chats_equal_transformers(sources):
 @pytest.mark.parametrize("effort", [None, "none"])
 def test_a_loop_of_tools_equals_transformers(sources, name, effort):
     ask, calling, result = LOOP
-    (call,) = calling["tool_calls"]
-    function = call["function"] | {"arguments": json.loads(call["function"]["arguments"])}
-    documented = calling | {"content": "", "tool_calls": [call | {"function": function}]}
+    documented = calling | {
+        "content": "",
+        "tool_calls": [call("weather", {"city": "Lyon"}, "abcdef123")],
+    }
     switch = {"enable_thinking": False} if effort else {}
     expected = theirs(sources[name], [ask, documented, result], tools=TOOLS, **switch)
     template = chats.template(sources[name])
     assert text_of(template, LOOP, tools=TOOLS, reasoning_effort=effort) == expected
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("vocabulary", reply_formats.VOCABULARIES)
+def test_what_a_template_writes_is_allowed_and_parses_back(sources, name, vocabulary):
+    family, source = reply_formats.FAMILIES[FAMILIES[name]], sources[name]
+    lm, tools = reply_formats.Model(family, vocabulary, source), reply_formats.TOOLS
+    described = [{"name": n, "description": "A", "parameters": s} for n, s in tools.items()]
+    options = {"tools": [{"type": "function", "function": each} for each in described]}
+    options |= {"enable_thinking": True}
+    made = [
+        ("get-weather", {"city": 'O"s\nlo é', "days": 2, "exact": True}),
+        ("maps.route", {"stops": [{"at": 0.5, "name": "a"}]}),
+    ][: family.most_calls]
+    calls = [call(*each, f"abcdef12{number}") for number, each in enumerate(made)]
+    thought = {"reasoning_content": "Hm.", "thinking": "Hm."}
+    prompt = theirs(source, LOOP[:1], **options)
+    for content, expected, fields in ("Yes.", [], {}), ("", made, {"tool_calls": calls}):
+        messages = [LOOP[0], said("assistant", content, **thought, **fields)]
+        whole = theirs(source, messages, add_generation_prompt=False, **options)
+        assert whole.startswith(prompt)
+        tokens = lm.cut(whole.removeprefix(prompt).removesuffix("<|end|>"))
+        tokens = list(takewhile(lambda token: token not in lm.ends, tokens))
+        parser = ReplyParser(lm.form, lm.cut(prompt), tools)
+        matcher = lm.compiler.matcher("tools", reply_grammar(parser, lm.ends))
+        for token in tokens:
+            matcher.push(token)
+        assert matcher.valid
+        lm.parsed([*tokens, lm.ends[-1]], parser)
+        assert parts(parser) == ("Hm." * ("Hm." in whole), content, expected)
 
 
 @pytest.mark.parametrize("plain", [False, True])

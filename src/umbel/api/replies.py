@@ -10,7 +10,7 @@ from umbel.decoding.grammar_text import grammar_text
 from umbel.decoding.grammars import ConstraintCompiler
 from umbel.errors import OptionError
 from umbel.options import Options
-from umbel.schemas import maskable
+from umbel.schemas import arguments_schema
 from umbel.text.messages import Message, checked_message
 from umbel.text.replies.format import ReplyFormat
 from umbel.text.replies.grammar import reply_grammar
@@ -34,7 +34,7 @@ class Replies:
     ) -> None:
         self._form, self._options, self._end_tokens = form, options, end_tokens
         functions = (tool["function"] for tool in options.callable_tools)
-        self._schemas = {each["name"]: maskable(each["parameters"]).schema for each in functions}
+        self._schemas = {each["name"]: arguments_schema(each["parameters"]) for each in functions}
         self._matcher: Callable[[str, str], Constraint] = cache(compiler.matcher)
 
     def start(self, messages: Sequence[Message], prompt: Sequence[int]) -> ReplyStart | None:

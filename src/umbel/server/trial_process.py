@@ -15,7 +15,7 @@ from llguidance import LLMatcher
 
 from umbel.decoding.grammar_text import STACK_PER_CHARACTER, grammar_text, with_stack_for
 from umbel.errors import OptionError
-from umbel.schemas import Schema, maskable
+from umbel.schemas import Schema, arguments_schema
 from umbel.text.replies.arguments import arguments_rule
 from umbel.text.replies.lark import Lark
 from umbel.text.replies.mark_tokens import MarkTokens
@@ -71,7 +71,7 @@ def _verdict(seconds: float, name: str, value: Any) -> dict[str, str]:
 
 def _arguments(schema: Schema, delimiters: list[str]) -> str:
     lark = Lark(MarkTokens({}, (), ()))
-    return lark.text(arguments_rule(lark, delimiters, "", maskable(schema).schema))
+    return lark.text(arguments_rule(lark, delimiters, "", arguments_schema(schema)))
 
 
 def _compiled(name: str, write: Callable[[], str]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from umbel.errors import OptionError
 from umbel.text.dialect import TemplateDialect, Tools
-from umbel.text.disguise import Disguise, encode_parts, mark_starts, marks_in
+from umbel.text.disguise import Disguise, added_marks, encode_parts, mark_starts, tags
 from umbel.text.messages import Message, checked_message
 from umbel.text.plain_tools import PLAIN_MARKS
 from umbel.text.template_variables import template_variables
@@ -40,8 +40,8 @@ class ChatTemplate:
         """
         variables = self._checked_variables(chat_template_kwargs or {}, reasoning_effort)
         checked = [checked_message(message, number) for number, message in enumerate(messages)]
-        has_tools = bool(tools) or any("tool_calls" in message for message in checked)
-        marks = self._marks_with_tools if has_tools else self._marks
+        has_tools = bool(tools) or any("tool_calls" in m or m["role"] == "tool" for m in checked)
+        marks = self._marks_with_tools if has_tools else self._marks_of_turns
         disguise = Disguise([self.source, self._variables, checked, tools, variables])
         try:
             hidden = [self._hidden(message, disguise, marks) for message in checked]
@@ -89,21 +89,16 @@ class ChatTemplate:
         return self._compiled({"add_generation_prompt": True, **self._variables, **variables})
 
     @cached_property
-    def _marks(self) -> Pattern[str]:
-        return mark_starts(
-            self._tokenizer, marks_in(self.source, self._dialect.sample, self._tokenizer)
-        )
-
-    @cached_property
     def _marks_with_tools(self) -> Pattern[str]:
-        sample = self._dialect.sample + self._dialect.sample_with_tools
-        found = marks_in(self.source, sample, self._tokenizer)
-        return mark_starts(self._tokenizer, found | PLAIN_MARKS)
+        tokenizer, sample = self._tokenizer, self._dialect.sample + self._dialect.sample_with_tools
+        found = added_marks(tokenizer, self.source + sample) | tags(tokenizer, sample)
+        return mark_starts(tokenizer, found | PLAIN_MARKS)
 
     @cached_property
     def _marks_of_turns(self) -> Pattern[str]:
-        """A past reply may hold the rest, as the model wrote them. Templates look for </think>."""
-        found = marks_in("", self._dialect.sample, self._tokenizer)
+        """The other marks keep their tokens in a past reply, where the model wrote them, and in a
+        chat with no tools, where a prompt may well ask for <think> or <answer> tags."""
+        found = added_marks(self._tokenizer, self._dialect.sample)
         return mark_starts(self._tokenizer, {mark for mark in found if "think" not in mark.lower()})
 
     @cached_property

@@ -29,13 +29,17 @@ class Spelled(str):
     __slots__ = ()
 
 
-def marks_in(source: str, sample: str, tokenizer: Tokenizer) -> set[str]:
-    """Those that are not special tokens, from a template's source and a sample of its output."""
-    added = {text for text in tokenizer.added_texts if text in source or text in sample}
+def added_marks(tokenizer: Tokenizer, text: str) -> set[str]:
+    """Those in a template's source or output that are added tokens, but not special ones."""
+    added = {mark for mark in tokenizer.added_texts if mark in text}
     # Added tokens are also words and runs of white space, which are the same whoever writes them.
-    marks = {text for text in added if re.match(r"[^\w\s▁]", text) and re.search(r"[^\W\d_]", text)}
-    plain = " ".join(part for part in tokenizer.split_special(sample) if isinstance(part, str))
-    return marks | set(_TAG.findall(plain))
+    return {mark for mark in added if re.match(r"[^\w\s▁]", mark) and re.search(r"[^\W\d_]", mark)}
+
+
+def tags(tokenizer: Tokenizer, output: str) -> set[str]:
+    """The marks in a template's output that are plain text."""
+    plain = " ".join(part for part in tokenizer.split_special(output) if isinstance(part, str))
+    return set(_TAG.findall(plain))
 
 
 def mark_starts(tokenizer: Tokenizer, others: Collection[str]) -> re.Pattern[str]:

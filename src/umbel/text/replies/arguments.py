@@ -106,7 +106,7 @@ class _ArgumentRules(ABC):
         """Those that are listed, in order, and then others if it asks for them."""
         self._note(kind)
         lark, required = self._lark, kind.get("required", [])
-        others = kind.get("additionalProperties", "properties" not in kind)
+        others = kind.get("additionalProperties", not kind.get("properties"))
         listed = dict(kind.get("properties", {}))
         listed |= {key: others or True for key in required if key not in listed}
         keys = [key for key in listed if listed[key] is not False]

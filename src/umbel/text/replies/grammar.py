@@ -16,6 +16,8 @@ from umbel.text.replies.spellings import NAME, SPACE, escaped
 # The start of a call that tells it from text: a token, or the text before a token or the name.
 _TRIGGER = re.compile(f"{STAND_IN.pattern}|[^\ud800-{NAME}]*[^\ud800-{SPACE}]")
 _SPACE = lexeme(SPACE)
+# Mistral Nemo gives each call in its list an id, which Umbel replaces.
+_ID = lexeme(f',{SPACE}"id":{SPACE}"[A-Za-z0-9]{{9}}"{SPACE}')
 
 
 def reply_grammar(
@@ -189,11 +191,12 @@ class _ReplyRules:
 
         def call(name: str) -> str:
             start = "{", json.dumps(name_key), ":", json.dumps(name), ",", json.dumps(arguments_key)
-            return f'{spaced(*start, ":")} {arguments[name]} {_SPACE} "}}"'
+            return f"{spaced(*start, ':')} {arguments[name]} {_SPACE}"
 
-        one = self.lark.rule(either(map(call, arguments)))
+        members = either(map(call, arguments))
         if not self._form.calls.is_list:
-            return one
+            return self.lark.rule(f'{members} "}}"')
+        one = self.lark.rule(f'{members} {_ID}? "}}"')
         more = f"({_SPACE} {spaced(',')} {one})*" * self._parallel
         return self.lark.rule(f'{spaced("[")} {one} {more} {_SPACE} "]"')
 
