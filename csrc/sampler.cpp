@@ -96,8 +96,9 @@ int draw(const Kernels& kernels, const Ranking& row, const SamplingParams& param
   const float* candidates = row.x;
   if (params.top_k > 0 && params.top_k < row.size) {
     row.find_top(params.top_k, work.ids);
-    row.for_reaching(row.x[work.ids[params.top_k - 1]],
-                     [&](int id) { work.weights[count] = row.x[id], work.ids[count++] = id; });
+    // A mask may leave fewer than top_k tokens, and all the banned ones would tie with the last.
+    const float bar = std::max(row.x[work.ids[params.top_k - 1]], -FLT_MAX);
+    row.for_reaching(bar, [&](int id) { work.weights[count] = row.x[id], work.ids[count++] = id; });
     candidates = work.weights;
   } else {
     std::iota(work.ids, work.ids + (count = row.size), 0);
