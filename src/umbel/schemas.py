@@ -18,6 +18,16 @@ Schema: TypeAlias = dict[str, Any]
 # What llguidance must be told beside a `maskable` schema.
 GUIDANCE = {"coerce_one_of": True, "json_allow_general_unicode_escapes": True}
 
+JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+
 _NO_MASK = (
     *("not", "if", "then", "else", "dependentRequired", "dependentSchemas", "dependencies"),
     *("contains", "minContains", "maxContains", "uniqueItems", "propertyNames"),
@@ -30,6 +40,7 @@ _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _LOOKS_AROUND = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9])")  # or refers back
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 _LARGEST = 2**63 - 1024  # llguidance reads a bound as a float, and then as an int64
+_OF_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
 _NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
 _CHILDREN = {"items", "prefixItems", "additionalItems", "additionalProperties"}
 _CHILDREN |= {"anyOf", "allOf", "oneOf"}
@@ -59,6 +70,22 @@ def maskable(schema: Schema) -> Maskable:
     return Maskable(root, list(dict.fromkeys(left_out)))
 
 
+def arguments_schema(parameters: Schema) -> Schema:
+    """A tool's, made maskable. An object gets only the keys that it lists, unless it asks for more:
+    a function would fail on another, and a small model can invent them until the length limit."""
+    root = maskable(parameters).schema
+    nodes = list(_nodes(root))
+    if any(map(_is_joined, nodes)):
+        return root
+    for node in nodes:
+        keys = _properties(node)
+        lists_keys = keys or (node is root and "properties" in node)
+        needs_more = any(not isinstance(k, str) or k not in keys for k in _list(node, "required"))
+        if lists_keys and not needs_more and not node.keys() & _OF_MORE_KEYS:
+            node["additionalProperties"] = False
+    return root
+
+
 def check_keywords(name: str, schema: Schema, *, strict: bool = False) -> None:
     """Warn of the keywords that are left out, or under `strict` refuse them."""
     try:
@@ -72,6 +99,19 @@ def check_keywords(name: str, schema: Schema, *, strict: bool = False) -> None:
         )
     if listed:
         warn(f"No mask can hold {listed} in {name}, so the text may break that. Check it after.")
+
+
+def referred(reference: str, root: Schema) -> Any:
+    """What a `$ref` points to. None if that is not in this schema."""
+    start, *steps = unquote(reference).split("/")
+    found: Any = root if start == "#" else None
+    try:
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(key) if isinstance(found, list) else key]
+    except (LookupError, ValueError, TypeError):
+        return None
+    return found
 
 
 def _nodes(node: object) -> Iterator[Schema]:
@@ -88,13 +128,16 @@ def _nodes(node: object) -> Iterator[Schema]:
 
 
 def _resolved(node: Any, root: Schema) -> Schema:
-    """What a reference within the schema points to. Empty if that is not known."""
-    if isinstance(node, dict) and isinstance(pointer := node.get("$ref"), str):
-        node = root if pointer.partition("/")[0] == "#" else None
-        for step in pointer.split("/")[1:]:
-            key = unquote(step).replace("~1", "/").replace("~0", "~")
-            node = node.get(key) if isinstance(node, dict) else None
+    """The node, or what it refers to. Empty if that is not known."""
+    if isinstance(node, dict) and isinstance(reference := node.get("$ref"), str):
+        node = referred(reference, root)
     return node if isinstance(node, dict) else {}
+
+
+def _is_joined(node: Schema) -> bool:
+    """Whether it makes one object of several schemas, so that each may list only some keys."""
+    own = bool(node.keys() & {"properties", "required", *_OF_MORE_KEYS})
+    return own + len(_list(node, "allOf")) + len(node.keys() & {"$ref", "anyOf", "oneOf"}) > 1
 
 
 def _list_property_names(node: Schema, root: Schema) -> None:
@@ -189,10 +232,9 @@ def _holds(name: str, bound: float, value: float) -> bool:
 
 def _types(node: Schema) -> set[str]:
     """An integer counts as a number."""
-    names = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
     given = [node["type"]] if isinstance(node.get("type"), str) else _list(node, "type")
-    given = given or [names.get(type(value), "number") for value in _values(node)]
-    return {str(name).replace("integer", "number") for name in given} or {*names.values(), "number"}
+    given = given or [JSON_TYPES.get(type(value), "number") for value in _values(node)]
+    return {str(name).replace("integer", "number") for name in given or JSON_TYPES.values()}
 
 
 def _values(node: Schema) -> list[Any]:
