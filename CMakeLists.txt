@@ -13,6 +13,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE NB_SUPPRESS_WARNINGS
+  csrc/adapter.cpp
   csrc/bindings.cpp
   csrc/cpu.cpp
   csrc/experts.cpp

@@ -65,6 +65,27 @@ void fill(Matrix& matrix, int first, Array2d<nb::ro, nb::c_contig> rows) {
   matrix.fill(first, rows.shape(0), rows.data(), dtype);
 }
 
+using Factor = Array2d<nb::ro, nb::c_contig>;
+
+void pack_adapter(Adapter* place, std::shared_ptr<Cpu> cpu, Dtype dtype,
+                  const std::vector<std::tuple<std::shared_ptr<Matrix>, Factor, Factor>>& changes) {
+  std::vector<Adapter::Factors> factors;
+  for (const auto& [matrix, a, b] : changes) {
+    require(bool(matrix), "a change needs a matrix");
+    for (const Factor* factor : {&a, &b}) {
+      require(dtype_of(factor->dtype(), *matrix) == dtype, "the rows have the wrong type");
+      require(reinterpret_cast<uintptr_t>(factor->data()) % factor->itemsize() == 0,
+              "the rows are unaligned");
+    }
+    require(a.shape(0) <= kMaxSize && a.shape(0) == b.shape(1) &&
+                a.shape(1) == size_t(matrix->inputs) && b.shape(0) == size_t(matrix->outputs),
+            "the rows have the wrong shape");
+    factors.push_back({matrix, int(a.shape(0)), a.data(), b.data()});
+  }
+  nb::gil_scoped_release released;
+  new (place) Adapter(cpu, dtype, factors);
+}
+
 // A copy of a NumPy array or an array.array, which other threads then cannot change.
 std::vector<int> ints_of(nb::handle array) {
   Py_buffer view;
@@ -101,6 +122,15 @@ Edits edits_of(nb::handle edits) {
   return {ints_of(edits[0]), ints_of(edits[1]), ints_of(edits[2]), mask_of(edits[3])};
 }
 
+std::vector<AdapterRows> adapter_rows_of(nb::handle runs) {
+  std::vector<AdapterRows> rows;
+  for (nb::handle run : runs) {
+    const auto adapter = nb::cast<std::shared_ptr<Adapter>>(run.attr("adapter").attr("weights"));
+    rows.push_back({adapter, nb::cast<int>(run.attr("first")), nb::cast<int>(run.attr("end"))});
+  }
+  return rows;
+}
+
 void run(Program& program, nb::handle sequences, nb::handle sources, nb::handle copies,
          nb::handle logit_rows, std::optional<int> output, Array2d<float, nb::c_contig> result,
          nb::handle states) {
@@ -110,7 +140,8 @@ void run(Program& program, nb::handle sequences, nb::handle sources, nb::handle 
                     sources.is_none() ? std::nullopt : std::optional(page_tables_of(sources)),
                     ints_of(logit_rows),
                     ints_of(copies),
-                    states.is_none() ? std::nullopt : std::optional(state_slots_of(states))};
+                    states.is_none() ? std::nullopt : std::optional(state_slots_of(states)),
+                    adapter_rows_of(sequences.attr("adapters"))};
   const Rows rows = rows_of(result);
   exclusively(*program.cpu, [&] { program.run(batch, output, rows); });
 }
@@ -213,6 +244,9 @@ NB_MODULE(_kernels, m) {
            "inputs"_a, "dtype"_a, "gated"_a = false)
       .def_prop_ro("bytes", &Matrix::bytes)
       .def("fill", fill, "first"_a, "rows"_a.noconvert());
+  nb::class_<Adapter>(m, "NativeAdapter")
+      .def("__init__", pack_adapter, "cpu"_a, "dtype"_a, "changes"_a.noconvert())
+      .def_prop_ro("bytes", &Adapter::bytes);
   nb::class_<KvLayout>(m, "KvLayout")
       .def(nb::init<const Cpu&, const std::vector<std::pair<int, int>>&, Dtype>())
       .def_ro("page_bytes", &KvLayout::counted_bytes);

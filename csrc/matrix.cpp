@@ -142,7 +142,8 @@ void Matrix::apply(const std::vector<Part>& parts, Rows x, const int* sources, c
                     bias ? bias + block * block_width * (1 + like.gated) : nullptr,
                     call.residual ? call.residual + at : nullptr, out.data + at, out.stride,
                     static_cast<int>(end - first), static_cast<int>(like.steps_), call.finish,
-                    call.activation, upcoming, groups});
+                    call.activation, upcoming, groups, call.addend,
+                    static_cast<int>(block * (1 + like.gated)), static_cast<int>(first)});
   });
 }
 

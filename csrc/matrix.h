@@ -37,6 +37,7 @@ class Matrix {
     Finish finish;
     Activation activation;
     const Matrix* next;  // to prefetch
+    const Addend* addend = nullptr;
   };
   // The matrices must be alike. Row i of `out` is from row sources[i] of `x`, or without `sources`
   // from row i. The rows of `out` are padded to kMaxBlock.
@@ -45,6 +46,7 @@ class Matrix {
 
   size_t bytes() const { return kPlanes * plane_words_ * sizeof(Word); }
   int width() const { return outputs / (1 + gated); }  // of the result
+  size_t place(int output) const;                      // among the packed columns
 
   const std::shared_ptr<Cpu> cpu;
   const int outputs, inputs;
@@ -52,7 +54,6 @@ class Matrix {
   const bool gated;
 
  private:
-  size_t place(int output) const;
   Word* vector_of(size_t place) const;
   // In each plane, for one block of the result.
   size_t block_words() const { return depth_ * lanes_ * (1 + gated); }

@@ -43,10 +43,13 @@ class Mapping {
 // Lays matrices end to end, so that those smaller than a huge page get huge pages too.
 class Arena {
  public:
+  // It takes address space so many bytes at a time.
+  explicit Arena(size_t chunk = size_t{256} << 20) : chunk_(chunk) {}
+
   char* allocate(size_t bytes) {
     bytes = round_up(bytes, 64);
     if (bytes > left_) {
-      const size_t size = std::max(bytes, size_t{256} << 20);
+      const size_t size = std::max(bytes, chunk_);
       next_ = mappings_.emplace_back(std::make_unique<Mapping>(size, true))->data();
       left_ = size;
     }
@@ -56,6 +59,7 @@ class Arena {
   }
 
  private:
+  const size_t chunk_;
   std::vector<std::unique_ptr<Mapping>> mappings_;
   char* next_ = nullptr;
   size_t left_ = 0;

@@ -82,11 +82,12 @@ void Program::linear(int out, View x, std::shared_ptr<Matrix> weights, std::opti
   if (activation) finish = weights->gated ? Finish::kGate : Finish::kActivate;
   const size_t next = matrices_.size() + 1;
   matrices_.push_back(weights.get());
-  const auto apply = [=](const Step&, Rows y) {
+  const auto apply = [=](const Step& step, Rows y) {
+    const auto* terms = low_rank_.begin(step.adapters(selected), *weights, rows_of(x));
     Matrix::apply({{weights.get(), offsets.empty() ? nullptr : offsets.data(), 0, y.count}},
                   rows_of(x), nullptr,
                   {residual ? buffers_[*residual].rows.data : nullptr, finish,
-                   activation.value_or(Activation{}), matrices_[next % matrices_.size()]},
+                   activation.value_or(Activation{}), matrices_[next % matrices_.size()], terms},
                   y);
   };
   operations_.push_back({out, apply});
@@ -240,6 +241,9 @@ void Program::run(const Batch& batch, std::optional<int> output, Rows result) {
   const Step step(batch, cache_->pages, slot_limit_);
   for (int token : step.tokens) require(token >= 0 && token < token_limit_, "unknown token id");
   for (int position : step.positions) require(position < position_limit_, "unknown position");
+  for (const AdapterRows& rows : batch.adapters) {
+    require(rows.adapter->cpu == cpu, "the adapter belongs to another Cpu");
+  }
   require(!output || result.stride == Rows::stride_for(checked(*output).width),
           "the result has the wrong width");
   for (Buffer& buffer : buffers_) {

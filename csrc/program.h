@@ -9,6 +9,7 @@
 #include <tuple>
 #include <vector>
 
+#include "adapter.h"
 #include "experts.h"
 #include "kv_cache.h"
 #include "matrix.h"
@@ -85,6 +86,7 @@ class Program {
   std::vector<const Matrix*> matrices_;  // in the order of their use
   int token_limit_ = kMaxSize, position_limit_ = kMaxSize, slot_limit_ = 0;
   Scratch expert_rows_;
+  LowRankTerms low_rank_;
 };
 
 }  // namespace umbel

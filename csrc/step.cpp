@@ -37,6 +37,30 @@ void check_slots(const StateSlots& states, size_t sequences, size_t rows, int sl
   }
 }
 
+void check_adapters(const std::vector<AdapterRows>& adapters, int rows) {
+  int before = 0;
+  for (const auto& [adapter, first, end] : adapters) {
+    require(adapter && before <= first && first < end && end <= rows,
+            "the adapters do not match the batch");
+    before = end;
+  }
+}
+
+// The same runs, counted among the selected rows.
+std::vector<AdapterRows> select_adapters(const std::vector<AdapterRows>& adapters,
+                                         const std::vector<int>& selected) {
+  if (adapters.empty()) return {};
+  require(std::is_sorted(selected.begin(), selected.end()), "adapters need the rows in order");
+  const auto place = [&](int row) -> int {
+    return std::lower_bound(selected.begin(), selected.end(), row) - selected.begin();
+  };
+  std::vector<AdapterRows> runs;
+  for (const auto& [adapter, first, end] : adapters) {
+    if (place(first) < place(end)) runs.push_back({adapter, place(first), place(end)});
+  }
+  return runs;
+}
+
 // The order of two sequences' page tables: negative, 0 or positive.
 int compare(const PageTables& tables, int a, int b) {
   const int *pages = tables.pages.data(), *starts = tables.starts.data();
@@ -48,7 +72,11 @@ int compare(const PageTables& tables, int a, int b) {
 }  // namespace
 
 Step::Step(const Batch& batch, int page_count, int slot_count)
-    : tokens(batch.tokens), selected(batch.logit_rows), starts(batch.starts), states(batch.states) {
+    : tokens(batch.tokens),
+      selected(batch.logit_rows),
+      starts(batch.starts),
+      states(batch.states),
+      adapters_(batch.adapters) {
   const auto& [lengths, pages, page_starts] = batch.tables;
   const auto& sources = batch.sources;
   const size_t count = lengths.size();
@@ -59,6 +87,8 @@ Step::Step(const Batch& batch, int page_count, int slot_count)
   for (size_t row : selected) require(row < tokens.size(), "a selected row is outside the batch");
   require(states.has_value() == (slot_count > 0), "just the recurrent models take states");
   if (states) check_slots(*states, count, tokens.size(), slot_count);
+  check_adapters(adapters_, tokens.size());
+  selected_adapters_ = select_adapters(adapters_, selected);
 
   // Ordering by page table puts the branches of every subtree side by side.
   std::vector<int> order(count);

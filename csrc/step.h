@@ -1,6 +1,7 @@
 // One batch, checked and laid out in rows. protocols.py gives the meaning of each field.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -16,6 +17,14 @@ struct StateSlots {
   std::vector<int> reads, writes;
 };
 
+class Adapter;
+
+// The rows [first, end) have this adapter.
+struct AdapterRows {
+  std::shared_ptr<const Adapter> adapter;
+  int first, end;
+};
+
 struct Batch {
   std::vector<int> tokens, starts;
   PageTables tables;
@@ -23,6 +32,7 @@ struct Batch {
   std::vector<int> logit_rows;
   std::vector<int> copies;  // from page and to page, in turn
   std::optional<StateSlots> states = {};
+  std::vector<AdapterRows> adapters = {};  // in the order of their rows
 };
 
 // What a token attends to: its sequence up to itself, all of that, or its source.
@@ -37,6 +47,11 @@ struct Step {
     return attenders_[static_cast<int>(sees)];
   }
 
+  // Of a buffer that has all the rows, or only the selected ones.
+  const std::vector<AdapterRows>& adapters(bool of_selected) const {
+    return of_selected ? selected_adapters_ : adapters_;
+  }
+
   const std::vector<int>& tokens;    // [rows]
   std::vector<int> positions;        // [rows]
   const std::vector<int>& selected;  // the rows that need logits
@@ -46,6 +61,8 @@ struct Step {
 
  private:
   std::vector<Attender> attenders_[3];
+  const std::vector<AdapterRows>& adapters_;
+  std::vector<AdapterRows> selected_adapters_;
 };
 
 }  // namespace umbel

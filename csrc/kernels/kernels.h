@@ -60,6 +60,12 @@ enum class Finish {
   kGate,      // activation(y) * the product of the next block
 };
 
+// A term that some rows of a product get before its finish.
+struct Addend {
+  // `products` has the rows [first, end) of one block of packed columns.
+  virtual void add(int block, int first, int end, float* products, size_t stride) const = 0;
+};
+
 // One block of output columns, for a few rows.
 struct LinearTask {
   const void* input;                // [runs][rows], as `prepare` writes them
@@ -76,6 +82,21 @@ struct LinearTask {
   // Weights to prefetch meanwhile: as many as the task has itself, over `sharers`.
   const char* upcoming;
   int sharers;
+  const Addend* addend;  // or null
+  int block, first_row;  // where the task stands in its product, in packed columns
+};
+
+// One of an adapter's two products, for a few rows.
+struct LowRankTask {
+  const void* input;    // [rows], as `prepare` writes them
+  size_t input_stride;  // in bytes
+  const Word* weights;  // [vectors][steps][lanes]
+  float* output;        // [rows][output_stride]
+  size_t output_stride;
+  int rows, steps, vectors;
+  bool adds;               // to what the output holds
+  const char* upcoming;    // to prefetch meanwhile; laid out as the weights are
+  size_t upcoming_stride;  // bytes of it for each step of each tile
 };
 
 // A token whose queries attend to the positions [first, end) of a sequence.
@@ -177,11 +198,20 @@ struct ProductKernels {
   Packing packing;
 };
 
+struct LowRankKernels {
+  void (*prepare)(const float* row, int width, void* prepared);  // pads to a whole step
+  void (*multiply)(const LowRankTask&);
+  int tile_rows;
+  int terms;       // in a step
+  int term_bytes;  // of a prepared row
+};
+
 struct Kernels {
   const char* name;
   int lanes;                         // columns in a vector
   ProductKernels products[kDtypes];  // by Dtype
   PageKernels pages[2];              // by Dtype: float32 or bfloat16
+  LowRankKernels low_rank[2];        // likewise
   // LayerNorm if `centre`, else RMSNorm. `bias` may be null.
   void (*norm)(const float* x, const float* gain, const float* bias, float* out, int width,
                float epsilon, bool centre);

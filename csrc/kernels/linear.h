@@ -68,6 +68,10 @@ void linear(const LinearTask& task) {
     p.upcoming = fetchers == 1 ? reinterpret_cast<const char*>(p.weights) + kLookAhead
                                : task.upcoming + words * sizeof(Word);
     multiply_block(p, task.rows);
+    if (task.addend) {
+      task.addend->add(task.block + block, task.first_row, task.first_row + task.rows, p.output,
+                       p.output_stride);
+    }
   }
   if (!direct) finish(task, products);
 }

@@ -6,6 +6,7 @@
 #include "kernels/float_pages.h"
 #include "kernels/ggml_blocks.h"
 #include "kernels/linear.h"
+#include "kernels/low_rank.h"
 #include "kernels/quantise.h"
 #include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
@@ -92,6 +93,7 @@ constexpr Kernels make_kernels(const char* name) {
            kGgml<Q8_0, SmallBlocks<2, 8>>, kGgml<Mxfp4, SmallBlocks<1, 4>>,
            kGgml<Q4_K, OffsetBlocks<4>>, kGgml<Q5_K, OffsetBlocks<5>>, kGgml<Q6_K, SixBitBlocks>},
           {kPages<FloatPages<Float32>>, kPages<HalfPages>},
+          {kLowRank<Float32>, kLowRank<Bfloat16>},
           norm,
           rotate,
           add,
