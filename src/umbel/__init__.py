@@ -7,6 +7,7 @@ from umbel.errors import CapacityError, CheckpointError, OptionError, UmbelError
 from umbel.results import Alternative, Completion, Event, Generation, ToolCall
 
 if TYPE_CHECKING:
+    from umbel.api.adapters import AdapterInfo
     from umbel.api.async_stream import AsyncStream
     from umbel.api.branch import Branch
     from umbel.api.info import ModelInfo, Statistics
@@ -19,11 +20,12 @@ __version__ = "0.1.0"
 
 __all__ = ["AsyncStream", "Branch", "LanguageModel", "Stream", "from_torch", "load"]
 __all__ += ["Alternative", "Completion", "Event", "Generation", "ModelInfo", "Statistics"]
-__all__ += ["ToolCall"]
+__all__ += ["AdapterInfo", "ToolCall"]
 __all__ += ["CapacityError", "CheckpointError", "OptionError", "UmbelError", "UmbelWarning"]
 
 # Imported on first use, so that `import umbel` and `umbel --help` stay quick.
 _MODULE_OF = {
+    "AdapterInfo": "api.adapters",
     "AsyncStream": "api.async_stream",
     "Branch": "api.branch",
     "LanguageModel": "api.language_model",

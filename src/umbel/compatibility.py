@@ -8,7 +8,7 @@ from umbel.options import CONSTRAINTS, FILTERS, FOR_THE_TEMPLATE, Options
 from umbel.schemas import check_keywords
 from umbel.tools import read_choice
 
-_PROMPT = {"bos_token_id", "parse_special", *FOR_THE_TEMPLATE}
+_PROMPT = {"adapter", "bos_token_id", "parse_special", *FOR_THE_TEMPLATE}
 _CONTEXT = {"context_length", "overflow", "context_stride"}
 _REPORTS = {"top_logprobs", "prompt_logprobs", "use_cache", "speculate"}
 _BEAMS = {"width", "length_penalty", "early_stopping", "groups", "diversity"}
@@ -18,7 +18,7 @@ TAKES = {
     "generate": _DECODING,
     "beam_search": _DECODING | _BEAMS,
     "score": _PROMPT | _CONTEXT | _REPORTS | {"end", "eos_token_id"},
-    "perplexity": {"parse_special", "context_length", "stride"},
+    "perplexity": {"adapter", "parse_special", "context_length", "stride"},
     "prefill": _PROMPT,
 }
 

@@ -18,6 +18,7 @@ from umbel.errors import OptionError
 from umbel.tools import OnlyFields, Tool, as_tools, read_choice
 
 TokenId = Annotated[int, Field(ge=0)]
+AdapterName = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
 FILTERS = ("top_k", "top_fraction", "top_p", "min_p", "typical_p", "entmax")
@@ -72,6 +73,7 @@ class _Strict(BaseModel):
 class Options(_Strict):
     """How to generate."""
 
+    adapter: AdapterName | None = Field(None, description="The name of a loaded adapter.")
     max_tokens: int | None = Field(128, ge=0, description="New tokens at most.")
     n: int = Field(1, ge=1, le=65536, description="Completions per prompt.")
     temperature: float | None = Field(
@@ -314,6 +316,9 @@ class LoadOptions(_Strict):
     )
     adapter: str | None = Field(
         None, min_length=1, description="A LoRA adapter to merge: a hub name, folder or file."
+    )
+    lora: dict[AdapterName, Annotated[str, Field(min_length=1)]] | None = Field(
+        None, description="A LoRA adapter that requests can choose by its name."
     )
     revision: str | None = Field(None, min_length=1, description="A hub branch, tag or commit.")
     dtype: Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"] = Field(

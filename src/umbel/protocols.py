@@ -1,10 +1,12 @@
 """The two seams of the engine: runners below it, decoding methods above it."""
 
+import os
 from array import array
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, chain
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -131,12 +133,29 @@ class PageTables(NamedTuple):
         return cls(np.array(lengths, np.int32), pages, _starts(tables))
 
 
+@dataclass(frozen=True, eq=False)
+class Lora:
+    """An adapter that a runner has packed."""
+
+    name: str
+    weights: Any
+    # Of the prefix index. It is new at each load, since a name may come back with other weights.
+    salt: bytes = field(default_factory=partial(os.urandom, 32))
+
+
+class AdapterRows(NamedTuple):
+    adapter: Lora
+    first: int
+    end: int
+
+
 class Sequences(NamedTuple):
     """The ends of some sequences: a row for each token that is not in their pages yet."""
 
     tokens: Indices  # [rows]
     starts: Indices  # [sequences + 1]: of each sequence in `tokens`
     tables: PageTables
+    adapters: Sequence[AdapterRows] = ()  # in the order of the rows; the others have none
 
     @classmethod
     def of(cls, new_tokens: Sequence[Sequence[int]], tables: PageTables) -> "Sequences":
@@ -254,7 +273,12 @@ class Tree(Protocol):
     """The branches of one request. Those still in it when the request ends are released."""
 
     def plant(
-        self, tokens: Sequence[int], *, source: Sequence[int] = (), use_cache: bool = True
+        self,
+        tokens: Sequence[int],
+        *,
+        source: Sequence[int] = (),
+        use_cache: bool = True,
+        adapter: Lora | None = None,
     ) -> TreeBranch:
         """A new branch. Without `use_cache`, it and its forks are recomputed for each `ask`.
 

@@ -35,7 +35,9 @@ class Checkpoint:
     eos_token_ids: tuple[int, ...]
     bos_token_id: int | None  # with an encoder, the decoder's first token
     output_rules: OutputRules
-    response_template: object = None
+    response_template: object
+    text: TokenizerFiles  # as its files have it
+    options: LoadOptions
 
     @property
     def parameters(self) -> int:
@@ -79,7 +81,7 @@ def assemble(
     ends = ids.ends(text)
     replies = text.response_template
     return Checkpoint(
-        saved, architecture, weights, tokenizer, template, ends, start, rules, replies
+        saved, architecture, weights, tokenizer, template, ends, start, rules, replies, text, options
     )
 
 

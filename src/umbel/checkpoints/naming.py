@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,29 @@ from umbel.model.quantised import READABLE, as_stored
 from umbel.model.weights import Tensor, Weights
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module)\.")  # left by torch.compile and DDP
+
+
+class Stacked(NamedTuple):
+    """A tensor of a file, and the model's tensors that it holds."""
+
+    place: Stored
+    parts: list[Parameter]
+    head_size: int
+
+    def unstacked(self, tensor: Tensor) -> Iterator[tuple[Parameter, Tensor]]:
+        """`tensor` has a row for each output, in the file's order."""
+        place, size, first = self.place, self.head_size, 0
+        if place.plus_one:
+            tensor = tensor.edited(lambda gain, _: gain + 1)
+        if place.per_head:  # [heads, roles, size]
+            rows = np.arange(tensor.shape[0]).reshape(-1, len(self.parts), size)
+            tensor = tensor.take(rows.swapaxes(0, 1).ravel())
+        if place.interleaved:  # one order for queries and keys leaves their products as they were
+            rows = np.arange(tensor.shape[0]).reshape(-1, size // 2, 2)  # [heads, pairs, 2]
+            tensor = tensor.take(rows.swapaxes(1, 2).ravel())
+        for part in self.parts:
+            yield part, tensor.rows(first, part.shape[0])
+            first += part.shape[0]
 
 
 def bare_name(name: str, prefix: str | tuple[str, ...] = "") -> str:
@@ -76,28 +100,30 @@ def match_weights(
     if architecture.tied and not _merge_tied(config, found):
         architecture = replace(architecture, tied=False)
 
-    shapes = {name: parameter.shape for name, parameter in architecture.parameters.items()}
-    attentions = architecture.find(Attention)
-    head_sizes = {w.name: each.head_size for each in attentions for w in each.find(Parameter)}
-    stacks: defaultdict[Stored, list[str]] = defaultdict(list)
-    for name in shapes:
-        stacks[config.place_of(name)].append(name)
-    expected = {place.name for place in stacks}
+    stacks = stacks_of(config, architecture)
+    expected = {stack.place.name for stack in stacks}
     if missing := sorted(expected - found.keys()):
         raise mismatch(origin, f"they lack {some(missing)}")
     if extra := [name for name in found if name not in expected]:
         raise mismatch(origin, f"it has no place for {some(extra)}")
     weights: dict[str, Tensor] = {}
-    for place, names in stacks.items():
-        sizes = [shapes[name][0] for name in names]
-        shape = (sum(sizes), *shapes[names[0]][1:])[:: -1 if place.transposed else 1]
-        if found[place.name].shape != shape:
-            raise mismatch(
-                origin, f"{place.name} has the shape {found[place.name].shape}, not {shape}"
-            )
-        parts = _unstack(found[place.name], place, sizes, head_sizes.get(names[0], 0))
-        weights |= zip(names, parts, strict=True)
+    for stack in stacks:
+        place, parts, tensor = stack.place, stack.parts, found[stack.place.name]
+        shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
+        if tensor.shape != (shape := shape[:: -1 if place.transposed else 1]):
+            raise mismatch(origin, f"{place.name} has the shape {tensor.shape}, not {shape}")
+        tensor = tensor.transposed() if place.transposed else tensor
+        weights |= {part.name: own for part, own in stack.unstacked(tensor)}
     return architecture, weights
+
+
+def stacks_of(config: Family, model: Architecture) -> list[Stacked]:
+    attentions = model.find(Attention)
+    head_sizes = {w.name: each.head_size for each in attentions for w in each.find(Parameter)}
+    stacks: defaultdict[Stored, list[Parameter]] = defaultdict(list)
+    for name, parameter in model.parameters.items():
+        stacks[config.place_of(name)].append(parameter)
+    return [Stacked(at, parts, head_sizes.get(parts[0].name, 0)) for at, parts in stacks.items()]
 
 
 def _merge_tied(config: Family, found: dict[str, Tensor]) -> bool:
@@ -118,18 +144,3 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     if (a := as_stored(a)).shape != (b := as_stored(b)).shape:
         return False
     return all(np.array_equal(x, y) for (_, x), (_, y) in zip(a.slices(), b.slices(), strict=True))
-
-
-def _unstack(tensor: Tensor, place: Stored, sizes: list[int], head_size: int) -> Iterator[Tensor]:
-    if place.transposed:
-        tensor = tensor.transposed()
-    if place.plus_one:
-        tensor = tensor.edited(lambda gain, _: gain + 1)
-    if place.per_head:
-        rows = np.arange(tensor.shape[0]).reshape(-1, len(sizes), head_size)  # [heads, roles, size]
-        tensor = tensor.take(rows.swapaxes(0, 1).ravel())
-    if place.interleaved:  # the same order for queries and keys leaves their products as they were
-        rows = np.arange(tensor.shape[0]).reshape(-1, head_size // 2, 2)  # [heads, pairs, 2]
-        tensor = tensor.take(rows.swapaxes(1, 2).ravel())
-    for index, size in enumerate(sizes):
-        yield tensor.rows(sum(sizes[:index]), size)

@@ -1,5 +1,6 @@
 """Which tokens start and end a text. Fine-tuning often tells only some of a model's files."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from umbel.checkpoints.families import GENERATION_CONFIG
@@ -66,3 +67,11 @@ class SpecialIds:
 
     def _first(self, *choices: int | list[int] | None) -> int | None:
         return next(iter(self._known(*choices)), None)
+
+
+def ends_of_adapter(folder: Path, text: TokenizerFiles, vocab_size: int) -> tuple[int, ...]:
+    """`text` has the settings of the adapter's tokenizer."""
+    ids = read_fields(folder / GENERATION_CONFIG, TokenIds).eos_token_id
+    named = text.eos_token_id if "eos_token" in text.named_tokens else None
+    ends = [*(ids if isinstance(ids, list) else [ids]), named]
+    return tuple(token for token in ends if token is not None and 0 <= token < vocab_size)

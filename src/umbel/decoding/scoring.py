@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -69,15 +70,15 @@ def perplexity(task: Task, tree: Tree) -> Steps[float]:
     for start in range(0, len(tokens), task.options.stride or length):
         first, done = max(done, start + 1), min(start + length, len(tokens))
         if first < done:
-            sums.append((yield from _window(tree, tokens[start:done], first - start)))
+            sums.append((yield from _window(task, tree, tokens[start:done], first - start)))
             scored += done - first
     surprise = -math.fsum(sums) / scored
     return math.exp(surprise) if surprise < 709 else math.inf
 
 
-def _window(tree: Tree, tokens: Sequence[int], first: int) -> Steps[float]:
+def _window(task: Task, tree: Tree, tokens: Sequence[int], first: int) -> Steps[float]:
     """The summed log-probability of `tokens[first:]`."""
-    branch = tree.plant(tokens, use_cache=False)
+    branch = tree.plant(tokens, use_cache=False, adapter=task.prompt.adapter)
     branch.ask([LogitsRequest(i - 1, target=tokens[i]) for i in range(first, len(tokens))])
     yield
     tree.release(branch)
@@ -109,5 +110,5 @@ def extend(
     check_finite(last)
     assert last.row is not None
     logprobs = [logprob_of(result) for result in scored]
-    longer = Prompt((*prompt.tokens, *tokens), prompt.source, tree.keep(branch))
+    longer = replace(prompt, tokens=(*prompt.tokens, *tokens), lease=tree.keep(branch))
     return Snapshot(longer, last.row, last.log_normaliser), logprobs

@@ -11,7 +11,7 @@ import numpy as np
 from umbel.decoding.constraints import Constraint
 from umbel.decoding.penalties import Ngrams
 from umbel.options import Options
-from umbel.protocols import Lease, LogitsRequest, SamplingParams, Top, Tree, TreeBranch
+from umbel.protocols import Lease, LogitsRequest, Lora, SamplingParams, Top, Tree, TreeBranch
 from umbel.results import Alternative, Event
 from umbel.text.replies.parser import ReplyParser
 from umbel.text.tokenizer import Tokenizer
@@ -22,6 +22,7 @@ class Prompt:
     tokens: tuple[int, ...]  # what the decoder reads
     source: tuple[int, ...] = ()  # what the encoder reads, if there is one
     lease: Lease | None = None  # on a branch with just these tokens
+    adapter: Lora | None = None
 
     @property
     def given(self) -> list[int]:
@@ -36,7 +37,7 @@ class Prompt:
     def root(self, tree: Tree, *, use_cache: bool = True) -> TreeBranch:
         if self.lease and use_cache:
             return tree.fork(self.lease.branch)
-        return tree.plant(self.tokens, source=self.source, use_cache=use_cache)
+        return tree.plant(self.tokens, source=self.source, use_cache=use_cache, adapter=self.adapter)
 
 
 def as_characters(tokens: Sequence[int]) -> str:

@@ -1,6 +1,8 @@
 """A plan as the flat arrays that a runner takes."""
 
-from itertools import chain
+from collections.abc import Sequence
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import cast
 
 import numpy as np
@@ -9,6 +11,7 @@ from umbel.engine.branch import PagedBranch, PagedSource
 from umbel.engine.recurrent import RecurrentBranch
 from umbel.engine.scheduler import Plan
 from umbel.protocols import (
+    AdapterRows,
     Batch,
     History,
     LogitsResult,
@@ -48,14 +51,26 @@ def batch_of(plan: Plan, logit_rows: list[int]) -> Batch:
         ]
 
     return Batch(
-        Sequences.of(new_tokens, PageTables.of(stops, [branch.pages for branch in branches])),
+        _sequences(branches, new_tokens, PageTables.of(stops, [b.pages for b in branches])),
         np.array(logit_rows, np.int32),
         np.array(plan.copies, np.int32).reshape(-1, 2),
         histories,
         _tables(sources) if sources else None,
-        Sequences.of([each.tokens for each in inputs], _tables(inputs)) if inputs else None,
+        _sequences(inputs, [each.tokens for each in inputs], _tables(inputs)) if inputs else None,
         _states(branches) if isinstance(branches[0], RecurrentBranch) else None,
     )
+
+
+def _sequences(
+    owners: Sequence[PagedBranch | PagedSource], tokens: Sequence[Sequence[int]], tables: PageTables
+) -> Sequences:
+    sequences, runs, first = Sequences.of(tokens, tables), [], 0
+    for adapter, group in groupby(owners, attrgetter("adapter")):
+        end = first + len(list(group))
+        if adapter:
+            runs.append(AdapterRows(adapter, *sequences.starts[[first, end]].tolist()))
+        first = end
+    return sequences._replace(adapters=runs) if runs else sequences
 
 
 def _tables(sources: list[PagedSource]) -> PageTables:

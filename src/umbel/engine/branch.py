@@ -6,17 +6,19 @@ from typing import Self
 
 from umbel.engine.pages import PagePool, digest_of
 from umbel.errors import CapacityError
-from umbel.protocols import LogitsRequest, LogitsResult
+from umbel.protocols import LogitsRequest, LogitsResult, Lora
 
 
 class PagedSource:
     """An encoder's input. Each token depends on all the others, so its pages are all or none."""
 
-    def __init__(self, pool: PagePool, tokens: Sequence[int], *, indexed: bool) -> None:
-        self.tokens = tuple(tokens)
+    def __init__(
+        self, pool: PagePool, tokens: Sequence[int], adapter: Lora | None = None, *, indexed: bool
+    ) -> None:
+        self.tokens, self.adapter = tuple(tokens), adapter
         self.pages = array("i")
         self.page_count = pool.pages_for(len(tokens))
-        self.digest = digest_of(b"source", tokens)
+        self.digest = digest_of(_salt(adapter) + b"source", tokens)
         self.encoded = False
         self._pool = pool
         self._users: set[object] = set()
@@ -73,13 +75,14 @@ class PagedBranch:
         pool: PagePool,
         tokens: Sequence[int],
         source: PagedSource | None = None,
+        adapter: Lora | None = None,
         *,
         use_cache: bool = True,
     ) -> None:
         self._prompt = tuple(tokens)  # which forks share
         self._added: list[int] = []
         self.length = len(tokens)
-        self.source = source
+        self.source, self.adapter = source, adapter
         self.use_cache = use_cache
         self.capacity = (pool.total - (source.page_count if source else 0)) * pool.page_size
         self.requests: Sequence[LogitsRequest] = ()  # until all have their results
@@ -234,7 +237,8 @@ class PagedBranch:
 
     def _twin(self) -> Self:
         """A new branch with the same prompt."""
-        return type(self)(self._pool, self._prompt, self.source, use_cache=self.use_cache)
+        origin = self._prompt, self.source, self.adapter
+        return type(self)(self._pool, *origin, use_cache=self.use_cache)
 
     def _adopt(self, index: int, page: int) -> None:
         self._pool.hold(page)
@@ -252,6 +256,14 @@ class PagedBranch:
     def _digest(self, index: int) -> bytes:
         size = self._pool.page_size
         for start in range(len(self._digests) * size, (index + 1) * size, size):
-            before = self._digests[-1] if start else self.source.digest if self.source else b""
+            before = self._digests[-1] if start else self._root_digest()
             self._digests.append(digest_of(before, self.tokens(start, start + size)))
         return self._digests[index]
+
+    def _root_digest(self) -> bytes:
+        """Of all but the tokens that its keys and values depend on."""
+        return self.source.digest if self.source else _salt(self.adapter)
+
+
+def _salt(adapter: Lora | None) -> bytes:
+    return adapter.salt if adapter else b""

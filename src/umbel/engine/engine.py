@@ -65,6 +65,7 @@ class Engine:
         self.pool.clear_index()
         self.states.clear_index()
         self.runner = renew()
+        self.shared.free_rows = self.runner.limits.free_rows
 
     def shut_down(self, error: BaseException) -> None:
         for request in chain(self.running, *(group.waiting for group in self._groups.values())):

@@ -9,7 +9,7 @@ from typing import Self
 
 from umbel.engine.branch import PagedBranch
 from umbel.engine.pages import PagePool
-from umbel.protocols import NO_SLOT, LogitsRequest
+from umbel.protocols import NO_SLOT, LogitsRequest, Lora
 
 # A chat template may rewrite so many of a prompt's last tokens in the next turn.
 _REWRITTEN = 8
@@ -17,9 +17,15 @@ _REWRITTEN = 8
 
 class RecurrentBranch(PagedBranch):
     def __init__(
-        self, pool: PagePool, states: PagePool, tokens: Sequence[int], *, use_cache: bool = True
+        self,
+        pool: PagePool,
+        states: PagePool,
+        tokens: Sequence[int],
+        adapter: Lora | None = None,
+        *,
+        use_cache: bool = True,
     ) -> None:
-        super().__init__(pool, tokens, use_cache=use_cache)
+        super().__init__(pool, tokens, None, adapter, use_cache=use_cache)
         # By the number of tokens that each has seen. One is at `computed`, unless that is 0.
         self.slots: dict[int, int] = {}
         self._states = states
@@ -104,7 +110,8 @@ class RecurrentBranch(PagedBranch):
         return is_done
 
     def _twin(self) -> Self:
-        return type(self)(self._pool, self._states, self._prompt, use_cache=self.use_cache)
+        pools = self._pool, self._states
+        return type(self)(*pools, self._prompt, self.adapter, use_cache=self.use_cache)
 
     def _worth_indexing(self) -> list[int]:
         """The page boundaries that a later prompt is likeliest to share. States are too large to

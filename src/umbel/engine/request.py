@@ -11,7 +11,7 @@ from typing import Any, cast
 from umbel.engine.branch import PagedBranch, PagedSource
 from umbel.engine.pages import PagePool
 from umbel.engine.recurrent import RecurrentBranch
-from umbel.protocols import Lease, Method, Steps, TreeBranch
+from umbel.protocols import Lease, Lora, Method, Steps, TreeBranch
 
 
 class Leases:
@@ -85,13 +85,18 @@ class Request:
         self._completed: list[TreeBranch] = []
 
     def plant(
-        self, tokens: Sequence[int], *, source: Sequence[int] = (), use_cache: bool = True
+        self,
+        tokens: Sequence[int],
+        *,
+        source: Sequence[int] = (),
+        use_cache: bool = True,
+        adapter: Lora | None = None,
     ) -> TreeBranch:
-        if self._shared.states.total:
-            pools = self._shared.pool, self._shared.states
-            return self._own(RecurrentBranch(*pools, tokens, use_cache=use_cache))
-        paged = PagedSource(self._shared.pool, source, indexed=use_cache) if source else None
-        return self._own(PagedBranch(self._shared.pool, tokens, paged, use_cache=use_cache))
+        pool, states = self._shared.pool, self._shared.states
+        if states.total:
+            return self._own(RecurrentBranch(pool, states, tokens, adapter, use_cache=use_cache))
+        paged = PagedSource(pool, source, adapter, indexed=use_cache) if source else None
+        return self._own(PagedBranch(pool, tokens, paged, adapter, use_cache=use_cache))
 
     def fork(self, branch: TreeBranch) -> TreeBranch:
         return self._own(cast(PagedBranch, branch).fork())

@@ -54,6 +54,12 @@ class Plan:
             self.spare_rows -= taken
         return has_pages
 
+    def group_by_adapter(self) -> None:
+        """Then the rows of each are one run, and its weights are read once."""
+        if any(map(attrgetter("adapter"), self.work)):
+            order = sorted(self.work, key=lambda each: each.adapter.name if each.adapter else "")
+            self.work = {branch: self.work[branch] for branch in order}
+
     def _victims(self, rank: int, branch: PagedBranch) -> Iterator[PagedBranch]:
         """For each page that this branch may take, in order, the branch that holds it."""
         request = self._order[rank]
@@ -137,4 +143,5 @@ def schedule(
             break
     for rank in hungry:
         offer(rank, plan.spare_rows)
+    plan.group_by_adapter()
     return plan

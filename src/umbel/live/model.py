@@ -183,6 +183,9 @@ class LiveModel(LanguageModel):
         """Read the module's weights again, and forget all that was computed from them."""
         self._follow(always=True)
 
+    def _why_no_adapters(self) -> str:
+        return "from_torch follows the module's own weights. Give it a PEFT model, or use umbel.load"
+
     def stream(self, prompt: AnyPrompts = "", **options: Unpack[GenerateArgs]) -> Stream:
         return _LiveStream(partial(self._start, prompt, options), self._thread)
 

@@ -3,7 +3,9 @@
 import difflib
 import math
 import re
+import reprlib
 from collections.abc import Collection, Mapping
+from itertools import islice
 from typing import Any, Self, TypeAlias
 
 from pydantic import BaseModel, ValidationError
@@ -32,6 +34,7 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "web_search_options": [],
     "suffix": [""],
 }
+_MOST_LISTED = 8  # adapters, in a message
 _REASONS = {"missing": "is required", "extra_forbidden": "is not a field here. Leave it out"}
 FIELDS = OPTIONS | IDLE | {"response_format", *_UNSUPPORTED}
 
@@ -51,7 +54,7 @@ def without_nulls(fields: Mapping[str, Any]) -> Json:
 class RequestBody(BaseModel, strict=True):
     """The fields that an endpoint reads itself."""
 
-    model: str = ""  # any name is served
+    model: str = ""  # see `with_adapter`
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any], others: Collection[str] = ()) -> Self:
@@ -91,6 +94,23 @@ def options_of(given: Json) -> Json:
             raise FieldError(name, f"response_format and {name} each constrain the text. Give one.")
         options["json_schema"] = schema
     return options
+
+
+def with_adapter(fields: Json, bases: Collection[str], adapters: Collection[str]) -> Json:
+    """`model` chooses an adapter. With none loaded any name is served, since none can mislead."""
+    model = fields.get("model")
+    if not (adapters and model and isinstance(model, str)):
+        return fields
+    if model in adapters:
+        if fields.get("adapter") not in (None, model):
+            raise FieldError("adapter", "model and adapter name different adapters. Give one.")
+        return fields | {"adapter": model}
+    if model not in bases:
+        known = ", ".join(map(repr, [next(iter(bases)), *islice(adapters, _MOST_LISTED)]))
+        known += " and others" * (len(adapters) > _MOST_LISTED)
+        message = f"The model {reprlib.repr(model)} does not exist. There are {known}."
+        raise FieldError("model", message, "model_not_found")
+    return fields
 
 
 def with_top_p(options: Json) -> Json:

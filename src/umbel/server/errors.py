@@ -46,7 +46,8 @@ def as_http_error(error: Exception) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, FieldError):
-        return HttpError(400, error.args[0], param=error.param, code=error.code)
+        status = 404 if error.code == "model_not_found" else 400
+        return HttpError(status, error.args[0], param=error.param, code=error.code)
     message = str(error)
     if isinstance(error, DeviceMemoryError):
         return HttpError(503, message, code="out_of_memory")

@@ -10,6 +10,7 @@ from umbel.backends.cuda.ops import Launch, TritonOps
 from umbel.backends.cuda.planner import Planner, bucket, fields_of
 from umbel.backends.cuda.sampler import CudaLogits
 from umbel.backends.pytorch.devices import memory_for
+from umbel.backends.pytorch.layout import ZEROS
 from umbel.backends.pytorch.network import Network, TorchRunner
 from umbel.backends.pytorch.recurrent import Scan
 from umbel.model.attention import Attention
@@ -28,7 +29,7 @@ class CudaRunner(TorchRunner):
         self, network: Network, page_count: int, threads: int, *, graphs: bool, guesses: bool
     ) -> None:
         """With `guesses`, the engine is told that a tile's rows cost no more than one."""
-        super().__init__(network, page_count, threads, stacked=True)
+        super().__init__(network, page_count, threads, network.allocate(page_count, stacked=True))
         model, device = network.model, network.device
         self.limits = self.limits._replace(free_rows=products.TILINGS[-1].rows if guesses else 1)
         self.graphs, self.tilings = Graphs(captures=graphs), products.TILINGS
@@ -50,6 +51,12 @@ class CudaRunner(TorchRunner):
         self.graphs.clear()  # which point at the old ones
         super().load(weights)
         self._make_weights_dense()
+
+    def without_kernels(self) -> TorchRunner:
+        """On the same weights and pool. It cannot read the pages so far, which were not wiped."""
+        for pool in self.pools:
+            pool[:, ZEROS] = 0
+        return TorchRunner(self.network, self.limits.page_count, self.threads, self.pools)
 
     def run(self, batch: Batch) -> CudaLogits:
         network, sequences, plan = self.network, batch.sequences, self._planner.plan

@@ -73,6 +73,14 @@ class Matrix:
     # Threads may fill different rows at once.
     def fill(self, first: int, rows: NDArray[Any]) -> None: ...
 
+class NativeAdapter:
+    # For each matrix, A as [rank, inputs] and B as [outputs, rank], in float32 or bfloat16.
+    def __init__(
+        self, cpu: Cpu, dtype: Dtype, changes: Sequence[tuple[Matrix, NDArray[Any], NDArray[Any]]]
+    ) -> None: ...
+    @property
+    def bytes(self) -> int: ...
+
 class KvLayout:
     # For each layer: its KV heads, and their size.
     def __init__(self, cpu: Cpu, layers: Sequence[tuple[int, int]], dtype: Dtype, /) -> None: ...

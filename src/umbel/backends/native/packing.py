@@ -31,7 +31,7 @@ class PackedWeights:
         self._cpu = cpu
         self._weights = weights
         self._precision_of = precision_of
-        self._matrices: dict[tuple[Parameter, ...], _kernels.Matrix] = {}
+        self.matrices: dict[tuple[Parameter, ...], _kernels.Matrix] = {}
         self._fills: list[_Fill] = []
         self._whole_fills: list[_Fill] = []
         self.bytes = 0
@@ -60,15 +60,15 @@ class PackedWeights:
 
     def matrix(self, *parts: Parameter, gated: bool = False) -> _kernels.Matrix:
         """The parts, stacked. A tied matrix is packed once."""
-        if parts not in self._matrices:
+        if parts not in self.matrices:
             dtype, offset = self._precision_of(parts[0]), 0
-            matrix = self._matrices[parts] = self._empty(parts, dtype, gated)
+            matrix = self.matrices[parts] = self._empty(parts, dtype, gated)
             for part in parts:
                 for first, piece in self._source(part, dtype).pieces(_FILL_ELEMENTS):
                     fill = partial(_fill_rows, matrix, dtype, offset + first, piece)
                     self._queue_for([piece], dtype).append(fill)
                 offset += part.shape[0]
-        return self._matrices[parts]
+        return self.matrices[parts]
 
     def experts(self, spec: ExpertsSpec) -> _kernels.NativeExperts:
         count, activation = spec.down.shape[0], _kernels.NativeActivation[spec.activation]

@@ -15,8 +15,9 @@ from umbel.errors import OptionError
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
 from umbel.model.experts import Experts
+from umbel.model.low_rank import Changes, fused
 from umbel.model.precision import precisions
-from umbel.model.weights import Weights
+from umbel.model.weights import Weights, convert
 from umbel.protocols import Batch, Limits, SamplerOutput, SamplingBatch, SamplingParams
 
 # Enough for reading the weights to cost a few percent of a step; more only delays other streams.
@@ -95,8 +96,18 @@ class NativeRunner:
         if model.encoder:
             model.encode(Recorder(self._encoder, packed, caches))
         packed.fill(self.threads)
-        self.weight_bytes = packed.bytes
+        self.weight_bytes, self._matrices = packed.bytes, packed.matrices
+        self._adapter_dtype = cache_dtype(dtype)
         self._logits = NativeLogits(self._cpu, model.vocab_size)
+
+    def pack_adapter(self, changes: Changes) -> tuple[_kernels.NativeAdapter, int]:
+        dtype, each_matrix = self._adapter_dtype, []
+        for parts, matrix in self._matrices.items():
+            if factors := fused(parts, changes):
+                a, b = (np.ascontiguousarray(convert(each, dtype.name)) for each in factors)
+                each_matrix.append((matrix, a, b))
+        packed = _kernels.NativeAdapter(self._cpu, dtype, each_matrix)
+        return packed, packed.bytes
 
     def run(self, batch: Batch) -> NativeLogits:
         self._logits.make_room(len(batch.logit_rows))

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from umbel.protocols import Batch, Indices, PageTables, Sequences, StateSlots
+from umbel.backends.pytorch.adapters import among
+from umbel.protocols import AdapterRows, Batch, Indices, PageTables, Sequences, StateSlots
 
 PAGE_SIZE = 16  # CUDA's fused attention takes a mask as it is if its rows are multiples of 16
 TILE_ROWS = 256
@@ -21,6 +22,8 @@ _OPEN = 1 << 30
 _PAGE_ID = np.dtype(">u4")  # the high byte first, so that bytes sort as the numbers do
 Numbers: TypeAlias = NDArray[np.int64]
 GroupSize: TypeAlias = tuple[int, int, int]  # tiles, and the rows and pages of each
+# The adapters' runs among all the rows, and among those that need logits.
+RowsAndSelected: TypeAlias = tuple[Sequence[AdapterRows], Sequence[AdapterRows]]
 
 ZEROS, SPARE_PAGES = 0, 1  # a page for padding to read stands before the engine's
 
@@ -130,6 +133,7 @@ class Shape(NamedTuple):
 class Layout(NamedTuple):
     shape: Shape
     numbers: Numbers  # the fields of `Inputs`, end to end
+    adapters: RowsAndSelected = (), ()
 
 
 class Step(NamedTuple):
@@ -227,7 +231,7 @@ def _layout(
     parts = [sequences.tokens, sequences.positions, slots, selected]
     shape = Shape(rows, len(selected), tuple(map(_size, own)), tuple(map(_size, source)))
     numbers = np.concatenate([*parts, *_numbers(own, rows), *_numbers(source, rows)], axis=None)
-    return Layout(shape, numbers)
+    return Layout(shape, numbers, (sequences.adapters, among(selected, sequences.adapters)))
 
 
 def _size(tiles: Sequence[Tile]) -> GroupSize:

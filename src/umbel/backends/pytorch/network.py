@@ -11,6 +11,7 @@ import torch
 
 from umbel import host
 from umbel.backends.pytorch import devices, layout
+from umbel.backends.pytorch.adapters import DeviceAdapter, upload_adapter
 from umbel.backends.pytorch.attention import kernels_for
 from umbel.backends.pytorch.devices import memory_for, upload, use_threads
 from umbel.backends.pytorch.layout import PAGE_SIZE, SPARE_PAGES, ZEROS, Layout, Step, plan, unpack
@@ -21,6 +22,7 @@ from umbel.backends.pytorch.weights import DeviceWeights
 from umbel.errors import CapacityError
 from umbel.model.architecture import Architecture
 from umbel.model.attention import Attention
+from umbel.model.low_rank import Changes
 from umbel.model.ops import KVSpec, Linear, StateSpec
 from umbel.model.weights import Weights
 from umbel.protocols import Batch, Limits, Logits
@@ -134,7 +136,7 @@ class Network:
 
     def _ops(self, layout: Layout, scan: Scan | None = None) -> TorchOps:
         inputs = unpack(upload(layout.numbers, np.int64, self.device), layout.shape)
-        return TorchOps(self.weights, self.caches, inputs, self._all_reduce, scan)
+        return TorchOps(self.weights, self.caches, inputs, self._all_reduce, scan, layout.adapters)
 
 
 class DeviceLogits(Logits, Protocol):
@@ -143,8 +145,11 @@ class DeviceLogits(Logits, Protocol):
 
 
 class TorchRunner:
-    def __init__(self, network: Network, pages: int, threads: int, stacked: bool = False) -> None:
-        self.pools = network.allocate(pages, stacked=stacked)
+    def __init__(
+        self, network: Network, pages: int, threads: int, pools: list[torch.Tensor] | None = None
+    ) -> None:
+        """`pools` are the network's, if it has them already."""
+        self.pools = network.allocate(pages) if pools is None else pools
         self.network, self.threads = network, threads
         self.limits = Limits(PAGE_SIZE, pages, network.batch_rows, state_count=network.slots)
         self.weight_bytes = network.weights.bytes
@@ -153,6 +158,10 @@ class TorchRunner:
     def load(self, weights: Weights) -> None:
         """Others of the same shapes."""
         self.network.load(weights)
+
+    def pack_adapter(self, changes: Changes) -> tuple[DeviceAdapter, int]:
+        adapter = upload_adapter(self.network.model, changes, self.network.device)
+        return adapter, sum(each.nbytes for factors in adapter.values() for each in factors)
 
     def run(self, batch: Batch) -> DeviceLogits:
         use_threads(self.threads)  # the setting is each thread's own

@@ -8,8 +8,9 @@ import torch
 from torch.nn import functional
 
 from umbel.backends.pytorch import onednn
+from umbel.backends.pytorch.adapters import add_terms
 from umbel.backends.pytorch.attention import attend, mask_of
-from umbel.backends.pytorch.layout import Inputs
+from umbel.backends.pytorch.layout import Inputs, RowsAndSelected
 from umbel.backends.pytorch.recurrent import RecurrentOps, Scan
 from umbel.backends.pytorch.weights import DeviceWeights
 from umbel.model.ops import (
@@ -47,9 +48,11 @@ class TorchOps(RecurrentOps):
         inputs: Inputs,
         all_reduce: Callable[[torch.Tensor], torch.Tensor],
         scan: Scan | None = None,
+        adapters: RowsAndSelected = ((), ()),
     ) -> None:
         super().__init__(weights.tensors, caches, scan)
         self._weights, self._inputs, self._all_reduce = weights, inputs, all_reduce
+        self._adapters, self._selected_adapters = adapters
         # Layers share these.
         self._turns: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._masks: dict[object, list[torch.Tensor]] = {}
@@ -79,6 +82,7 @@ class TorchOps(RecurrentOps):
 
     def linears(self, x: torch.Tensor, linear: Linear) -> Sequence[torch.Tensor]:
         results = [self._product(x, *keys) for keys in self._weights.products[linear.name]]
+        add_terms(self._adapters, linear, x, results)
         is_fused = len(results) < len(linear.sizes)
         return results[0].split_with_sizes(linear.sizes, dim=1) if is_fused else results
 
@@ -161,6 +165,7 @@ class TorchOps(RecurrentOps):
         return x.split_with_sizes(list(sizes), dim=1)
 
     def select_rows(self, x: torch.Tensor) -> torch.Tensor:
+        self._adapters = self._selected_adapters  # no later product has the other rows
         return x.index_select(0, self._inputs.selected)
 
     def _optional(self, parameter: Parameter | None) -> torch.Tensor | None:

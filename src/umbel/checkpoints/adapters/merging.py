@@ -56,13 +56,15 @@ class Adapter:
             raise self.misfit(f"it lacks {part} of {target}")
         return self.parts[target][part]
 
+    def check_shape(self, name: str, shape: tuple[int, ...], change: LowRank) -> None:
+        a, b = change.a.shape, change.b.shape
+        if not (len(a) == len(b) == 2 and a[0] == b[1] > 0 and (b[0], a[1]) == shape):
+            raise self.misfit(f"{name} has the shape {shape}, and its change {b} x {a}")
+
     def merged(self, name: str, weight: Tensor, change: LowRank, *, transposed: bool) -> Tensor:
         """`transposed` says that the weight is kept as [inputs, outputs]."""
         a, b, scale, magnitude = change
-        shape = weight.shape[:: -1 if transposed else 1]
-        fits = len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1] > 0
-        if not fits or (b.shape[0], a.shape[1]) != shape:
-            raise self.misfit(f"{name} has the shape {shape}, and its change {b.shape} x {a.shape}")
+        self.check_shape(name, shape := weight.shape[:: -1 if transposed else 1], change)
         if magnitude and magnitude.shape != shape[:1]:
             raise self.misfit(f"the magnitudes of {name} have the shape {magnitude.shape}")
         if transposed and magnitude:

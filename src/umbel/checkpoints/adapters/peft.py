@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from umbel.checkpoints.adapters.experts import with_experts_apart, with_fused_merged
 from umbel.checkpoints.adapters.merging import LowRank, floats, with_ties_undone
 from umbel.checkpoints.adapters.peft_adapter import TOKENS, WHOLE, PeftAdapter
-from umbel.checkpoints.adapters.peft_config import read_peft_config
+from umbel.checkpoints.adapters.peft_config import PeftConfig, read_peft_config
 from umbel.checkpoints.families.experts import is_of_experts
 from umbel.checkpoints.files import is_there
 from umbel.checkpoints.naming import rearranged
@@ -40,11 +40,16 @@ def base_of(folder: Path) -> tuple[str, str | None]:
     return name, config.revision
 
 
-def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
-    config, family = read_peft_config(folder), model.config
+def read_adapter(folder: Path, file: Path | None) -> tuple[Path, PeftConfig, dict[str, Tensor]]:
+    config = read_peft_config(folder)
     saved = (folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file())
     path = file or next(saved, folder / ADAPTER_WEIGHTS[0])
-    stored, tensors = read_weights(path).tensors, with_ties_undone(model)
+    return path, config, read_weights(path).tensors
+
+
+def adapted(model: SavedModel, folder: Path, file: Path | None) -> SavedModel:
+    path, config, stored = read_adapter(folder, file)
+    family, tensors = model.config, with_ties_undone(model)
     adapter, embedding = (
         PeftAdapter(path, stored, config, family),
         family.place_of("embedding").name,
@@ -86,7 +91,7 @@ def _merged(adapter: PeftAdapter, base: Weights) -> dict[str, Tensor]:
         if name.endswith(".bias"):
             tensors[name] = _with_bias(adapter, name, tensors[name])
         else:
-            change = _low_rank(adapter, name)
+            change = low_rank_of(adapter, name)
             is_transposed = name in transposed or "lora_embedding_A" in parts
             tensors[name] = adapter.merged(name, tensors[name], change, transposed=is_transposed)
     return tensors
@@ -114,7 +119,7 @@ def _drop_unused(adapter: PeftAdapter, name: str, base: Tensor) -> None:
         )
 
 
-def _low_rank(adapter: PeftAdapter, name: str) -> LowRank:
+def low_rank_of(adapter: PeftAdapter, name: str) -> LowRank:
     kind = "lora_embedding" if "lora_embedding_A" in adapter.parts[name] else "lora"
     a, b = adapter.need(name, f"{kind}_A"), adapter.need(name, f"{kind}_B")
     (rank, scale), dora = adapter.rank_and_scale(name), adapter.config.use_dora

@@ -91,6 +91,14 @@ class PeftConfig(Fields):
     def targets(self, parameter: str) -> bool:
         return any(f".{parameter}".endswith(f".{end}") for end in self.target_parameters or ())
 
+    def wraps(self, module: str) -> bool:
+        """Whether PEFT is sure to give it LoRA. A pattern, or a choice of layers, cannot tell."""
+        extra = self.model_extra or {}
+        names = extra.get("target_modules")
+        if extra.get("layers_to_transform") is not None or extra.get("exclude_modules"):
+            return False
+        return isinstance(names, list) and any(f".{module}".endswith(f".{n}") for n in names)
+
     def saves(self, module: str) -> bool:
         names = (self.model_extra or {}).get("modules_to_save")
         return isinstance(names, list) and any(module.endswith(str(name)) for name in names)

@@ -188,19 +188,23 @@ def with_heads_grouped(config: Family, model: Architecture, tensors: Weights) ->
     """DeltaNet's value heads in the hub's order. That moves columns, so one matrix is widened."""
     found = dict(tensors)
     for delta in model.find(DeltaNet):
-        heads = np.arange(delta.heads).reshape(-1, delta.key_heads).T.ravel()
-        values = np.arange(delta.heads * delta.value_size).reshape(delta.heads, -1)[heads].ravel()
-        keys = 2 * delta.key_heads * delta.key_size
-        mixed = np.concatenate([np.arange(keys), keys + values])
-        orders = {
-            **dict.fromkeys(("delta_a", "delta_b", "delta_log_rate", "delta_offset"), heads),
-            **dict.fromkeys(("delta_qkv", "convolution"), mixed),
-            **dict.fromkeys(("delta_gate", "mixer_out"), values),
-        }
-        for role, order in orders.items():
+        for role, order in grouped_orders(delta).items():
             name = config.place_of(delta.scope.prefix + role).name
             if name in found and role == "mixer_out":
                 found[name] = found[name].mapped(itemgetter(np.s_[:, order]))
             elif name in found:
                 found[name] = found[name].take(order)
     return found
+
+
+def grouped_orders(delta: DeltaNet) -> dict[str, NDArray[np.intp]]:
+    """By role, where the file has each of the hub's rows, or columns of `mixer_out`."""
+    heads = np.arange(delta.heads).reshape(-1, delta.key_heads).T.ravel()
+    values = np.arange(delta.heads * delta.value_size).reshape(delta.heads, -1)[heads].ravel()
+    keys = 2 * delta.key_heads * delta.key_size
+    mixed = np.concatenate([np.arange(keys), keys + values])
+    return {
+        **dict.fromkeys(("delta_a", "delta_b", "delta_log_rate", "delta_offset"), heads),
+        **dict.fromkeys(("delta_qkv", "convolution"), mixed),
+        **dict.fromkeys(("delta_gate", "mixer_out"), values),
+    }
