@@ -38,11 +38,13 @@ Float: TypeAlias = float | np.floating[Any] | Int
 ALSO_TAKES = {
     "_schema_as_data": "str | type[BaseModel]",
     "_one_or_several": "{item}",
+    "_words": "str",
     "_tools_as_data": "Collection[Mapping[str, Any] | Callable[..., Any]]",
     "_size_in_bytes": "float | str",
     "_known_device": "torch.device",
 }
-PADDING = {
+BATCH = {
+    "per_prompt": "Collection[Mapping[str, Any] | None] | None",
     "attention_mask": "Collection[Int] | Collection[Collection[Int]] | None",
     "pad_id": "Int | None",
 }
@@ -85,19 +87,19 @@ def types_of(model: type[BaseModel]) -> dict[str, str]:
 
 
 def source() -> str:
-    types = PADDING | types_of(Options) | types_of(LoadOptions)
+    types = BATCH | types_of(Options) | types_of(LoadOptions)
     decoding = TAKES["generate"] | TAKES["beam_search"]  # with `width`, one is the other
     loading = set(LoadOptions.model_fields)
-    # Each class's bases, and all its options. Predictor has a `seed` of its own, and no padding.
+    # Each class's bases, and all its options. Predictor has a `seed` of its own, and no batch.
     classes = {
-        "_Padding": ([], set(PADDING)),
+        "_Batch": ([], set(BATCH)),
         "_Prompt": ([], TAKES["prefill"]),
         "_Common": (["_Prompt"], decoding & TAKES["score"]),
         "_Decoding": (["_Common"], decoding - {"seed"}),
-        "GenerateArgs": (["_Decoding", "_Padding"], decoding),
-        "ScoreArgs": (["_Common", "_Padding"], TAKES["score"]),
-        "PerplexityArgs": (["_Padding"], TAKES["perplexity"]),
-        "PrefillArgs": (["_Prompt", "_Padding"], TAKES["prefill"]),
+        "GenerateArgs": (["_Decoding", "_Batch"], decoding),
+        "ScoreArgs": (["_Common", "_Batch"], TAKES["score"]),
+        "PerplexityArgs": (["_Batch"], TAKES["perplexity"]),
+        "PrefillArgs": (["_Prompt", "_Batch"], TAKES["prefill"]),
         "PredictorArgs": (["_Decoding"], (decoding | TAKES["score"]) - {"seed"}),
         "FromTorchArgs": ([], loading - {"tokenizer", *FOR_FILES}),
         "LoadArgs": (["FromTorchArgs"], loading),

@@ -7,6 +7,7 @@ from umbel.errors import CapacityError, CheckpointError, OptionError, UmbelError
 from umbel.results import Alternative, Completion, Event, Generation, ToolCall
 
 if TYPE_CHECKING:
+    from umbel.api.arrays import TokenArrays, to_arrays
     from umbel.api.async_stream import AsyncStream
     from umbel.api.branch import Branch
     from umbel.api.info import ModelInfo, Statistics
@@ -19,7 +20,7 @@ __version__ = "0.1.0"
 
 __all__ = ["AsyncStream", "Branch", "LanguageModel", "Stream", "from_torch", "load"]
 __all__ += ["Alternative", "Completion", "Event", "Generation", "ModelInfo", "Statistics"]
-__all__ += ["ToolCall"]
+__all__ += ["TokenArrays", "ToolCall", "to_arrays"]
 __all__ += ["CapacityError", "CheckpointError", "OptionError", "UmbelError", "UmbelWarning"]
 
 # Imported on first use, so that `import umbel` and `umbel --help` stay quick.
@@ -30,6 +31,8 @@ _MODULE_OF = {
     "ModelInfo": "api.info",
     "Statistics": "api.info",
     "Stream": "api.stream",
+    "TokenArrays": "api.arrays",
+    "to_arrays": "api.arrays",
     "from_torch": "live",
     "load": "api.loading",
 }

@@ -50,9 +50,11 @@ def check_against_model(
             'context_stride is for a sliding context. Set context_length, or overflow="slide".'
         )
     context = options.context_length or context_length
+    bad_ids = (max(word) for word in options.bad_words if isinstance(word, list))
     for name, value, limit, what in (
         ("top_logprobs", options.top_logprobs, vocab_size, "the vocabulary's size"),
         ("logit_bias", max(options.logit_bias, default=0), vocab_size - 1, "the last token id"),
+        ("bad_words", max(bad_ids, default=0), vocab_size - 1, "the last token id"),
         ("eos_token_id", max(options.eos_token_id or [0]), vocab_size - 1, "the last token id"),
         ("bos_token_id", options.bos_token_id or 0, vocab_size - 1, "the last token id"),
         ("context_length", context, 2**24 if any_length else context_length, "the model's context"),
@@ -91,6 +93,9 @@ def _conflicts(method: str, options: Options) -> Iterator[str]:
         yield f"{method} has no use for speculate={options.speculate}, which is for generate."
     if method == "perplexity" and options.context_length == 1:
         yield "perplexity needs a context_length of at least 2."
+    for name in used if "dry_multiplier" not in options.model_fields_set else ():
+        if name.startswith("dry_"):
+            yield f"{name} is for DRY, which is off. Set dry_multiplier too, such as to 0.8."
     constraints = [name for name in used if name in CONSTRAINTS]
     if len(constraints) > 1:
         yield f"{' and '.join(constraints)} each constrain the whole text. Give one."

@@ -18,13 +18,15 @@ from umbel.errors import OptionError
 from umbel.tools import OnlyFields, Tool, as_tools, read_choice
 
 TokenId = Annotated[int, Field(ge=0)]
+Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
-FILTERS = ("top_k", "top_fraction", "top_p", "min_p", "typical_p", "entmax")
+FILTERS = ("top_n_sigma", "top_k", "top_fraction", "top_p", "min_p", "typical_p", "entmax")
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 # What a chat template is given beside the messages.
 FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")
 _ALSO_OFF = {"top_k": -1, "top_fraction": 0, "top_p": 0, "typical_p": 0, "temperature": 0}
+_ALSO_OFF |= {"top_n_sigma": -1}
 
 
 def _plain(value: Any) -> Any:
@@ -36,6 +38,12 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {k.item() if isinstance(k, np.generic) else k: _plain(v) for k, v in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _is_word(value: object) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(type(token) is int and token >= 0 for token in value)
+    return isinstance(value, str) and bool(value)
 
 
 class _Strict(BaseModel):
@@ -90,6 +98,10 @@ class Options(_Strict):
     typical_p: float = Field(
         1.0, ge=0, le=1, description="Keep the most typical tokens up to this mass; 0 or 1 is off."
     )
+    top_n_sigma: float = Field(
+        0.0,
+        description="Keep logits within this many standard deviations of the best; 0 or -1 is off.",
+    )
     entmax: float | None = Field(
         None, gt=1, le=2, description="Sample from entmax with this alpha, in place of softmax."
     )
@@ -106,7 +118,25 @@ class Options(_Strict):
     frequency_penalty: float = Field(
         0.0, ge=-1e6, le=1e6, description="Subtract for each time a token is in the output."
     )
+    dry_multiplier: float = Field(
+        0.0, ge=0, le=1e6, description="Subtract from a token that would lengthen a repeat (DRY)."
+    )
+    dry_base: float = Field(
+        1.75, ge=1, le=1e6, description="What each further token of a repeat multiplies that by."
+    )
+    dry_allowed_length: int = Field(
+        2, ge=1, lt=2**31, description="The longest repeat that DRY allows."
+    )
+    dry_penalty_last_n: int = Field(
+        -1, ge=-1, lt=2**31, description="The last tokens that DRY looks at; -1 is all, and 0 none."
+    )
+    dry_sequence_breakers: list[Annotated[Text, Field(max_length=40)]] | None = Field(
+        None, description="Texts that end a repeat. Unset, a line break, colon, quote or asterisk."
+    )
     no_repeat_ngram: int = Field(0, ge=0, description="Never repeat a run of this many tokens.")
+    bad_words: list[Text | Annotated[list[TokenId], Field(min_length=1)]] = Field(
+        default_factory=list, description="Never complete this text, or list of token ids."
+    )
     logit_bias: dict[TokenId, Annotated[float, Field(allow_inf_nan=True)]] = Field(
         default_factory=dict, description="Add to the logits of tokens; -Infinity bans."
     )
@@ -138,9 +168,7 @@ class Options(_Strict):
     continue_final_message: bool = Field(
         False, description="Go on from a last assistant message, and open no new turn."
     )
-    stop: list[Annotated[str, Field(min_length=1)]] = Field(
-        default_factory=list, description="End at this text, and cut it off."
-    )
+    stop: list[Text] = Field(default_factory=list, description="End at this text, and cut it off.")
     eos_token_id: list[TokenId] | None = Field(
         None, description="End at this token, in place of the model's own."
     )
@@ -149,8 +177,14 @@ class Options(_Strict):
     ignore_eos: bool = Field(False, description="Carry on past an end token.")
     bos_token_id: TokenId | None = Field(None, description="What an empty prompt starts from.")
     parse_special: bool = Field(True, description="Read special tokens typed in a prompt as such.")
+    token_healing: bool = Field(
+        False, description="Take back the prompt's last token, so that a longer one can replace it."
+    )
     skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
     top_logprobs: int = Field(0, ge=0, description="Report this many alternatives per position.")
+    logprobs_mode: Literal["raw", "processed"] = Field(
+        "raw", description="Log-probabilities of the model, or of the distribution that is sampled."
+    )
     prompt_logprobs: bool = Field(False, description="Score the prompt too.")
     context_length: int | None = Field(
         None, ge=1, description="Tokens that the model sees at once. Unset, all that it can."
@@ -218,7 +252,22 @@ class Options(_Strict):
             raise ValueError('should be "auto", or a number from 0 to 64')
         return value
 
-    @field_validator("stop", "eos_token_id", "processors", mode="before")
+    @field_validator("top_n_sigma")
+    @classmethod
+    def _sigmas_or_off(cls, value: float) -> float:
+        if not (0 <= value <= 1e6 or value == -1):
+            raise ValueError("should be from 0 to 1000000, or -1 for off")
+        return value
+
+    @field_validator("bad_words", mode="before")
+    @classmethod
+    def _words(cls, value: Any) -> Any:
+        words = [value] if isinstance(value, str) else value
+        if not isinstance(words, list) or not all(map(_is_word, words)):
+            raise ValueError("should be a list of texts or of lists of token ids, with none empty")
+        return words
+
+    @field_validator("stop", "eos_token_id", "processors", "dry_sequence_breakers", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return value if isinstance(value, list) else [value]

@@ -32,7 +32,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """One continuation of a prompt. Log-probabilities are the raw model's, at temperature 1."""
+    """One continuation of a prompt. Log-probabilities are those that `logprobs_mode` names."""
 
     text: str  # all that was generated
     tokens: list[int]  # without the end token, but with those of a stop string
@@ -71,6 +71,8 @@ class Generation:
     cached_tokens: int
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[list[Alternative] | None] | None = None  # with `top_logprobs` too
+    # What `token_healing` took off `prompt_tokens`. Each completion's tokens start by spelling it.
+    healed_token: int | None = None
 
     @property
     def text(self) -> str:
@@ -79,7 +81,10 @@ class Generation:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for JSON."""
-        return {"text": self.text, **asdict(self)}
+        data = {"text": self.text, **asdict(self)}
+        if self.healed_token is None:  # so that a resumed job's lines are like its earlier ones
+            del data["healed_token"]
+        return data
 
 
 @dataclass(frozen=True, slots=True)

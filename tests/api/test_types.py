@@ -35,12 +35,12 @@ def test_the_written_types_are_current():
 
 
 def test_each_call_shows_what_it_takes():
-    padding = {"attention_mask", "pad_id"}
+    batch = {"attention_mask", "pad_id", "per_prompt"}
     for kind, names in (
-        (arguments.GenerateArgs, TAKES["beam_search"] | padding),
-        (arguments.ScoreArgs, TAKES["score"] | padding),
-        (arguments.PerplexityArgs, TAKES["perplexity"] | padding),
-        (arguments.PrefillArgs, TAKES["prefill"] | padding),
+        (arguments.GenerateArgs, TAKES["beam_search"] | batch),
+        (arguments.ScoreArgs, TAKES["score"] | batch),
+        (arguments.PerplexityArgs, TAKES["perplexity"] | batch),
+        (arguments.PrefillArgs, TAKES["prefill"] | batch),
         (arguments.PredictorArgs, Options.model_fields.keys() - {"seed", "stride"}),
         (arguments.LoadArgs, LoadOptions.model_fields.keys()),
     ):

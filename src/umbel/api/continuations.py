@@ -1,7 +1,8 @@
-"""The continuations of a `score` call as tokens, with the joint of lm-evaluation-harness."""
+"""The continuations of a `score` call as tokens, and where they part from their prompt."""
 
 import reprlib
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from umbel.api.preparation import Call, Preparer, naming_prompt, parts_of
 from umbel.api.prompts import listed, token_ids
@@ -12,32 +13,60 @@ from umbel.text.incremental import IncrementalDecoder
 from umbel.text.tokenizer import check_in_model, warn_of_losses
 
 
+class _Spelt(NamedTuple):
+    """A continuation as tokens."""
+
+    text: str
+    tokens: list[int]
+    merged: int = 0  # how many of the prompt's last tokens those stand in for too
+
+
 def scoring_tasks(
     preparer: Preparer, call: Call, continuations: object
 ) -> list[tuple[Task, list[Given]]]:
-    ends = preparer.end_tokens(call.options)
-    if call.options.end and not ends:
-        raise OptionError(
-            "end=True needs an end token, and the model has none. Give an eos_token_id."
-        )
-    end_token = ends[0] if call.options.end else None
     lists = _lists(continuations, call)
     # An encoder's input, or a prompt in a frame, does not touch its continuations.
     apart = preparer.has_encoder or preparer.conventions.frame is not None
     prompts = [None if apart else prompt for prompt in call.prompts]
     contexts = call.prompts if apart else list(map(_context, prompts, lists))
     work = []
-    for index, task in enumerate(preparer.tasks(call._replace(prompts=contexts))):
+    for index, whole in enumerate(preparer.tasks(call._replace(prompts=contexts))):
         with naming_prompt(index, call):
-            spelt = (
-                _tokenise(preparer, task, prompts[index], contexts[index], c) for c in lists[index]
-            )
-            givens = [Given(text, tokens, end_token) for text, tokens in spelt]
+            spelt = [
+                _tokenise(preparer, whole, prompts[index], contexts[index], c) for c in lists[index]
+            ]
+            task, givens = _from_the_shared_tokens(preparer, whole, spelt)
             # The last token is predicted, never read.
             longest = len(task.prompt.tokens) + max(len(given.targets) for given in givens) - 1
-            preparer.check_length(longest, call.options, "The prompt and a continuation need")
+            preparer.check_length(longest, task.options, "The prompt and a continuation need")
         work.append((task, givens))
     return work
+
+
+def _from_the_shared_tokens(
+    preparer: Preparer, task: Task, spelt: list[_Spelt]
+) -> tuple[Task, list[Given]]:
+    """A continuation may merge with the prompt's last tokens. Then all are scored from the last
+    token that they share, so that their scores can be compared."""
+    ends = preparer.end_tokens(task.options)
+    if task.options.end and not ends:
+        raise OptionError(
+            "end=True needs an end token, and the model has none. Give an eos_token_id."
+        )
+    end_token, tokens = ends[0] if task.options.end else None, task.prompt.tokens
+    shared = len(tokens) - max(each.merged for each in spelt)
+    givens = [
+        Given(text, [*tokens[shared : len(tokens) - merged], *own], end_token)
+        for text, own, merged in spelt
+    ]
+    if shared == len(tokens):
+        return task, givens
+    if not (rest := tokens[:shared] or preparer.empty_prompt(task.options)):
+        raise OptionError(
+            "A continuation merges with the prompt's first token, and the model has no BOS to "
+            "score that from. Give a longer prompt, or a bos_token_id."
+        )
+    return replace(task, prompt=replace(task.prompt, tokens=rest)), givens
 
 
 def _context(prompt: object, continuations: list[Any]) -> object:
@@ -74,37 +103,42 @@ def _lists(continuations: object, call: Call) -> list[list[Any]]:
 
 def _tokenise(
     preparer: Preparer, task: Task, prompt: object, context: object, continuation: object
-) -> tuple[str, list[int]]:
+) -> _Spelt:
     tokenizer = task.tokenizer
     if not isinstance(continuation, str):
         tokens = token_ids(continuation, task.vocab_size)
         decoder = IncrementalDecoder(tokenizer, task.prompt.tokens)
-        return decoder.push(*tokens) + decoder.flush(), tokens
+        return _Spelt(decoder.push(*tokens) + decoder.flush(), tokens)
     parts = parts_of(continuation, tokenizer, task.options)
     joined = [prompt, *parts] if isinstance(prompt, str) else parts
     with preparer.long_texts.turn(joined, preparer.most_tokens(task.options)):
-        tokens = _encode(task, prompt, context, continuation, parts)
+        tokens, merged = _encode(task, prompt, context, continuation, parts)
     check_in_model(tokenizer, tokens, task.vocab_size)
     # The model was trained on texts after that token, and `generate` gives them so.
     first = preparer.forced_first(task.prompt)
-    return continuation, tokens if first is None or tokens[:1] == [first] else [first, *tokens]
+    if first is not None and not merged and tokens[:1] != [first]:
+        tokens = [first, *tokens]
+    return _Spelt(continuation, tokens, merged)
 
 
 def _encode(
     task: Task, prompt: object, context: object, continuation: str, parts: list[str | int]
-) -> list[int]:
+) -> tuple[list[int], int]:
     tokenizer = task.tokenizer.for_output
     if isinstance(prompt, str) and isinstance(context, str):
         parse_special = task.options.parse_special
         whole = tokenizer.encode(prompt + continuation, parse_special=parse_special)
         warn_of_losses(tokenizer, parts, whole)
-        tokens = whole[len(tokenizer.encode(context, parse_special=parse_special)) :]
-        # A continuation that merges into the prompt's last token would score a perfect 0.
-        return tokens or tokenizer.encode_fragment(prompt[len(context) :] + continuation)
+        alone = tokenizer.encode(context, parse_special=parse_special)
+        if whole == alone:  # the tokenizer dropped it, and it would score a perfect 0
+            return tokenizer.encode_fragment(prompt[len(context) :] + continuation), 0
+        differing = (i for i, pair in enumerate(zip(alone, whole, strict=False)) if pair[0] != pair[1])
+        shared = next(differing, min(len(alone), len(whole)))
+        return whole[shared:], len(alone) - shared
     if tokenizer.opens_text(task.prompt.tokens):
         tokens = tokenizer.encode_marked(parts)
     else:
         pieces = ([p] if isinstance(p, int) else tokenizer.encode_fragment(p) for p in parts)
         tokens = [token for piece in pieces for token in piece]
     warn_of_losses(tokenizer, parts, tokens)
-    return tokens
+    return tokens, 0

@@ -149,7 +149,7 @@ class LanguageModel:
     def encode(self, prompt: OnePrompt, **options: Unpack[PrefillArgs]) -> list[int]:
         """The token ids that a prompt of any form and length stands for."""
         call = self._call("prefill", [prompt], options)
-        return self._preparer.prompt(call.prompts[0], call.options).given
+        return self._preparer.prompt(call.prompts[0], call.options[0]).given
 
     @overload
     def prefill(self, prompt: OnePrompt = "", **options: Unpack[PrefillArgs]) -> Branch: ...
@@ -224,10 +224,9 @@ class LanguageModel:
     def _start(
         self, prompt: object, options: Mapping[str, Any], emit: Callable[[Event], None] | None
     ) -> Future[Any]:
-        name = "generate" if options.get("width") is None else "beam_search"
-        call = self._call(name, prompt, options)
-        method = _method_for(call.options)
-        methods = [partial(method, task) for task in self._preparer.tasks(call, emit)]
+        call = self._call("generate", prompt, options)
+        tasks = self._preparer.tasks(call, emit)
+        methods = [partial(_method_for(task.options), task) for task in tasks]
         return self._submit(methods, as_list=call.is_batch)
 
     def _extend(self, work: list[tuple[Prompt, list[int]]]) -> list[tuple[Snapshot, list[float]]]:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from umbel.api.lexicon import Lexicon
 from umbel.api.model_defaults import defaults_taken
-from umbel.api.prompts import is_conversation, split_batch, token_ids
+from umbel.api.prompts import is_conversation, own_options, split_batch, token_ids
 from umbel.api.replies import Replies
 from umbel.checkpoints.checkpoint import Checkpoint
 from umbel.compatibility import (
@@ -20,7 +21,11 @@ from umbel.compatibility import (
     check_schemas,
     check_without_messages,
 )
-from umbel.decoding.grammars import ConstraintCompiler
+from umbel.decoding.bad_words import BadWords
+from umbel.decoding.constraints import Constraint
+from umbel.decoding.dry import Breakers, Repeats
+from umbel.decoding.grammars import ConstraintCompiler, Matcher
+from umbel.decoding.masks import packed
 from umbel.decoding.penalties import Ngrams
 from umbel.decoding.randomness import fresh_seed, prompt_seed
 from umbel.decoding.task import Prompt, Task, Window
@@ -34,10 +39,22 @@ from umbel.text.tokenizer import Tokenizer, check_in_model, warn_of_losses
 
 
 class Call(NamedTuple):
-    method: str
-    options: Options
     prompts: list[Any]  # as given, but with a `Prompt` for each branch
+    options: list[Options]  # for each prompt: all the same object, unless `per_prompt` was given
+    seeds: list[int]
     is_batch: bool
+    method: str
+
+
+class _Plan(NamedTuple):
+    """What the prompts with the same options share."""
+
+    options: Options
+    end_tokens: frozenset[int]
+    constraint: Callable[..., Constraint | None]
+    replies: Replies | None
+    bad_words: BadWords | None
+    breakers: Breakers | None
 
 
 class Preparer:
@@ -58,6 +75,7 @@ class Preparer:
         self._longest_source = (encoder.learned_positions or None) if encoder else None
         self._spellable = _spellable(self.tokenizer, self.vocab_size, self._rules.banned)
         self._constraints = ConstraintCompiler(self.tokenizer.for_output, self.vocab_size)
+        self._lexicon = Lexicon(self.tokenizer, self.vocab_size, self._spellable)
 
     def call(
         self,
@@ -66,61 +84,46 @@ class Preparer:
         arguments: Mapping[str, Any],
         unwrap: Callable[[Any], Any],
     ) -> Call:
+        """With a `width`, the method "generate" is a beam search."""
         values = dict(arguments)
         padding = values.pop("attention_mask", None), values.pop("pad_id", None)
-        for name, default in self._defaults().items():
-            if values.get(name) is None and name in TAKES[method]:
-                values[name] = default
-        options = Options.parse(values)
-        if options.model_defaults and "model_defaults" in TAKES[method]:
-            options = Options.parse(values | defaults_taken(self._model_defaults, options))
-        check_options(method, options)
-        check_schemas(options)
-        size, any_length = min(self.tokenizer.size, self.vocab_size), self.conventions.any_length
-        check_against_model(options, size, self._context_length, any_length=any_length)
-        if self.has_encoder and (method == "perplexity" or options.prompt_logprobs):
-            raise OptionError(
-                f"{'prompt_logprobs' if options.prompt_logprobs else method} needs a model that "
-                "predicts its prompt, and an encoder does not. Use score, with targets."
-            )
+        per_prompt = values.pop("per_prompt", None)
+        # With `per_prompt`, the shared options need only fit together with each prompt's own.
+        shared = self._options(method, values) if per_prompt is None else Options.parse(values)
         items, is_batch = split_batch(prompts, *padding)
-        return Call(method, options, list(map(unwrap, items)), is_batch)
+        options, seeds = [shared] * len(items), _seeds(shared, len(items))
+        call = Call(list(map(unwrap, items)), options, seeds, is_batch, method)
+        for index, own in enumerate(own_options(per_prompt, len(items), is_batch=is_batch)):
+            with naming_prompt(index, call):
+                options[index] = self._options(method, values | own)
+                if "seed" in own:
+                    seeds[index] = _own_seed(options[index])
+        return call
 
     def tasks(self, call: Call, emit: Callable[[Event], None] | None = None) -> list[Task]:
-        options = call.options
-        window = Window(options.context_length or self._context_length, options.context_stride)
-        compiled = cache(partial(self._constraints.compile, options))
-        ends, vocabulary = frozenset(self.end_tokens(options)), (self.vocab_size, self._spellable)
-        task = partial(Task, options, ends, self.tokenizer, *vocabulary, window, emit)
-        replies = self._replies(call, ends)
-        tasks = []
-        for index, seed in enumerate(_seeds(options, len(call.prompts))):
+        matcher = cache(self._constraints.matcher)
+        has_chats = self._chat_template is not None and any(map(is_conversation, call.prompts))
+        may_reply = has_chats and "max_tokens" in TAKES[call.method]
+        tasks, plan = [], None
+        for index, options in enumerate(call.options):
             with naming_prompt(index, call):
-                must_fit = call.method != "perplexity"
-                prompt = self.prompt(call.prompts[index], options, must_fit=must_fit)
-                if must_fit:
-                    self.check_length(len(prompt.tokens), options)
-                    self._check_source(len(prompt.source))
-                max_tokens = _max_tokens(options, window.length - len(prompt.tokens))
-            first = self.forced_first(prompt)
-            is_reply = is_conversation(call.prompts[index])
-            reply = replies.start(prompt.tokens) if replies and is_reply else None
-            opens_text = self.tokenizer.opens_text(prompt.tokens)
-            parser, constraint = reply or (
-                None,
-                compiled(opens_text=opens_text, lead=first, can_end=bool(ends)),
-            )
-            forced = {} if first is None else {0: first}
-            if not constraint:  # which would not be met by a text that is cut short
-                forced |= self._forced_last(options, ends, max_tokens)
-            size = options.no_repeat_ngram
-            ngrams = Ngrams(size, prompt.tokens) if size else None
-            ready = task(prompt, index, seed, max_tokens, constraint, ngrams, forced, parser)
-            tasks.append(self._as_reply(ready) if is_reply else ready)
+                prompt = self._fitting_prompt(call.prompts[index], options, call.method)
+                context = options.context_length or self._context_length
+                max_tokens = _max_tokens(options, context - len(prompt.tokens))
+            # What the shared options cannot do is no one prompt's fault.
+            with naming_prompt(index, call, is_own=call.options[0] is not call.options[-1]):
+                if plan is None or plan.options is not options:
+                    plan = self._plan(options, matcher, may_reply=may_reply)
+                tasks.append(self._task(call, index, plan, prompt, max_tokens, emit))
         return tasks
 
     def end_tokens(self, options: Options) -> list[int]:
         return list(self._eos_token_ids if options.eos_token_id is None else options.eos_token_id)
+
+    def empty_prompt(self, options: Options) -> tuple[int, ...]:
+        """What one starts from, if the model has such a token."""
+        start = self._bos_token_id if options.bos_token_id is None else options.bos_token_id
+        return () if start is None else (start,)
 
     def forced_first(self, prompt: Prompt) -> int | None:
         """The token that must follow, unless this is a branch whose output has begun."""
@@ -160,11 +163,114 @@ class Preparer:
             tokens = [self._bos_token_id]
         return Prompt(tuple(tokens))
 
-    def _replies(self, call: Call, ends: Set[int]) -> Replies | None:
-        generates = "max_tokens" in TAKES[call.method]
-        if not (generates and self._chat_template and any(map(is_conversation, call.prompts))):
-            return None
-        return Replies(self._reply_format, self._constraints, call.options, ends)
+    def _options(self, method: str, given: Mapping[str, Any]) -> Options:
+        values = dict(given)
+        if method == "generate" and values.get("width") is not None:
+            method = "beam_search"
+        for name, default in self._defaults().items():
+            if values.get(name) is None and name in TAKES[method]:
+                values[name] = default
+        options = Options.parse(values)
+        if options.model_defaults and "model_defaults" in TAKES[method]:
+            options = Options.parse(values | defaults_taken(self._model_defaults, options))
+        check_options(method, options)
+        check_schemas(options)
+        size, any_length = min(self.tokenizer.size, self.vocab_size), self.conventions.any_length
+        check_against_model(options, size, self._context_length, any_length=any_length)
+        if self.has_encoder and (method == "perplexity" or options.prompt_logprobs):
+            raise OptionError(
+                f"{'prompt_logprobs' if options.prompt_logprobs else method} needs a model that "
+                "predicts its prompt, and an encoder does not. Use score, with targets."
+            )
+        if self.has_encoder and options.token_healing:
+            raise OptionError(
+                "token_healing needs a model that continues its prompt, and one with an encoder "
+                "does not. Leave it out."
+            )
+        return options
+
+    def _fitting_prompt(self, item: object, options: Options, method: str) -> Prompt:
+        if method == "perplexity":
+            return self.prompt(item, options)
+        prompt = self.prompt(item, options, must_fit=True)
+        self.check_length(len(prompt.tokens), options)
+        self._check_source(len(prompt.source))
+        if method != "generate" or not self._is_continued(item, prompt, options):
+            return prompt
+        if options.token_healing:
+            return self._healed(prompt, options)
+        if options.max_tokens != 0 and (isinstance(item, str) or is_conversation(item)):
+            self._lexicon.warn_of_a_last_space(prompt.tokens[-1])
+        return prompt
+
+    def _is_continued(self, item: object, prompt: Prompt, options: Options) -> bool:
+        """Whether the output goes on from the caller's own last token, and not a template's."""
+        if self.has_encoder or self.forced_first(prompt) is not None:
+            return False
+        if isinstance(item, str):
+            return bool(item) and self.conventions.frame is None
+        return options.continue_final_message or not is_conversation(item)
+
+    def _healed(self, prompt: Prompt, options: Options) -> Prompt:
+        healed = self._lexicon.healed(prompt.tokens[-1], self.end_tokens(options))
+        rest = prompt.tokens[:-1] or self.empty_prompt(options)
+        return replace(prompt, tokens=rest, lease=None, healed=healed) if healed and rest else prompt
+
+    def _plan(
+        self, options: Options, matcher: Callable[[str, str], Matcher], *, may_reply: bool
+    ) -> _Plan:
+        ends = frozenset(self.end_tokens(options))
+        return _Plan(
+            options,
+            ends,
+            cache(partial(self._constraints.compile, options, matcher, can_end=bool(ends))),
+            Replies(self._reply_format, matcher, options, ends) if may_reply else None,
+            self._lexicon.bad_words(options, ends),
+            self._lexicon.breakers(options),
+        )
+
+    def _task(
+        self,
+        call: Call,
+        index: int,
+        plan: _Plan,
+        prompt: Prompt,
+        max_tokens: int,
+        emit: Callable[[Event], None] | None,
+    ) -> Task:
+        options, tokens, healed = plan.options, prompt.tokens, prompt.healed
+        first = None if healed else self.forced_first(prompt)
+        is_reply = is_conversation(call.prompts[index])
+        reply = plan.replies.start(prompt) if plan.replies and is_reply else None
+        opens_text = not healed and self.tokenizer.opens_text(tokens)
+        parser, constraint = reply or (
+            None,
+            plan.constraint(opens_text=opens_text, healed=healed.text if healed else "", lead=first),
+        )
+        forced = {} if first is None else {0: first}
+        # A text that is cut short would not meet a constraint, or spell the healed token again.
+        if not constraint and not (healed and max_tokens == 1):
+            forced |= self._forced_last(options, plan.end_tokens, max_tokens)
+        task = Task(
+            options=options,
+            end_tokens=plan.end_tokens,
+            tokenizer=self.tokenizer,
+            vocab_size=self.vocab_size,
+            spellable=self._spellable,
+            window=Window(options.context_length or self._context_length, options.context_stride),
+            emit=emit,
+            prompt=prompt,
+            index=index,
+            seed=call.seeds[index],
+            max_tokens=max_tokens,
+            constraint=constraint,
+            ngrams=Ngrams(options.no_repeat_ngram, tokens) if options.no_repeat_ngram else None,
+            repeats=plan.breakers and Repeats(options, plan.breakers, tokens),
+            bad_words=plan.bad_words and plan.bad_words.after(tokens),
+            forced=forced,
+            parser=parser,
+        )
+        return self._as_reply(task) if is_reply else task
 
     @cached_property
     def _reply_format(self) -> ReplyFormat:
@@ -225,13 +331,12 @@ def parts_of(text: str, tokenizer: Tokenizer, options: Options) -> list[str | in
 
 
 @contextmanager
-def naming_prompt(index: int, call: Call) -> Iterator[None]:
+def naming_prompt(index: int, call: Call, *, is_own: bool = True) -> Iterator[None]:
     try:
         yield
     except OptionError as error:
-        raise OptionError(
-            f"Prompt {index}: {error}" if len(call.prompts) > 1 else str(error)
-        ) from None
+        is_named = is_own and len(call.prompts) > 1
+        raise OptionError(f"Prompt {index}: {error}" if is_named else str(error)) from None
 
 
 def _max_tokens(options: Options, room: int) -> int:
@@ -253,6 +358,12 @@ def _seeds(options: Options, prompts: int) -> list[int]:
             f"seed lists {len(options.seed)} seeds for {prompts} prompts. "
             "Give one for each, or a single number."
         )
+    return list(options.seed)
+
+
+def _own_seed(options: Options) -> int:
+    if not isinstance(options.seed, int):
+        raise OptionError("A seed in per_prompt is for one prompt, so it should be one number.")
     return options.seed
 
 
@@ -260,4 +371,4 @@ def _spellable(tokenizer: Tokenizer, vocab_size: int, banned: Iterable[int]) -> 
     """A padded vocabulary has ids that the tokenizer lacks. They must never be drawn."""
     known = np.arange(vocab_size) < tokenizer.size
     known[[*tokenizer.missing_ids(), *banned]] = False
-    return None if known.all() else np.packbits(known, bitorder="little").tobytes()
+    return None if known.all() else packed(known)

@@ -45,6 +45,30 @@ def split_batch(
     return [_unmasked(row, listed(masks[i]), i) for i, row in enumerate(rows)], is_batch
 
 
+def own_options(per_prompt: object, prompts: int, *, is_batch: bool) -> list[dict[str, Any]]:
+    """What each prompt sets for itself. None leaves an option as the call has it, where it has no
+    meaning of its own."""
+    if per_prompt is None:
+        return []
+    if not is_batch:
+        raise OptionError("per_prompt is for a batch. Give one prompt's options as keywords.")
+    rows = listed(per_prompt)
+    if not isinstance(rows, list) or not all(map(_are_options, rows)):
+        raise OptionError(
+            f'per_prompt should be a list of dicts such as [{{"n": 2}}, {{}}], not '
+            f"{reprlib.repr(per_prompt)}."
+        )
+    if len(rows) != prompts:
+        raise OptionError(
+            f"per_prompt has {len(rows)} entries for {prompts} prompts. Give one for each, with "
+            "{} for a prompt that has no options of its own."
+        )
+    return [
+        {name: value for name, value in (row or {}).items() if value is not None or name == "max_tokens"}
+        for row in rows
+    ]
+
+
 def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, list) and bool(prompt) and all(isinstance(m, Mapping) for m in prompt)
 
@@ -77,6 +101,10 @@ def listed(value: Any) -> Any:
         return value.tolist()
     is_text = isinstance(value, str | bytes | bytearray)
     return list(value) if isinstance(value, Sequence) and not is_text else value
+
+
+def _are_options(row: object) -> bool:
+    return row is None or (isinstance(row, Mapping) and all(isinstance(name, str) for name in row))
 
 
 def _is_integer(value: object) -> bool:

@@ -1,13 +1,13 @@
 """What a chat's reply needs beyond a plain text's: a parser for its parts, and a grammar."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from umbel.decoding.constraints import Constraint
 from umbel.decoding.grammar_text import grammar_text
-from umbel.decoding.grammars import ConstraintCompiler
+from umbel.decoding.grammars import after_text
+from umbel.decoding.task import Prompt
 from umbel.errors import OptionError
 from umbel.options import Options
 from umbel.schemas import maskable
@@ -27,39 +27,42 @@ class Replies:
     def __init__(
         self,
         form: ReplyFormat,
-        compiler: ConstraintCompiler,
+        matcher: Callable[[str, str], Constraint],
         options: Options,
         end_tokens: Collection[int],
     ) -> None:
         self._form, self._options, self._end_tokens = form, options, end_tokens
         functions = (tool["function"] for tool in options.callable_tools)
         self._schemas = {each["name"]: maskable(each["parameters"]).schema for each in functions}
-        self._matcher: Callable[[str, str], Constraint] = cache(compiler.matcher)
+        self._matcher = matcher
 
-    def start(self, prompt: Sequence[int]) -> ReplyStart | None:
+    def start(self, prompt: Prompt) -> ReplyStart | None:
         """None if the reply can only be content, and so is like any other text."""
         options, name = self._options, self._options.constraint_name
         if not self._schemas and not self._form.has_reasoning:
             return None
+        healed = prompt.healed
         parser = ReplyParser(
             self._form,
-            prompt,
+            (*prompt.tokens, healed.token) if healed else prompt.tokens,
             self._schemas,
             structured=name is not None,
             skip_special=options.skip_special_tokens,
+            healed=prompt.healed_token,
         )
+        lead = healed.text if healed else ""
         if self._schemas:
-            return ReplyStart(parser, self._with_calls(parser))
+            return ReplyStart(parser, self._with_calls(parser, lead))
         if name is None:
             return ReplyStart(parser, None)
         # A label or a pattern is wanted at once, unless the caller or the template asks to think.
         if name == "json_schema" or options.asks_to_think or parser.closing_token() is not None:
-            return ReplyStart(parser, self._matcher(name, self._grammar(parser)))
+            return ReplyStart(parser, self._matcher(name, self._grammar(parser, lead)))
         return None
 
-    def _with_calls(self, parser: ReplyParser) -> Constraint:
+    def _with_calls(self, parser: ReplyParser, lead: str) -> Constraint:
         try:
-            return self._matcher("tools", self._grammar(parser))
+            return self._matcher("tools", self._grammar(parser, lead))
         except OptionError:  # one of the parts, compiled alone, can say which is at fault
             if (name := self._options.constraint_name) is not None:
                 self._matcher(name, self._answer(name))
@@ -71,9 +74,9 @@ class Replies:
                     raise OptionError(f"tools has {tool}, whose schema {reason}") from None
             raise
 
-    def _grammar(self, parser: ReplyParser) -> str:
+    def _grammar(self, parser: ReplyParser, lead: str) -> str:
         options, name = self._options, self._options.constraint_name
-        return reply_grammar(
+        grammar = reply_grammar(
             parser,
             self._end_tokens,
             answer=name and self._answer(name),
@@ -83,6 +86,7 @@ class Replies:
                 t["function"]["name"] for t in options.callable_tools if t["function"].get("strict")
             ],
         )
+        return after_text(lead, grammar)
 
     def _answer(self, name: str) -> str:
         if (choices := self._options.choices) is not None:

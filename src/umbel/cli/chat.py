@@ -20,7 +20,7 @@ from umbel.cli.samples import (
 from umbel.compatibility import TAKES
 
 _NOT_IN_A_CHAT = {"n", "top_logprobs", "prompt_logprobs", "bos_token_id", "parse_special"}
-_NOT_IN_A_CHAT |= {"continue_final_message"}
+_NOT_IN_A_CHAT |= {"continue_final_message", "token_healing", "logprobs_mode"}
 _REPLY_SHARE = 4  # a quarter of the context is kept for the reply
 
 

@@ -24,6 +24,7 @@ _ALIASES = {
     "width": ["--beam-width"],
     "use_cache": [" /--no-kv-cache"],
     "choices": ["--choice"],
+    "bad_words": ["--bad-word"],
     "adapter": ["--lora-path"],
     "checkpoint": ["--checkpoint-path"],
 }
@@ -63,6 +64,8 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "tool_choice": (str, "auto|none|required|NAME"),
     "reasoning_effort": (str, "none|low|medium|high"),
     "chat_template_kwargs": (_json_or_file, "JSON|FILE"),
+    "dry_sequence_breakers": (json.loads, "JSON"),
+    "logprobs_mode": (str, "raw|processed"),
     "overflow": (str, "stop|slide"),
     "seed": (int, "N"),
     "eos_token_id": (int, "ID"),
@@ -76,7 +79,7 @@ _PLAIN: dict[object, tuple[Callable[[str], Any], str]] = {
     **dict.fromkeys([int, int | None], (int, "N")),
     **dict.fromkeys([float, float | None], (float, "FLOAT")),
 }
-_REPEATABLE = ("stop", "eos_token_id", "choices")
+_REPEATABLE = ("stop", "eos_token_id", "choices", "bad_words")
 _WHEN_BARE = {"entmax": "1.3", "early_stopping": "true"}
 
 

@@ -11,7 +11,7 @@ from umbel.decoding.task import Task
 from umbel.protocols import Steps, Tree
 from umbel.results import Generation
 
-_Successor: TypeAlias = tuple[float, Beam, int, float]  # value, parent, token, raw log-probability
+_Successor: TypeAlias = tuple[float, Beam, int, float]  # value, parent, token, log-probability
 
 
 def beam_search(task: Task, tree: Tree) -> Steps[Generation]:

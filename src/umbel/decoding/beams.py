@@ -87,8 +87,7 @@ class Beams:
         return self._prompt.generation(completions)
 
     def _take(self, beam: Beam, request: LogitsRequest, result: LogitsResult) -> None:
-        beam.candidates = self._sampler.candidates(beam.text, request, result, beam.key)
-        beam.top = result.top
+        beam.candidates, beam.top = self._sampler.candidates(beam.text, request, result, beam.key)
 
 
 def per_length(total: float, length: int, length_penalty: float) -> float:

@@ -57,13 +57,15 @@ class Choices:
         vocab_size: int,
         min_tokens: int,
         forced: int,
+        healed: str = "",
     ) -> None:
-        """So many `forced` tokens come before a choice, and count for `min_tokens`."""
+        """So many `forced` tokens come before a choice, and count for `min_tokens`. Its own tokens
+        start with the `healed` end of the prompt."""
         self._mask_bytes = vocab_size // 8 + 1
         self._node: _Trie = {}
         last_nodes = {}
         for choice in choices:
-            text = choice and lead + choice
+            text = healed + (choice and lead + choice)
             tokens = tokenizer.encode_fragment(text)
             if b"".join(map(tokenizer.token_bytes, tokens)) != text.encode():
                 raise OptionError(f"choices has {choice!r}, which the vocabulary cannot spell.")

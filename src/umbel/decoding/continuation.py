@@ -25,6 +25,7 @@ class Continuation:
         is_counted = options.presence_penalty or options.frequency_penalty
         self.counts = TokenCounts() if is_counted or options.repetition_penalty != 1 else None
         self.ngrams = task.ngrams and task.ngrams.fork()
+        self.repeats, self.bad_words = task.repeats and task.repeats.fork(), task.bad_words
         self._logprobs: list[float] = []
         self._alternatives: list[list[Alternative]] = []
         self.end_token: int | None = None
@@ -33,7 +34,9 @@ class Continuation:
         self._stop_string: str | None = None
         self._text, self._decoded = "", 0  # of so many tokens
         skips = options.skip_special_tokens
-        self._decoder = IncrementalDecoder(task.tokenizer, prompt, skip_special=skips)
+        self._decoder = IncrementalDecoder(
+            task.tokenizer, prompt, skip_special=skips, healed=task.prompt.healed_token
+        )
         specials = task.tokenizer.special_tokens.values() if skips else ()
         self._stops = StopMatcher(options.stop, specials) if options.stop else None
         self._reported = 0, 0  # tokens and characters
@@ -150,6 +153,7 @@ class Continuation:
         twin.tokens = self.tokens.copy()
         twin.counts = self.counts and self.counts.fork()
         twin.ngrams = self.ngrams and self.ngrams.fork()
+        twin.repeats = self.repeats and self.repeats.fork()
         twin.constraint = self.constraint and self.constraint.fork()
         return twin
 
@@ -167,6 +171,10 @@ class Continuation:
             self.counts.push(token)
         if self.ngrams:
             self.ngrams.push(self.tokens)
+        if self.repeats:
+            self.repeats.push(token)
+        if self.bad_words:
+            self.bad_words = self.bad_words.after(token)
 
     def _completes_a_stop(self, stops: StopMatcher, token: int) -> bool:
         mark = stops.mark(self.task.tokenizer.special_tokens.get(token))

@@ -18,6 +18,11 @@ def log_softmax(scores: Scores) -> Scores:
     return shifted - float(np.log(np.exp(shifted).sum()))
 
 
+def top_n_sigma(scores: Scores, n: float) -> Kept:
+    """Within `n` standard deviations of the highest (Tang et al., 2024), at any temperature."""
+    return scores >= float(scores.max() - n * scores.std())
+
+
 def top_k(scores: Scores, k: int) -> Kept:
     """Ties at the cut stay."""
     return scores >= float(np.partition(scores, -k)[-k] if k < len(scores) else -np.inf)

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import count
 from typing import TYPE_CHECKING
@@ -74,11 +74,20 @@ class ConstraintCompiler:
         self._vocab_size = vocab_size
 
     def compile(
-        self, options: Options, *, opens_text: bool, lead: int | None, can_end: bool
+        self,
+        options: Options,
+        matcher: Callable[[str, str], Matcher],
+        *,
+        opens_text: bool,
+        healed: str,
+        lead: int | None,
+        can_end: bool,
     ) -> Constraint | None:
-        """With `opens_text`, the tokens start with a space, as they did in training.
+        """With `opens_text`, the tokens start with a space, as they did in training. With
+        `healed`, they start with that end of the prompt.
 
         `lead` is a forced token that comes before them. Only a model with an end token `can_end`.
+        `matcher` is the method of that name, or a cache of it.
         """
         if (name := options.constraint_name) is None:
             return None
@@ -90,7 +99,7 @@ class ConstraintCompiler:
         if options.choices is not None:
             vocabulary = self._tokenizer, self._vocab_size
             fewest = options.min_tokens, lead is not None
-            choices = Choices(options.choices, " " * opens_text, *vocabulary, *fewest)
+            choices = Choices(options.choices, " " * opens_text, *vocabulary, *fewest, healed)
             if not can_end and (short := choices.unfinished):
                 warn(
                     f"choices has {short[0]!r}, which starts another choice. The model has no end "
@@ -98,7 +107,7 @@ class ConstraintCompiler:
                 )
             return choices
         grammar = grammar_text(name, getattr(options, name))
-        return self.matcher(name, _after_a_space(grammar) if opens_text else grammar)
+        return matcher(name, after_text(healed or " " * opens_text, grammar))
 
     def matcher(self, name: str, grammar: str) -> Matcher:
         """Its errors name this option."""
@@ -143,8 +152,11 @@ class _Vocabulary:
         return tokens
 
 
-def _after_a_space(grammar: str) -> str:
+def after_text(text: str, grammar: str) -> str:
+    """A grammar for this text, and then one of the given grammar's."""
+    if not text:
+        return grammar
     is_lark = not grammar.lstrip().startswith("{")
     first, *rest = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
-    start = {"lark_grammar": 'start: " " @text'}
+    start = {"lark_grammar": f"start: {json.dumps(text, ensure_ascii=False)} @text"}
     return json.dumps({"grammars": [start, first | {"name": "text"}, *rest]})

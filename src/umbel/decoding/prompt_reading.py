@@ -22,8 +22,8 @@ class ReadPrompt(NamedTuple):
     top_logprobs: list[list[Alternative] | None] | None
 
     def generation(self, completions: list[Completion]) -> Generation:
-        prompt, scores = self.task.prompt.given, (self.logprobs, self.top_logprobs)
-        return Generation(prompt, completions, self.task.seed, self.cached_tokens, *scores)
+        prompt, rest = self.task.prompt, (self.cached_tokens, self.logprobs, self.top_logprobs)
+        return Generation(prompt.given, completions, self.task.seed, *rest, prompt.healed_token)
 
 
 def read_prompt(task: Task, tree: Tree, requests: Sequence[LogitsRequest]) -> Steps[ReadPrompt]:

@@ -91,7 +91,7 @@ class Reply(Continuation):
     def _close(self) -> None:
         task, end = self.task, self.end_token
         if self._stop_string is not None:  # which may have begun inside a token
-            self._parser.push(*task.tokenizer.encode_fragment(self.text[self._behind_length :]))
+            self._parser.push_text(self.text[self._behind_length :])
         elif end is None and self.finish_reason == "stop":  # only an end token could have followed
             end = min(task.end_tokens, default=task.vocab_size)
         self._parser.finish(end)

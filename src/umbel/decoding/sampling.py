@@ -59,8 +59,8 @@ class _Sample:
         """Take the draws up to the first unguessed one, and ask for more. False if it ends."""
         task, text, guesses, right = self._task, self.text, self._guesses, 0
         for result in branch.results:
-            token, logprob = self._sampler.drawn(text, self.requests[right], result)
-            text.accept(token, logprob, result.top)
+            token, logprob, top = self._sampler.drawn(text, self.requests[right], result)
+            text.accept(token, logprob, top)
             if task.emit:
                 text.report(self._index, branch=self._index)
             if text.finish_reason:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from umbel.decoding.bad_words import WordsBegun
 from umbel.decoding.constraints import Constraint
+from umbel.decoding.dry import Repeats
 from umbel.decoding.penalties import Ngrams
 from umbel.options import Options
 from umbel.protocols import Lease, LogitsRequest, SamplingParams, Top, Tree, TreeBranch
@@ -17,11 +19,24 @@ from umbel.text.replies.parser import ReplyParser
 from umbel.text.tokenizer import Tokenizer
 
 
+class Healed(NamedTuple):
+    """The token that `token_healing` took off a prompt's end."""
+
+    token: int
+    text: str
+    extensions: bytes  # a mask of the tokens that start with that text
+
+
 @dataclass(frozen=True)
 class Prompt:
     tokens: tuple[int, ...]  # what the decoder reads
     source: tuple[int, ...] = ()  # what the encoder reads, if there is one
     lease: Lease | None = None  # on a branch with just these tokens
+    healed: Healed | None = None
+
+    @property
+    def healed_token(self) -> int | None:
+        return None if self.healed is None else self.healed.token
 
     @property
     def given(self) -> list[int]:
@@ -57,7 +72,7 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    # These are the same for all the prompts of a call.
+    # These are the same for all the prompts that have the same options.
     options: Options
     end_tokens: frozenset[int]
     tokenizer: Tokenizer
@@ -73,6 +88,8 @@ class Task:
     # As they stand after the prompt. They are copied, and never changed.
     constraint: Constraint | None
     ngrams: Ngrams | None
+    repeats: Repeats | None
+    bad_words: WordsBegun | None
     forced: Mapping[int, int]  # by step, the tokens that the model's settings leave no choice about
     parser: ReplyParser | None  # for a reply that may have reasoning or tool calls
 

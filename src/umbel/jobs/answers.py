@@ -151,7 +151,9 @@ def _generated(
     completions = []
     for prompt, each in zip(request.prompts, made, strict=True):
         echo = prompt if request.echo else ""
-        echo = echo if isinstance(echo, str) else model.tokenizer.decode(each.prompt_tokens)
+        if not isinstance(echo, str):
+            healed = [] if each.healed_token is None else [each.healed_token]
+            echo = model.tokenizer.decode(each.prompt_tokens + healed)
         completions += [replace(c, text=echo + c.text) for c in request.kept(each.completions)]
     return replace(made[0], completions=completions)
 

@@ -28,6 +28,7 @@ class CompletionRequest(NamedTuple):
     prompt_logprobs: bool = False  # as a field of its own, which OpenAI does not have
     stream: bool = False
     stream_usage: bool = False
+    return_token_ids: bool = False
 
     def kept(self, completions: list[Completion]) -> list[Completion]:
         """Of one prompt's completions. `best_of` ranks them by log-probability per token."""
@@ -51,6 +52,7 @@ class _GenerationBody(RequestBody):
     stream_options: _StreamOptions = _StreamOptions()
     top_logprobs: int | None = Field(None, ge=0)
     prompt_logprobs: bool = False
+    return_token_ids: bool = False
 
 
 class _CompletionBody(_GenerationBody):
@@ -94,8 +96,9 @@ def read_request(fields: Json, *, chat: bool, lenient: bool = False) -> Completi
         options["n"] = given["best_of"]
         _check_best_of(body, options)
     stream = body.stream, bool(body.stream_options.include_usage)
+    reports = echo, logprobs, body.prompt_logprobs
     return CompletionRequest(
-        prompts, options, chat, body.n, best_of, echo, logprobs, body.prompt_logprobs, *stream
+        prompts, options, chat, body.n, best_of, *reports, *stream, body.return_token_ids
     )
 
 

@@ -46,6 +46,10 @@ class ChoiceWriter(ABC):
         if self.request.prompt_logprobs and not isinstance(part, Event):
             scores = self.prompt.prompt_logprobs or ()
             choice["prompt_logprobs"] = [score and finite(score) for score in scores]
+        if self.request.return_token_ids:
+            choice["token_ids"] = [position.token for position in generated(part)] if part else []
+            if not self.request.chat and not isinstance(part, Event):
+                choice["prompt_token_ids"] = self.prompt.prompt_tokens
         return choice
 
 
@@ -91,11 +95,14 @@ class TextWriter(ChoiceWriter):
             self.prompt.prompt_tokens,
             self.request.options.get("skip_special_tokens", True),
         )
-        self._decoder = IncrementalDecoder(self.tokenizer, prompt, skip_special=skips)
+        healed = self.prompt.healed_token
+        self._decoder = IncrementalDecoder(
+            self.tokenizer, prompt, skip_special=skips, healed=healed
+        )
         self._offset = len(self._echo)
 
     def opening(self) -> Json | None:
-        wanted = self.request.echo or self.request.prompt_logprobs
+        wanted = self.request.echo or self.request.prompt_logprobs or self.request.return_token_ids
         return self._text(None, echo=self.request.echo) if wanted else None
 
     def chunk(self, event: Event) -> Json:
@@ -115,9 +122,14 @@ class TextWriter(ChoiceWriter):
         offsets = list(prompt_offsets(tokens, self._echo, self.tokenizer))
         for position in generated(part) if part else ():
             positions.append(position)
-            offsets.append(self._offset)
+            offsets.append(self._offset - self._owed())
             self._offset += len(self._decoder.push(position.token))
         return text_logprobs(positions, offsets, self.tokenizer)
+
+    def _owed(self) -> int:
+        """The characters at the echo's end that token healing has yet to spell again."""
+        owed = self._decoder.owed
+        return len(self._echo.encode()[-owed:].decode(errors="ignore")) if owed else 0
 
 
 class Position(NamedTuple):

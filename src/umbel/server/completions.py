@@ -18,7 +18,7 @@ from umbel.server.exchange import DONE, Exchange
 from umbel.server.metrics import Metrics
 from umbel.server.trials import GrammarTrials
 
-_PROMPT_OPTIONS = TAKES["score"] - {"eos_token_id"}
+_PROMPT_OPTIONS = TAKES["score"] | {"token_healing"}
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs to the context's edge
 
 
@@ -66,7 +66,8 @@ class Completions:
                 for i, generation in enumerate(generations)
                 for j, completion in enumerate(request.kept(generation.completions))
             )
-            return head | {"choices": choices, "usage": _usage(generations)}
+            usage = _usage(generations)
+            return head | {"choices": choices, "usage": usage} | _prompt_ids(request, generations[0])
 
         await exchange.send_json(answer)
 
@@ -79,6 +80,7 @@ class Completions:
         )
         choices = await asyncio.to_thread(lambda: [*writers]) if request.echo else [*writers]
         options = {**request.options, "prompt_logprobs": False}
+        lists_tokens = request.logprobs or request.return_token_ids
         async with self._model.astream(request.prompts, **options) as stream:
             async for events in limits.bounded(
                 self._metrics.watch(stream, exchange.started), request.logprobs
@@ -91,7 +93,7 @@ class Completions:
                     for event in events
                     if event.index is not None  # else a beam that may yet lose
                     for choice in [choices[event.prompt_index * request.n + event.index]]
-                    if choice.has_news(event) or event.finish_reason or request.logprobs
+                    if choice.has_news(event) or event.finish_reason or lists_tokens
                 )
                 await exchange.send_events(head | {"choices": [chunk]} for chunk in chunks)
             generations: list[Generation] = await stream.result()
@@ -103,7 +105,8 @@ class Completions:
 
     async def _read_prompts(self, request: CompletionRequest) -> list[Generation]:
         """A stream's events do not have the prompts' tokens and scores, so those come first."""
-        if not (request.prompt_logprobs or (request.logprobs and not request.chat)):
+        has_offsets = request.logprobs and not request.chat
+        if not (request.prompt_logprobs or request.return_token_ids or has_offsets):
             return [Generation([], [], 0, 0)] * len(request.prompts)
         options = {name: request.options[name] for name in request.options.keys() & _PROMPT_OPTIONS}
         return list(await self._model.agenerate(request.prompts, max_tokens=0, **options))
@@ -116,6 +119,7 @@ def servable(
     limits.check_prompts(request.prompts)
     limits.check_sizes(fields, request.options, len(request.prompts))
     limits.check_echo(request)
+    limits.check_dry(request.prompts, request.options)
     if model.info.encoder_layers:
         limits.check_encoder_inputs(request.prompts)
     if request.echo and request.logprobs and model.info.encoder_layers:
@@ -142,7 +146,14 @@ async def _open(exchange: Exchange, head: Json, choices: list[ChoiceWriter]) -> 
     for choice in choices:
         is_slow = choice.request.echo  # it spells out the whole prompt
         if opening := await asyncio.to_thread(choice.opening) if is_slow else choice.opening():
-            await exchange.send_events([head | {"choices": [opening]}])
+            ids = {} if choice.index else _prompt_ids(choice.request, choice.prompt)
+            await exchange.send_events([head | {"choices": [opening]} | ids])
+
+
+def _prompt_ids(request: CompletionRequest, prompt: Generation) -> Json:
+    """As in vLLM, a chat has them once, beside its choices, and a completion has them in each."""
+    is_wanted = request.chat and request.return_token_ids
+    return {"prompt_token_ids": prompt.prompt_tokens} if is_wanted else {}
 
 
 def _usage(generations: Sequence[Generation]) -> Json:

@@ -53,11 +53,16 @@ class Growing:
         options = with_temperature(options_of(fields), self._model.info.model_defaults)
         limits.check_sizes(fields, options, 1)
         limits.check_prompts([given.prompt])
+        limits.check_dry([given.prompt, given.path or ""], options)
         if self._model.info.encoder_layers:
             limits.check_encoder_inputs([given.prompt])
         prompt: Any = [{"role": "user", "content": given.prompt}] if given.chat else given.prompt
         if not given.path:
             return prompt, options
+        if options.get("token_healing") is True:  # the path starts by spelling the token again
+            ends = {"eos_token_id": options.get("eos_token_id")}
+            root = self._model.generate(prompt, max_tokens=0, token_healing=True, **ends)
+            return root.prompt_tokens + given.path, options | {"token_healing": False}
         if not self._model.info.encoder_layers:
             return self._model.encode(prompt) + given.path, options
         branch = self._model.prefill(prompt)  # the path is the decoder's, and no part of the input

@@ -12,6 +12,7 @@ from umbel.options import CONSTRAINTS, FOR_THE_TEMPLATE
 _TEXT_LENGTH = 2**20  # characters of one prompt; tokenising takes some 200 bytes for each
 _ANSWER_TOKENS = 2**22
 _ANSWER_LOGPROBS = 2**21
+_DRY_PLACES = 2**22
 RESPONSE_LOGPROBS = 2**17  # its last four events repeat them all
 
 
@@ -58,11 +59,33 @@ def check_sizes(fields: Json, options: Json, prompts: int) -> None:
         field = "response_format" if fields.get(name) is None else name
         limit = 2**14 if name == "regex" else 2**17  # compiling a regex can take quadratic time
         _check(field, length, limit, "characters")
+    _check_lists(options)
+    if options.get("token_healing") and options.keys() & CONSTRAINTS:
+        _check("token_healing", prompts, 16, "prompts that each need the constraint compiled")
+
+
+def check_dry(prompts: list[Any], options: Json) -> None:
+    """Each sequence keeps the places where its last token occurs, which may be all there are."""
+    if not options.get("dry_multiplier"):
+        return
+    window, sequences = options.get("dry_penalty_last_n"), options.get("width") or options.get("n", 1)
+    if isinstance(sequences, int):
+        most = window if isinstance(window, int) and window >= 0 else _DRY_PLACES + 1
+        places = sequences * sum(min(_length(prompt), most) for prompt in prompts)
+        what = "places to search (prompt lengths, up to dry_penalty_last_n, times n or width)"
+        _check("dry_multiplier", places, _DRY_PLACES, what)
+    if isinstance(bias := options.get("logit_bias"), dict):  # it is sent anew with DRY's own
+        _check("logit_bias", len(bias), 1024, "entries beside dry_multiplier")
 
 
 def check_echo(request: CompletionRequest) -> None:
     """An answer that repeats its prompts grows with n, at no cost to the engine."""
-    if not request.chat and (request.echo or request.prompt_logprobs):
+    if request.chat:
+        return
+    if request.return_token_ids:
+        what = "entries (prompt lengths, times n)"
+        _check("return_token_ids", sum(map(len, request.prompts)) * request.n, 2**23, what)
+    if request.echo or request.prompt_logprobs:
         entries = request.n * (1 + request.options.get("top_logprobs", 0))
         name = "echo" if request.echo else "prompt_logprobs"
         what = "entries (prompt lengths, times n, times logprobs + 1)"
@@ -95,6 +118,22 @@ async def bounded(
         _check("max_tokens", tokens, _ANSWER_TOKENS, "tokens in this answer so far")
         _check("logprobs", entries * logprobs, most_entries, "entries in this answer so far")
         yield events
+
+
+def _check_lists(options: Json) -> None:
+    """The vocabulary is searched for each text in these."""
+    words = given if isinstance(given := options.get("bad_words", []), list) else [given]
+    _check("bad_words", len(words), 1024, "entries")
+    longest = max((len(word) for word in words if isinstance(word, str | list)), default=0)
+    _check("bad_words", longest, 64, "characters or ids in one entry")
+    if isinstance(breakers := options.get("dry_sequence_breakers"), list):
+        _check("dry_sequence_breakers", len(breakers), 32, "strings")
+
+
+def _length(prompt: Any) -> int:
+    """In characters or ids."""
+    is_chat = isinstance(prompt, list) and isinstance(prompt[0], dict)
+    return sum(map(_characters, prompt)) if is_chat else len(prompt)
 
 
 def _characters(message: Json) -> int:

@@ -12,11 +12,21 @@ class IncrementalDecoder:
     """The text that tokens add to a prompt. With `skip_special`, special tokens add none."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special: bool = True
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        *,
+        skip_special: bool = True,
+        healed: int | None = None,
     ) -> None:
+        """`healed` is the prompt's last token, if the tokens are to spell that again first."""
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_tokens if skip_special else {}
         self._at_start, self._unfinished = False, b""
+        self.owed = 0  # bytes of that token that are still to come
+        if healed is not None:
+            self.owed = len(tokenizer.token_bytes(healed))
+            return
         self.push(*prompt[-_LONGEST_UNFINISHED:])  # ids may end inside a character
         self._at_start = tokenizer.opens_text(prompt)
 
@@ -27,6 +37,8 @@ class IncrementalDecoder:
         if pieces and self._at_start:
             pieces[0], self._at_start = pieces[0].removeprefix(b" "), False
         data = self._unfinished + b"".join(pieces)
+        if self.owed:
+            data, self.owed = data[self.owed :], max(self.owed - len(data), 0)
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
         return text

@@ -31,9 +31,11 @@ class ReplyParser:
         *,
         structured: bool = False,
         skip_special: bool = True,
+        healed: int | None = None,
     ) -> None:
         """`tools` has the schema of each that may be called: none under tool_choice "none", one
-        under a name. A `structured` answer is held by a constraint, and has no marks in it."""
+        under a name. A `structured` answer is held by a constraint, and has no marks in it.
+        `healed` is the prompt's last token, if the reply's tokens start by spelling it again."""
         self.form, self.tools = form, tools or {}
         self.content, self.reasoning = "", ""
         self.calls: tuple[ParsedCall, ...] = ()
@@ -50,7 +52,9 @@ class ReplyParser:
         self._pending = _tail(form, prompt)
         self._scan(final=True)
         self.content, self.reasoning, self.calls, self._space = "", "", (), ""
-        self._decoder = IncrementalDecoder(form.tokenizer, prompt, skip_special=skip_special)
+        self._decoder = IncrementalDecoder(
+            form.tokenizer, prompt, skip_special=skip_special, healed=healed
+        )
 
     def fork(self) -> "ReplyParser":
         twin = object.__new__(ReplyParser)  # `copy` is slow enough to show in a beam search
@@ -72,6 +76,11 @@ class ReplyParser:
             self._scan(final=False)
             self.reasoning_tokens += was_reasoning and self.is_reasoning
 
+    def push_text(self, text: str) -> None:
+        """The reply's last text, where that is only part of some tokens."""
+        self._decoder.owed = 0
+        self.push(*self.form.tokenizer.encode_fragment(text))
+
     def finish(self, end_token: int | None) -> None:
         """With no end token the reply was cut off, and a call that is still open is dropped."""
         self._pending += self._decoder.flush()
@@ -90,8 +99,8 @@ class ReplyParser:
 
     def closing_token(self) -> int | None:
         """The next token of the mark that closes the reasoning: force it while the budget is spent.
-        None outside the reasoning, and inside a character."""
-        if not self.is_reasoning or copy(self._decoder).flush():
+        None outside the reasoning, inside a character, and until a healed token is spelt again."""
+        if not self.is_reasoning or self._decoder.owed or copy(self._decoder).flush():
             return None
         assert self.field and self.field.close
         mark = self.field.close.spellings[0].example
