@@ -87,8 +87,8 @@ const Adapter::Change* Adapter::find(const Matrix& matrix) const {
   return found == changes_.end() ? nullptr : &found->second;
 }
 
-const Addend* LowRankTerms::begin(const std::vector<AdapterRows>& adapters,
-                                          const Matrix& matrix, Rows x) {
+const Addend* LowRankTerms::begin(const std::vector<AdapterRows>& adapters, const Matrix& matrix,
+                                  Rows x) {
   runs_.clear(), pieces_.clear();
   int ranks = 0;
   for (const auto& [adapter, first, end] : adapters) {

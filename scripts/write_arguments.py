@@ -38,11 +38,13 @@ Float: TypeAlias = float | np.floating[Any] | Int
 ALSO_TAKES = {
     "_schema_as_data": "str | type[BaseModel]",
     "_one_or_several": "{item}",
+    "_words": "str",
     "_tools_as_data": "Collection[Mapping[str, Any] | Callable[..., Any]]",
     "_size_in_bytes": "float | str",
     "_known_device": "torch.device",
 }
-PADDING = {
+BATCH = {
+    "per_prompt": "Collection[Mapping[str, Any] | None] | None",
     "attention_mask": "Collection[Int] | Collection[Collection[Int]] | None",
     "pad_id": "Int | None",
 }
@@ -79,25 +81,28 @@ def types_of(model: type[BaseModel]) -> dict[str, str]:
             del kinds[0]
         if model is LoadOptions and kinds == ["str"]:
             kinds.append("PathLike[str]")
+        if name == "lora":
+            kinds = ["Mapping[str, str | PathLike[str]]"]
         union = " | ".join([*kinds, "None"])
         types[name] = f'"{union}"' if "torch." in union else union
     return types
 
 
 def source() -> str:
-    types = PADDING | types_of(Options) | types_of(LoadOptions)
+    # Apart, since `adapter` is a name in a call, and a path in loading.
+    of_calls, of_loading = BATCH | types_of(Options), types_of(LoadOptions)
     decoding = TAKES["generate"] | TAKES["beam_search"]  # with `width`, one is the other
     loading = set(LoadOptions.model_fields)
-    # Each class's bases, and all its options. Predictor has a `seed` of its own, and no padding.
+    # Each class's bases, and all its options. Predictor has a `seed` of its own, and no batch.
     classes = {
-        "_Padding": ([], set(PADDING)),
+        "_Batch": ([], set(BATCH)),
         "_Prompt": ([], TAKES["prefill"]),
         "_Common": (["_Prompt"], decoding & TAKES["score"]),
         "_Decoding": (["_Common"], decoding - {"seed"}),
-        "GenerateArgs": (["_Decoding", "_Padding"], decoding),
-        "ScoreArgs": (["_Common", "_Padding"], TAKES["score"]),
-        "PerplexityArgs": (["_Padding"], TAKES["perplexity"]),
-        "PrefillArgs": (["_Prompt", "_Padding"], TAKES["prefill"]),
+        "GenerateArgs": (["_Decoding", "_Batch"], decoding),
+        "ScoreArgs": (["_Common", "_Batch"], TAKES["score"]),
+        "PerplexityArgs": (["_Batch"], TAKES["perplexity"]),
+        "PrefillArgs": (["_Prompt", "_Batch"], TAKES["prefill"]),
         "PredictorArgs": (["_Decoding"], (decoding | TAKES["score"]) - {"seed"}),
         "FromTorchArgs": ([], loading - {"tokenizer", *FOR_FILES}),
         "LoadArgs": (["FromTorchArgs"], loading),
@@ -106,6 +111,7 @@ def source() -> str:
     for title, (bases, names) in classes.items():
         own = names.difference(*(classes[base][1] for base in bases))
         text += f"\n\nclass {title}({', '.join(bases) or 'TypedDict'}, total=False):\n"
+        types = of_loading if title in ("FromTorchArgs", "LoadArgs") else of_calls
         lines = [f"    {name}: {kind}\n" for name, kind in types.items() if name in own]
         text += "".join(lines) or "    pass\n"
     return text

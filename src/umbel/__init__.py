@@ -8,6 +8,7 @@ from umbel.results import Alternative, Completion, Event, Generation, ToolCall
 
 if TYPE_CHECKING:
     from umbel.api.adapters import AdapterInfo
+    from umbel.api.arrays import TokenArrays, to_arrays
     from umbel.api.async_stream import AsyncStream
     from umbel.api.branch import Branch
     from umbel.api.info import ModelInfo, Statistics
@@ -20,7 +21,7 @@ __version__ = "0.1.0"
 
 __all__ = ["AsyncStream", "Branch", "LanguageModel", "Stream", "from_torch", "load"]
 __all__ += ["Alternative", "Completion", "Event", "Generation", "ModelInfo", "Statistics"]
-__all__ += ["AdapterInfo", "ToolCall"]
+__all__ += ["AdapterInfo", "TokenArrays", "ToolCall", "to_arrays"]
 __all__ += ["CapacityError", "CheckpointError", "OptionError", "UmbelError", "UmbelWarning"]
 
 # Imported on first use, so that `import umbel` and `umbel --help` stay quick.
@@ -32,6 +33,8 @@ _MODULE_OF = {
     "ModelInfo": "api.info",
     "Statistics": "api.info",
     "Stream": "api.stream",
+    "TokenArrays": "api.arrays",
+    "to_arrays": "api.arrays",
     "from_torch": "live",
     "load": "api.loading",
 }

@@ -89,7 +89,7 @@ class Adapters:
         changes = changes_of(PeftAdapter(path, tensors, config, self._family), self._model)
         base, text = self._base, with_settings_of(path.parent, self._text)
         template = base.chat_template
-        if text.chat_template and not self.settings.chat_template:
+        if text != self._text and text.chat_template and not self.settings.chat_template:
             template = ChatTemplate(text.chat_template, text.tokenizer, text.named_tokens)
         own_ends = ends_of_adapter(path.parent, text, self._model.vocab_size)
         ends = tuple(dict.fromkeys(base.eos_token_ids + own_ends))

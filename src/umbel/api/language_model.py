@@ -3,12 +3,15 @@
 # An empty list fits both one prompt and a batch. No other argument is in doubt.
 # mypy: disable-error-code="overload-overlap"
 
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
+from umbel.api.adapters import AdaptableRunner, AdapterInfo
 from umbel.api.branch import Branch
 from umbel.api.continuations import scoring_tasks
 from umbel.api.futures import gather, wait
@@ -24,7 +27,7 @@ from umbel.decoding.scoring import Snapshot, extend, perplexity, score
 from umbel.decoding.stochastic_beam_search import stochastic_beam_search
 from umbel.decoding.task import Prompt, Task
 from umbel.engine.thread import EngineThread
-from umbel.errors import OptionError
+from umbel.errors import OptionError, UmbelError, warn
 from umbel.options import Options
 from umbel.protocols import Method, Runner, Steps, Tree
 from umbel.results import Event, Generation
@@ -129,7 +132,8 @@ class LanguageModel:
         """As `submit`, for `score`."""
         call = self._call("score", prompt, options)
         tasks = scoring_tasks(self._preparer, call, continuations)
-        return self._submit([partial(score, *work) for work in tasks], as_list=call.is_batch)
+        methods, prompts = [partial(score, *work) for work in tasks], [t.prompt for t, _ in tasks]
+        return self._submit(methods, prompts, as_list=call.is_batch)
 
     @overload
     def perplexity(self, text: OnePrompt, **options: Unpack[PerplexityArgs]) -> float: ...
@@ -144,12 +148,12 @@ class LanguageModel:
         if any(len(task.prompt.tokens) < 2 for task in tasks):
             raise OptionError("perplexity needs at least 2 tokens: the first is not predicted.")
         methods = [partial(perplexity, task) for task in tasks]
-        return wait(self._submit(methods, as_list=call.is_batch))
+        return wait(self._submit(methods, [task.prompt for task in tasks], as_list=call.is_batch))
 
     def encode(self, prompt: OnePrompt, **options: Unpack[PrefillArgs]) -> list[int]:
         """The token ids that a prompt of any form and length stands for."""
         call = self._call("prefill", [prompt], options)
-        return self._preparer.prompt(call.prompts[0], call.options).given
+        return self._preparer.prompt(call.prompts[0], call.options[0]).given
 
     @overload
     def prefill(self, prompt: OnePrompt = "", **options: Unpack[PrefillArgs]) -> Branch: ...
@@ -191,6 +195,37 @@ class LanguageModel:
                 branches[index]._snapshot = snapshot
         return logprobs
 
+    @property
+    def adapters(self) -> dict[str, AdapterInfo]:
+        """Those that requests can choose now, by name."""
+        return self._preparer.adapters.info
+
+    def load_adapter(self, source: str | os.PathLike[str], name: str) -> AdapterInfo:
+        """Let requests choose a LoRA that PEFT saved, with `adapter=name`. Others run meanwhile."""
+        if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+            raise OptionError(f"source={source!r}: should be a hub name or a path.")
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise OptionError(f"name={name!r}: should be printable text, and not empty.")
+        if reason := self._why_no_adapters():
+            raise OptionError(f"The adapter {name!r} cannot be loaded, since {reason}.")
+        adapters = self._preparer.adapters
+        runner = self._thread.between_steps(lambda engine: engine.runner).result()
+        variant = adapters.read(os.fspath(source), name, cast(AdaptableRunner, runner))
+        if self.info.kernels == "triton":
+            self._leave_the_triton_kernels(runner)
+        adapters.add(name, variant)
+        assert variant.info
+        return variant.info
+
+    def unload_adapter(self, name: str, *, wait: bool = False) -> None:
+        """It refuses while a call uses the adapter. With `wait`, no new call can choose it, and
+        this returns once those that did have ended."""
+        if not isinstance(name, str):
+            raise OptionError(f"name={name!r}: should be the name of a loaded adapter.")
+        if wait and self._thread.is_current:
+            raise UmbelError("A processor cannot wait for its own model, which is waiting for it.")
+        self._preparer.adapters.remove(name, wait=wait)
+
     def statistics(self) -> Statistics:
         """What the engine is doing now, and how full its cache is."""
         return statistics_of(self._thread)
@@ -205,6 +240,7 @@ class LanguageModel:
     def close(self) -> None:
         """Stop the engine and free the model. Requests that are still running fail."""
         self._thread.close()
+        self._preparer.adapters.clear()  # which hold on to the weights
 
     def __enter__(self) -> Self:
         return self
@@ -215,6 +251,25 @@ class LanguageModel:
     def __repr__(self) -> str:
         return f"<LanguageModel {self.info.source} in {self.info.dtype}>"
 
+    def _why_no_adapters(self) -> str | None:
+        merge = "Merge one as the model loads, with adapter="
+        if self.info.kernels is None:
+            return f"the model runs through transformers. {merge}"
+        if self.info.tensor_parallel > 1:
+            return f"tensor_parallel={self.info.tensor_parallel} does not split adapters. {merge}"
+        if self._preparer.adapters.settings.kernels == "triton":
+            return f"kernels='triton' rules out the operations that adapters run on. {merge}"
+        return None
+
+    def _leave_the_triton_kernels(self, runner: Any) -> None:
+        """For good, so that no request's operations depend on its neighbours."""
+        warn(
+            "Adapters run on the portable operations, and from now on so does every request. Those "
+            "are slower, and results may vary with the batch. A merged adapter keeps the kernels."
+        )
+        self._thread.between_steps(lambda e: e.swap_runner(runner.without_kernels)).result()
+        self.info = replace(self.info, kernels="portable", bit_identical=False, compiled=False)
+
     def _call(self, method: str, prompt: object, options: Mapping[str, Any]) -> Call:
         def unwrap(item: object) -> object:
             return item._state(self).prompt if isinstance(item, Branch) else item
@@ -224,18 +279,21 @@ class LanguageModel:
     def _start(
         self, prompt: object, options: Mapping[str, Any], emit: Callable[[Event], None] | None
     ) -> Future[Any]:
-        name = "generate" if options.get("width") is None else "beam_search"
-        call = self._call(name, prompt, options)
-        method = _method_for(call.options)
-        methods = [partial(method, task) for task in self._preparer.tasks(call, emit)]
-        return self._submit(methods, as_list=call.is_batch)
+        call = self._call("generate", prompt, options)
+        tasks = self._preparer.tasks(call, emit)
+        methods = [partial(_method_for(task.options), task) for task in tasks]
+        return self._submit(methods, [task.prompt for task in tasks], as_list=call.is_batch)
 
     def _extend(self, work: list[tuple[Prompt, list[int]]]) -> list[tuple[Snapshot, list[float]]]:
-        return list(wait(self._submit([partial(extend, *each) for each in work])))
+        methods = [partial(extend, *each) for each in work]
+        return list(wait(self._submit(methods, [prompt for prompt, _ in work])))
 
-    def _submit(self, methods: Sequence[Method[Any]], *, as_list: bool = True) -> Future[Any]:
+    def _submit(
+        self, methods: Sequence[Method[Any]], prompts: Sequence[Prompt], *, as_list: bool = True
+    ) -> Future[Any]:
         outcome, alive = gather(self._thread.submit(methods), as_list=as_list), [self]
         outcome.add_done_callback(lambda _: alive.clear())  # the model lives until then
+        self._preparer.adapters.note_use((prompt.adapter for prompt in prompts), outcome)
         return outcome
 
 

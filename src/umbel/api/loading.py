@@ -73,6 +73,17 @@ def load(source: str | os.PathLike[str], **options: Unpack[LoadArgs]) -> Languag
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"source={source!r}: should be a hub name or a path.")
     name, settings = os.fspath(source), LoadOptions.parse(options)
+    model = _open(name, settings)
+    try:
+        for adapter, adapter_source in (settings.lora or {}).items():
+            model.load_adapter(adapter_source, adapter)
+    except BaseException:
+        model.close()
+        raise
+    return model
+
+
+def _open(name: str, settings: LoadOptions) -> LanguageModel:
     placement, gpu = place(settings), None
     if placement.backend == "torch":
         from umbel.api import torch_loading  # only this back end pays for importing PyTorch

@@ -81,7 +81,17 @@ def assemble(
     ends = ids.ends(text)
     replies = text.response_template
     return Checkpoint(
-        saved, architecture, weights, tokenizer, template, ends, start, rules, replies, text, options
+        saved,
+        architecture,
+        weights,
+        tokenizer,
+        template,
+        ends,
+        start,
+        rules,
+        replies,
+        text,
+        options,
     )
 
 

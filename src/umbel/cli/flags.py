@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ _ALIASES = {
     "width": ["--beam-width"],
     "use_cache": [" /--no-kv-cache"],
     "choices": ["--choice"],
+    "bad_words": ["--bad-word"],
     "adapter": ["--lora-path"],
     "checkpoint": ["--checkpoint-path"],
 }
@@ -53,6 +54,18 @@ def _json_or_file(text: str) -> Any:
         raise click.BadParameter(f"it is neither JSON nor a file of JSON: {error}") from None
 
 
+def _named_sources(_: click.Context, __: click.Parameter, values: Sequence[str]) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for value in values:
+        name, _sign, source = value.partition("=")
+        if not name or not source:
+            raise click.BadParameter(f"{value!r} should be NAME=SOURCE, such as sql=out/sql-lora.")
+        if name in sources:
+            raise click.BadParameter(f"{name!r} is the name of two adapters.")
+        sources[name] = source
+    return sources
+
+
 # How to read the options that are not plain text, int, float or bool: (parser, metavar).
 _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "max_tokens": (_value, "N|none"),
@@ -63,6 +76,8 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "tool_choice": (str, "auto|none|required|NAME"),
     "reasoning_effort": (str, "none|low|medium|high"),
     "chat_template_kwargs": (_json_or_file, "JSON|FILE"),
+    "dry_sequence_breakers": (json.loads, "JSON"),
+    "logprobs_mode": (str, "raw|processed"),
     "overflow": (str, "stop|slide"),
     "seed": (int, "N"),
     "eos_token_id": (int, "ID"),
@@ -71,12 +86,14 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "early_stopping": (_value, "[true|false|never]"),
     "entmax": (float, "[ALPHA]"),
     "cache_memory": (str, "SIZE"),
+    "adapter": (str, "SOURCE|NAME"),
+    "lora": (str, "NAME=SOURCE"),
 }
 _PLAIN: dict[object, tuple[Callable[[str], Any], str]] = {
     **dict.fromkeys([int, int | None], (int, "N")),
     **dict.fromkeys([float, float | None], (float, "FLOAT")),
 }
-_REPEATABLE = ("stop", "eos_token_id", "choices")
+_REPEATABLE = ("stop", "eos_token_id", "choices", "bad_words")
 _WHEN_BARE = {"entmax": "1.3", "early_stopping": "true"}
 
 
@@ -91,6 +108,11 @@ def _flag(name: str, field: FieldInfo, default: object) -> click.Option:
     if name in _REPEATABLE:
         text += " Repeatable."
         settings["multiple"] = True
+    elif name == "lora":
+        text += " Repeatable."
+        settings |= {"multiple": True, "callback": _named_sources}
+    elif name == "adapter":
+        text += " Or the name of one that --lora loads."
     elif name in _WHEN_BARE:
         text += f" Bare, it means {_WHEN_BARE[name]}."
         settings |= {"is_flag": False, "flag_value": _WHEN_BARE[name]}
@@ -102,6 +124,7 @@ def _flag(name: str, field: FieldInfo, default: object) -> click.Option:
 def option_flags(*methods: str, **defaults: object) -> list[click.Parameter]:
     """For the options that the methods take. `defaults` are a command's own, for its help."""
     names = {name for method in methods for name in TAKES[method]} - {"processors"}
+    names.discard("adapter")  # `model_flags` has it
     fields = Options.model_fields.items()
     return [_flag(name, f, defaults.get(name, f.default)) for name, f in fields if name in names]
 
@@ -121,7 +144,10 @@ def model_flags() -> list[click.Parameter]:
 def given(flags: Mapping[str, Any], options: type[BaseModel] = Options) -> dict[str, Any]:
     """Those of the options that the command line set."""
     source = click.get_current_context().get_parameter_source
-    names: Collection[str] = options.model_fields
+    names = list(options.model_fields)
+    # --adapter is a request's option if it names a loaded adapter, and else one of loading.
+    if (flags["adapter"] in flags["lora"]) != (options is Options):
+        names.remove("adapter")
     return {n: flags[n] for n in names if source(n) is click.core.ParameterSource.COMMANDLINE}
 
 
@@ -136,7 +162,14 @@ def checked(method: str, options: Mapping[str, Any]) -> Options:
     return parsed
 
 
-def load_model(flags: Mapping[str, Any]) -> "umbel.LanguageModel":
+def load_model(flags: Mapping[str, Any], *, one_request: bool = True) -> "umbel.LanguageModel":
+    """A command that is not for `one_request` has no single adapter to choose."""
+    chosen = flags["adapter"] in flags["lora"]
+    if one_request and flags["lora"] and not chosen:
+        name = next(iter(flags["lora"]))
+        raise click.UsageError(f"--lora only loads an adapter. To use it, add --adapter {name}.")
+    if chosen and not one_request:
+        raise click.UsageError("Here --adapter can only name one to merge, and not one of --lora.")
     source, options = model_and_options(flags)
     return umbel.load(source, **options)
 

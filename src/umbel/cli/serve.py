@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from umbel.cli.flags import load_model, model_flags
+from umbel.cli.flags import load_model, model_and_options, model_flags
 from umbel.extras import require
 from umbel.server.settings import ServerConfig
 
@@ -81,13 +81,16 @@ def serve(host: str, port: int, **flags: Any) -> None:
     from umbel.server import running
 
     settings = ServerConfig(**{field.name: flags[field.name] for field in fields(ServerConfig)})
+    for name in flags["lora"].keys() & {settings.name, model_and_options(flags)[0]}:
+        raise click.UsageError(f"--lora {name} has the name of the model itself. Give another.")
     with running.listen(host, port) as listener:  # a port that is taken shows before the wait
         address, port = listener.getsockname()[:2]
         running.warn_if_exposed(address, settings)
-        with load_model(flags) as model:
+        with load_model(flags, one_request=False) as model:
             running.prepare(model)
             url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-            click.echo(f"Serving {model.info.source}", err=True)
+            adapters = f" with the adapters {', '.join(model.adapters)}" * bool(model.adapters)
+            click.echo(f"Serving {model.info.source}{adapters}", err=True)
             click.echo(f"  Playground  {url}/\n  OpenAI API  {url}/v1", err=True)
             running.Server(model, settings, address).run([listener])
             running.exit_soon()

@@ -70,7 +70,10 @@ class RayPool:
             warn(f"{lack} each. The rest start when the cluster grows.")
         self._resources: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus}
 
+        load: dict[str, Any]
         load = {k: _absolute(v) if k in _PATHS else v for k, v in work.load.items()}
+        if loras := work.load.get("lora"):
+            load |= {"lora": {name: _absolute(source) for name, source in loras.items()}}
         load.setdefault("threads", cpus)
         if not gpus and load.get("device", "auto") == "auto":
             load["device"] = "cpu"  # a GPU of the node is some other actor's

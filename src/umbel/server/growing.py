@@ -6,6 +6,7 @@ from typing import Any
 import umbel
 from umbel.openai_api.fields import OPTIONS, Json, RequestBody, options_of, with_temperature
 from umbel.server import limits
+from umbel.server.catalogue import Catalogue
 from umbel.server.choices import finite, generated
 from umbel.server.exchange import DONE, Exchange
 from umbel.server.metrics import Metrics
@@ -20,9 +21,14 @@ class _GrowBody(RequestBody):
 
 class Growing:
     def __init__(
-        self, model: "umbel.LanguageModel", metrics: Metrics, trials: GrammarTrials
+        self,
+        model: "umbel.LanguageModel",
+        catalogue: Catalogue,
+        metrics: Metrics,
+        trials: GrammarTrials,
     ) -> None:
-        self._model, self._metrics, self._trials = model, metrics, trials
+        self._model, self._catalogue = model, catalogue
+        self._metrics, self._trials = metrics, trials
 
     async def grow(self, exchange: Exchange) -> None:
         """Events of `steps`, and at last one of the `completions`."""
@@ -49,18 +55,26 @@ class Growing:
         await exchange.send_events([summary], last=DONE)
 
     def _request(self, fields: Json) -> tuple[Any, Json]:
+        fields = self._catalogue.resolved(fields)
         given = _GrowBody.parse(fields, OPTIONS)
         options = with_temperature(options_of(fields), self._model.info.model_defaults)
         limits.check_sizes(fields, options, 1)
         limits.check_prompts([given.prompt])
+        limits.check_dry([given.prompt, given.path or ""], options)
         if self._model.info.encoder_layers:
             limits.check_encoder_inputs([given.prompt])
         prompt: Any = [{"role": "user", "content": given.prompt}] if given.chat else given.prompt
         if not given.path:
             return prompt, options
+        adapter = options.get("adapter")  # which may have a chat template of its own
+        if options.get("token_healing") is True:  # the path starts by spelling the token again
+            ends = {"eos_token_id": options.get("eos_token_id"), "adapter": adapter}
+            root = self._model.generate(prompt, max_tokens=0, token_healing=True, **ends)
+            return root.prompt_tokens + given.path, options | {"token_healing": False}
         if not self._model.info.encoder_layers:
-            return self._model.encode(prompt) + given.path, options
-        branch = self._model.prefill(prompt)  # the path is the decoder's, and no part of the input
+            return self._model.encode(prompt, adapter=adapter) + given.path, options
+        # The path is the decoder's, and no part of the input.
+        branch = self._model.prefill(prompt, adapter=adapter)
         self._model.advance([branch], [given.path])
         return branch, options
 

@@ -6,6 +6,7 @@ import umbel
 from umbel.openai_api.fields import FieldError, Json, RequestBody, options_of
 from umbel.openai_api.messages import conversation_of
 from umbel.options import FOR_THE_TEMPLATE
+from umbel.server.catalogue import Catalogue
 from umbel.server.exchange import Exchange
 from umbel.server.limits import check_prompts, check_sizes
 
@@ -28,8 +29,8 @@ class _DetokenizeBody(RequestBody):
 
 
 class Tokenizing:
-    def __init__(self, model: "umbel.LanguageModel") -> None:
-        self._model, self._tokenizer = model, model.tokenizer
+    def __init__(self, model: "umbel.LanguageModel", catalogue: Catalogue) -> None:
+        self._model, self._tokenizer, self._catalogue = model, model.tokenizer, catalogue
 
     async def tokenize(self, exchange: Exchange) -> None:
         answer = await exchange.read(self._tokens)
@@ -57,7 +58,8 @@ class Tokenizing:
         if fields.get("messages") is None:
             tokens = self._of_text(given := _TokenizeTextBody.parse(fields))
         else:
-            given = _TokenizeChatBody.parse(fields, FOR_THE_TEMPLATE)
+            fields = self._catalogue.resolved(fields)  # an adapter may have its own template
+            given = _TokenizeChatBody.parse(fields, [*FOR_THE_TEMPLATE, "adapter"])
             tokens = self._of_messages(given, fields)
         texts = list(map(self._tokenizer.token_text, tokens)) if given.return_token_strs else None
         limit = self._model.context_length
