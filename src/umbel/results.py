@@ -81,10 +81,7 @@ class Generation:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for JSON."""
-        data = {"text": self.text, **asdict(self)}
-        if self.healed_token is None:  # so that a resumed job's lines are like its earlier ones
-            del data["healed_token"]
-        return data
+        return {"text": self.text, **asdict(self)}
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,8 @@ BEGUN = {"prompt": [*QUESTION, {"role": "assistant", "content": "So"}]}
 # Long enough for a call, after which the model would rather begin another than end.
 CALLING = CHAT | {"tools": TOOLS[:1], "tool_choice": "required", "max_tokens": 75}
 CALLING |= {"eos_token_id": 1, "logit_bias": {1: -30}}
+LOOPING = {"logit_bias": {70: 9}}  # "d"
+DRY = LOOPING | {"dry_multiplier": 1.0}
 
 # name: (value, the methods that take it, what else it needs in order to show)
 TABLE = {
@@ -41,13 +43,20 @@ TABLE = {
     "top_p": (0.6, SAMPLERS, {}),
     "min_p": (0.2, SAMPLERS, {}),
     "typical_p": (0.3, SAMPLERS, {}),
+    "top_n_sigma": (0.5, SAMPLERS, {}),
     "entmax": (1.5, SAMPLERS, {}),
     "model_defaults": (True, DECODERS, {}),
     "seed": (1, DECODERS, {}),
     "repetition_penalty": (0.1, DECODERS, {}),
     "presence_penalty": (-9.0, DECODERS, {}),
     "frequency_penalty": (-9.0, DECODERS, {}),
-    "no_repeat_ngram": (1, DECODERS, {"logit_bias": {70: 9}}),
+    "dry_multiplier": (20.0, DECODERS, LOOPING),
+    "dry_base": (1.0, DECODERS, DRY),
+    "dry_allowed_length": (30, DECODERS, DRY),
+    "dry_penalty_last_n": (2, DECODERS, DRY),
+    "dry_sequence_breakers": (["d"], DECODERS, DRY),
+    "no_repeat_ngram": (1, DECODERS, LOOPING),
+    "bad_words": (["dd"], DECODERS, LOOPING),
     "logit_bias": ({70: 9}, DECODERS, {}),
     "processors": ([lambda _, logits: np.roll(logits, 1)], DECODERS, {}),
     "json_schema": ({"type": "boolean"}, DECODERS, {}),
@@ -68,8 +77,10 @@ TABLE = {
     "ignore_eos": (True, DECODERS, {"logit_bias": {100: 9}}),
     "bos_token_id": (9, DECODERS | {"score", "prefill"}, {"prompt": ""}),
     "parse_special": (False, set(METHODS), {}),
+    "token_healing": (True, DECODERS, {"prompt": "Once upon a "}),
     "skip_special_tokens": (False, DECODERS, {"logit_bias": {tiny.TURN: 9}}),
     "top_logprobs": (2, DECODERS | {"score"}, {}),
+    "logprobs_mode": ("processed", DECODERS, LOOPING),
     "prompt_logprobs": (True, DECODERS | {"score"}, {}),
     "context_length": (4, DECODERS | {"score", "perplexity"}, {}),
     "overflow": ("stop", DECODERS | {"score"}, {"context_length": 4}),
@@ -108,6 +119,7 @@ def outcome(folder, name, options):
         return result.tokens if name == "prefill" else result, sum(spy.rows)
 
 
+@pytest.mark.filterwarnings("ignore:The prompt ends in a space")
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("option", TABLE)
 def test_pair(llama_folder, option, method):
@@ -138,6 +150,14 @@ def test_pair(llama_folder, option, method):
         ({"temperature": 0, "top_k": 5}, "top_k.*beam_search.*temperature"),
         ({"early_stopping": "maybe"}, "early_stopping"),
         ({"entmax": 1}, "entmax"),
+        ({"temperature": 0, "top_n_sigma": 1}, "top_n_sigma.*beam_search.*temperature"),
+        ({"top_n_sigma": -2}, "top_n_sigma"),
+        ({"dry_base": 2}, "dry_base.*dry_multiplier"),
+        ({"dry_multiplier": 1, "dry_base": 0.5}, "dry_base"),
+        ({"dry_multiplier": 1, "dry_sequence_breakers": [""]}, "dry_sequence_breakers"),
+        ({"dry_multiplier": 1, "dry_sequence_breakers": ["\ud800"]}, "dry_sequence_breakers"),
+        *(({"bad_words": w}, "bad_words") for w in ([5], [""], [[]], [[-1]], [[351]], ["\ud800"])),
+        ({"logprobs_mode": "raw_logits"}, "logprobs_mode"),
         ({"context_length": 321}, "context_length.*320"),
         ({"context_length": 8, "context_stride": 9}, "context_stride"),
         ({"context_stride": 2}, "context_stride.*sliding"),

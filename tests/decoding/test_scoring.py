@@ -72,6 +72,26 @@ def test_prompts_and_continuations_of_every_form(lm, same):
     )
 
 
+@pytest.mark.parametrize("tokenizer", [tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer])
+def test_scores_start_at_the_last_token_that_all_share(tmp_path, tokenizer):
+    lm, prompt = umbel.load(tiny.write_llama(tmp_path, tokenizer)), "Once upon a t"
+    model, texts = oracle.load(tmp_path), ["ime", "o", ".", ""]
+    wholes = [lm.encode(prompt + text) for text in texts] + [[*lm.encode(prompt), 5]]
+    result = lm.score(prompt, [*texts, [5]])
+    assert result.prompt_tokens == lm.encode("Once upon a")
+    assert [completion.text for completion in result.completions[:4]] == texts
+    for whole, completion in zip(wholes, result.completions, strict=True):
+        assert result.prompt_tokens + completion.tokens == whole
+        rows = oracle.logprobs(model, whole)[range(len(whole) - 1), whole[1:]]
+        assert completion.score == pytest.approx(rows[-len(completion.tokens) :].sum(), abs=1e-4)
+
+
+def test_a_prompt_that_merges_whole_is_scored_from_bos(shared_model, same):
+    merged, whole = shared_model.score("O", ["nce"]), shared_model.score("", ["Once"])
+    assert merged.prompt_tokens == [tiny.BOS]
+    assert merged.completions[0].logprobs == same(whole.completions[0].logprobs)
+
+
 def test_sentencepiece_adds_no_space_or_bos_at_the_joint(tmp_path):
     lm = umbel.load(tiny.write_llama(tmp_path, tiny.sentencepiece_tokenizer))
     for prompt in "Once", lm.encode("Once"):

@@ -145,6 +145,16 @@ def test_version_1_resumes_on_a_model_that_now_has_another_end_token_and_says_so
     assert "different tokenizer" in job("new.jsonl", status=2)
 
 
+@pytest.mark.filterwarnings("ignore:.*may differ")
+def test_options_that_version_1_lacked_count_only_if_they_are_in_use(job):
+    for flag in "--token-healing", "--bad-words=a", "--dry-multiplier=1", "--top-n-sigma=1":
+        assert f"different {flag[2:].split('=')[0].replace('-', '_')}" in job(
+            "cut.jsonl", flag, status=2
+        )
+    defaults = "--dry-multiplier=0", "--dry-base=1.75", "--top-n-sigma=0", "--logprobs-mode=raw"
+    assert "Resuming after 2 of 6" in job("cut.jsonl", *defaults)
+
+
 @pytest.mark.parametrize("output", ["done.jsonl", "done.parquet"])
 def test_a_finished_job_of_version_1_is_left_alone(job, output):
     assert "already has all 6" in job(output)

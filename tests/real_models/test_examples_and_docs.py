@@ -28,6 +28,13 @@ def test_example(example, pattern, monkeypatch, capsys):
     assert re.search(pattern, capsys.readouterr().out)
 
 
+def test_group_relative_policy_gradient_raises_the_reward(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["policy_gradient"])
+    runpy.run_path(str(ROOT / "examples/policy_gradient.py"), run_name="__main__")
+    rewards = list(map(float, re.findall(r"reward (\S+),", capsys.readouterr().out)))
+    assert min(rewards[-2:]) > 2 * max(rewards[:2]) > 0
+
+
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/python.md", "docs/decoding.md", "docs/tools.md"]
 )

@@ -142,7 +142,25 @@ def test_a_constraint_that_the_vocabulary_cannot_spell(smol, constraint):
         smol.generate("a", **constraint)
 
 
+def test_a_prompt_that_ends_in_a_space(smol):
+    prompt = "The capital of France is "
+    with pytest.warns(umbel.UmbelWarning, match="token_healing"):
+        assert "Paris" not in smol.generate(prompt, max_tokens=4).text
+    for method in {}, {"width": 3}, {"choices": ["Lisbon", "Paris"]}, {"regex": "[A-Z][a-z]{4}"}:
+        assert streamed(smol, prompt, max_tokens=1, token_healing=True, **method).text == "Paris"
+    assert smol.generate("See https:", max_tokens=1, token_healing=True).text == "//"
+
+
+def test_continuations_that_merge_into_the_prompt_are_scored_from_the_shared_tokens(smol):
+    merged = smol.score("The Eiffel Tower is in Par", ["is.", "k."])
+    whole = smol.score("The Eiffel Tower is in", [" Paris.", " Park."])
+    assert merged.prompt_tokens == whole.prompt_tokens
+    paris, park = (completion.score for completion in merged.completions)
+    assert [paris, park] == [completion.score for completion in whole.completions]
+    assert paris > park + 3
+
+
 def test_a_continuation_that_merges_into_the_prompt_is_still_scored(gpt2):
     (completion,) = gpt2.score("She walk", ["s"]).completions
-    assert completion.tokens == gpt2.tokenizer.encode("s")
+    assert completion.tokens == gpt2.tokenizer.encode(" walks")
     assert completion.score < 0

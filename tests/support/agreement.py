@@ -15,6 +15,14 @@ REQUESTS = {
     # With two tokens to choose from, guesses are often right and often wrong.
     "speculation": {"speculate": 4, "logit_bias": {70: 60, 71: 60}, "temperature": 3.0},
 }
+# Greedy, samples, and plain, diverse and stochastic beams.
+METHODS = [
+    {},
+    {"n": 3, "temperature": 2.0},
+    {"width": 4, "n": 4},
+    {"width": 4, "n": 2, "groups": 2, "diversity": 0.5},
+    {"width": 3, "n": 3, "temperature": 2.0},
+]
 RAGGED = [tiny.random_ids(length, length) for length in (1, 17, 17, 40, 70)]
 RAGGED[2] = [*RAGGED[1][:16], 9]
 

@@ -2,6 +2,8 @@
 
 import reprlib
 from dataclasses import replace
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from umbel.api.preparation import Call, Preparer, naming_prompt, parts_of
@@ -132,8 +134,7 @@ def _encode(
         alone = tokenizer.encode(context, parse_special=parse_special)
         if whole == alone:  # the tokenizer dropped it, and it would score a perfect 0
             return tokenizer.encode_fragment(prompt[len(context) :] + continuation), 0
-        differing = (i for i, pair in enumerate(zip(alone, whole, strict=False)) if pair[0] != pair[1])
-        shared = next(differing, min(len(alone), len(whole)))
+        shared = sum(takewhile(bool, map(eq, alone, whole)))
         return whole[shared:], len(alone) - shared
     if tokenizer.opens_text(task.prompt.tokens):
         tokens = tokenizer.encode_marked(parts)

@@ -75,7 +75,7 @@ class Preparer:
         self._longest_source = (encoder.learned_positions or None) if encoder else None
         self._spellable = _spellable(self.tokenizer, self.vocab_size, self._rules.banned)
         self._constraints = ConstraintCompiler(self.tokenizer.for_output, self.vocab_size)
-        self._lexicon = Lexicon(self.tokenizer, self.vocab_size, self._spellable)
+        self._lexicon = Lexicon(self.tokenizer.for_output, self.vocab_size, self._spellable)
 
     def call(
         self,
@@ -104,6 +104,7 @@ class Preparer:
         matcher = cache(self._constraints.matcher)
         has_chats = self._chat_template is not None and any(map(is_conversation, call.prompts))
         may_reply = has_chats and "max_tokens" in TAKES[call.method]
+        are_own = len(set(map(id, call.options))) > 1
         tasks, plan = [], None
         for index, options in enumerate(call.options):
             with naming_prompt(index, call):
@@ -111,7 +112,7 @@ class Preparer:
                 context = options.context_length or self._context_length
                 max_tokens = _max_tokens(options, context - len(prompt.tokens))
             # What the shared options cannot do is no one prompt's fault.
-            with naming_prompt(index, call, is_own=call.options[0] is not call.options[-1]):
+            with naming_prompt(index, call, is_own=are_own):
                 if plan is None or plan.options is not options:
                     plan = self._plan(options, matcher, may_reply=may_reply)
                 tasks.append(self._task(call, index, plan, prompt, max_tokens, emit))
@@ -212,9 +213,10 @@ class Preparer:
         return options.continue_final_message or not is_conversation(item)
 
     def _healed(self, prompt: Prompt, options: Options) -> Prompt:
+        """Without its last token, unless that is no plain text or nothing could come before it."""
         healed = self._lexicon.healed(prompt.tokens[-1], self.end_tokens(options))
         rest = prompt.tokens[:-1] or self.empty_prompt(options)
-        return replace(prompt, tokens=rest, lease=None, healed=healed) if healed and rest else prompt
+        return Prompt(rest, healed=healed) if healed and rest else prompt
 
     def _plan(
         self, options: Options, matcher: Callable[[str, str], Matcher], *, may_reply: bool
@@ -243,10 +245,8 @@ class Preparer:
         is_reply = is_conversation(call.prompts[index])
         reply = plan.replies.start(prompt) if plan.replies and is_reply else None
         opens_text = not healed and self.tokenizer.opens_text(tokens)
-        parser, constraint = reply or (
-            None,
-            plan.constraint(opens_text=opens_text, healed=healed.text if healed else "", lead=first),
-        )
+        start = {"opens_text": opens_text, "healed": healed.text if healed else "", "lead": first}
+        parser, constraint = reply or (None, plan.constraint(**start))
         forced = {} if first is None else {0: first}
         # A text that is cut short would not meet a constraint, or spell the healed token again.
         if not constraint and not (healed and max_tokens == 1):

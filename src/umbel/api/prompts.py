@@ -46,8 +46,7 @@ def split_batch(
 
 
 def own_options(per_prompt: object, prompts: int, *, is_batch: bool) -> list[dict[str, Any]]:
-    """What each prompt sets for itself. None leaves an option as the call has it, where it has no
-    meaning of its own."""
+    """What each prompt sets for itself. None leaves any option but max_tokens as the call has it."""
     if per_prompt is None:
         return []
     if not is_batch:
@@ -64,8 +63,7 @@ def own_options(per_prompt: object, prompts: int, *, is_batch: bool) -> list[dic
             "{} for a prompt that has no options of its own."
         )
     return [
-        {name: value for name, value in (row or {}).items() if value is not None or name == "max_tokens"}
-        for row in rows
+        {k: v for k, v in (row or {}).items() if v is not None or k == "max_tokens"} for row in rows
     ]
 
 

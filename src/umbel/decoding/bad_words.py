@@ -45,32 +45,47 @@ class BadWords:
     ) -> None:
         """Only texts need the `index`."""
         self._tokenizer, self._index = tokenizer, index
-        self._sequences, self._texts, self._longest = _WordNode(), _WordNode(), 0
+        self.sequences, self.texts, self._longest = _WordNode(), _WordNode(), 0
         self._allowed = unpacked(spellable, vocab_size)
         special = {name: t for t, name in tokenizer.special_tokens.items() if t < vocab_size}
         for word in dict.fromkeys(words):
             symbols = word.encode() if isinstance(word, str) else word
             self._longest = max(self._longest, len(symbols))
             if not isinstance(word, str):
-                self._sequences.add(word)
+                self.sequences.add(word)
                 continue
             assert index is not None
-            self._texts.add(symbols)
+            self.texts.add(symbols)
             self._allowed[index.containing(word)] = False
             if word in special:
-                self._sequences.add([special[word]])
+                self.sequences.add([special[word]])
         # As in transformers, so that a list of all the special tokens still lets a text end.
-        self._allowed[[t for t in self._sequences.endings() if t not in end_tokens]] = False
+        self._allowed[[t for t in self.sequences.endings() if t not in end_tokens]] = False
         self._usual_mask = packed(self._allowed)
 
     def after(self, prompt: Sequence[int]) -> "WordsBegun":
         tail = prompt[-self._longest :]
-        data = b"".join(map(self._bytes, tail))[-self._longest :]
-        return WordsBegun(self, _follow(self._sequences, (), tail), _follow(self._texts, (), data))
+        data = b"".join(map(self.text_of, tail))[-self._longest :]
+        return WordsBegun(self, _follow(self.sequences, (), tail), _follow(self.texts, (), data))
 
-    def _bytes(self, token: int) -> bytes:
+    def text_of(self, token: int) -> bytes:
         is_unseen = self._index is None or token in self._tokenizer.special_tokens
         return b"" if is_unseen else self._tokenizer.token_bytes(token)
+
+    def mask(self, begun: "WordsBegun", spared: int | None) -> bytes:
+        """The tokens that complete no word, and the `spared` one."""
+        endings = [token for node in begun.sequences for token in node.endings()]
+        spans = {span for node in begun.texts for span in self._spans(node)}
+        if not endings and not spans and spared is None:
+            return self._usual_mask
+        allowed = self._allowed.copy()
+        allowed[endings] = False
+        for span in spans:
+            assert self._index is not None
+            allowed[self._index.ids[span.start : span.stop]] = False
+        if spared is not None:
+            allowed[spared] = True
+        return packed(allowed)
 
     def _spans(self, start: _WordNode) -> list[range]:
         """Of the tokens that start with the rest of a text."""
@@ -80,8 +95,11 @@ class BadWords:
             while paths:
                 path, node = paths.pop()
                 for byte, child in node.children.items():
-                    if span := self._index.starting_with(rest := path + bytes([byte])):
-                        spans.append(span) if child.is_end else paths.append((rest, child))
+                    span = self._index.starting_with(rest := path + bytes([byte]))
+                    if span and child.is_end:
+                        spans.append(span)
+                    elif span:
+                        paths.append((rest, child))
             start.spans = spans
         return start.spans
 
@@ -95,24 +113,11 @@ class WordsBegun(NamedTuple):
 
     def after(self, token: int) -> "WordsBegun":
         words = self.words
-        sequences = _follow(words._sequences, self.sequences, [token])
-        return WordsBegun(words, sequences, _follow(words._texts, self.texts, words._bytes(token)))
+        sequences = _follow(words.sequences, self.sequences, [token])
+        return WordsBegun(words, sequences, _follow(words.texts, self.texts, words.text_of(token)))
 
     def mask(self, spared: int | None = None) -> bytes:
-        """The tokens that complete none of them, and the `spared` one."""
-        words = self.words
-        endings = [token for node in self.sequences for token in node.endings()]
-        spans = {span for node in self.texts for span in words._spans(node)}
-        if not endings and not spans and spared is None:
-            return words._usual_mask
-        allowed = words._allowed.copy()
-        allowed[endings] = False
-        for span in spans:
-            assert words._index is not None
-            allowed[words._index.ids[span.start : span.stop]] = False
-        if spared is not None:
-            allowed[spared] = True
-        return packed(allowed)
+        return self.words.mask(self, spared)
 
 
 def _follow(root: _WordNode, begun: _Begun, symbols: Iterable[int]) -> _Begun:

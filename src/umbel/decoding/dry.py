@@ -62,7 +62,9 @@ class Repeats:
         prompt = prompt[-self._window :]  # positions count from here
         self._length, self._recent = len(prompt), prompt[-1 - _LONGEST_TAIL :]
         self._breaker = -1, -1  # the first and last positions of the one that starts last
-        for last in range(len(prompt)):
+        for last in reversed(range(len(prompt))):
+            if last < self._breaker[0]:
+                break
             if length := breakers.ending_at(prompt, last):
                 self._breaker = max(self._breaker, (last + 1 - length, last))
 

@@ -50,6 +50,7 @@ def results_table(records: list[dict[str, Any]], inputs: pa.Array, *, scored: bo
         "seed": pa.int64(),
         "prompt_logprobs": _LOGPROBS,
         "prompt_top_logprobs": pa.list_(_ALTERNATIVES),
+        "healed_token": pa.int32(),
         "error": pa.string(),
     }
     table = pa.Table.from_pylist(list(map(_storable, records)), pa.schema(types))

@@ -46,3 +46,7 @@ async def main(module: Any, untyped: dict[str, Any], bias: dict[int, float]) -> 
     ids = np.ones((2, 3), np.int64)
     lm.generate(ids, attention_mask=ids > 0, seed=np.arange(2), eos_token_id=ids[0])
     lm.generate([[1, 2]], attention_mask=[[0, 1]], top_k=np.int64(3), min_p=np.float32(0.1))
+
+    made = lm.generate(["a", "b"], per_prompt=[{"n": 2}, {}], bad_words=["a", [1, 2]])
+    lm.generate("a", bad_words="b", dry_multiplier=1, dry_sequence_breakers="\n")
+    assert_type(umbel.to_arrays(made, pad_id=0).logprobs, NDArray[np.float32])
