@@ -8,6 +8,7 @@ all sections, by theirs.
 from types import ModuleType
 
 from benchmarks.sections import (
+    adapters,
     costs,
     gguf,
     growth,
@@ -41,6 +42,7 @@ SECTIONS: dict[str, ModuleType] = {
         isa,
         costs,
         tools,
+        adapters,
         pytorch,
         planning,
         server,

@@ -15,7 +15,7 @@ from umbel.options import LoadOptions, Options
 
 ROOT, PROGRAMS = Path(__file__).parents[2], Path(__file__).with_name("programs")
 PAGES = "README.md", "docs/python.md", "docs/decoding.md", "docs/devices.md", "docs/batch.md"
-PAGES += ("docs/tools.md",)
+PAGES += ("docs/tools.md", "docs/adapters.md")
 # Reading PyTorch and the like would take most of a minute, and no option's type is theirs to tell.
 UNREAD = ["torch", "transformers", "peft", "ray", "pyarrow", "lm_eval", "datasets"]
 UNREAD += ["umbel.backends", "umbel.checkpoints", "umbel.decoding", "umbel.engine"]

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 import umbel
 from tests.checkpoints.test_families import CONFIGS
 from tests.pytorch.test_forward import Watch, network_for
-from tests.support import hub_models, oracle, seq2seq_models
+from tests.support import hub_models, oracle, seq2seq_models, tiny
 from tests.support.batches import Span, batch_of
 from tests.support.hub_models import IDS, save
 from umbel.backends.cuda import check, planner, runner
@@ -100,6 +100,25 @@ def test_a_live_modules_new_weights_are_used(tmp_path, on_triton, device, config
     expected = oracle.logprobs(module.to("cpu", torch.float32), [0, *IDS[:3]])[range(4), IDS[:4]]
     assert_allclose(after, expected, rtol=0, atol=0.02)
     assert np.abs(before - expected).max() > 0.1
+
+
+def test_an_adapter_moves_the_model_to_the_portable_operations(llama_folder, on_triton, tmp_path):
+    adapter, options = tiny.write_lora(tmp_path), {"max_tokens": 3, "ignore_eos": True}
+    with umbel.load(llama_folder, **on_triton) as lm:
+        runner_of(lm).pools[0][:, 1:] = torch.nan  # as memory that nothing has written may be
+        branch = lm.prefill(IDS[:5])
+        assert (lm.info.kernels, lm.info.bit_identical) == ("triton", True)
+        with pytest.warns(umbel.UmbelWarning, match="portable operations"):
+            lm.load_adapter(adapter, "a")
+        assert (lm.info.kernels, lm.info.bit_identical, lm.info.compiled) == ("portable", 0, 0)
+        ours = lm.generate([branch, IDS[:5]], per_prompt=[{}, {"adapter": "a"}], **options)
+    for result, merged in zip(ours, (None, adapter), strict=True):
+        (made,) = result.completions
+        with umbel.load(llama_folder, adapter=merged, backend="native") as lm:
+            expected = lm.score(IDS[:5], [made.tokens]).completions[0].logprobs
+        assert_allclose(made.logprobs, expected, rtol=0, atol=0.03)
+    with pytest.raises(umbel.OptionError, match="kernels='triton' rules out"):
+        umbel.load(llama_folder, kernels="triton", lora={"a": adapter}, **on_triton)
 
 
 def test_graphs_go_when_a_plan_outgrows_their_buffer(llama_folder, on_triton, monkeypatch):

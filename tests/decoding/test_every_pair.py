@@ -35,6 +35,7 @@ DRY = LOOPING | {"dry_multiplier": 1.0}
 
 # name: (value, the methods that take it, what else it needs in order to show)
 TABLE = {
+    "adapter": ("tuned", set(METHODS), {}),
     "max_tokens": (1, DECODERS, {}),
     "n": (2, DECODERS, {}),
     "temperature": (3.0, SAMPLERS, {}),
@@ -102,6 +103,7 @@ SPECIAL = {("groups", "beam"), ("diversity", "beam"), ("width", "stochastic")}
 def llama_folder(tmp_path_factory):
     folder = tiny.write_llama(tmp_path_factory.mktemp("pairs"))
     (folder / "generation_config.json").write_text('{"repetition_penalty": 0.1}')
+    tiny.write_lora(folder / "tuned")
     return folder
 
 
@@ -113,10 +115,11 @@ def outcome(folder, name, options):
     """The result and, since use_cache changes nothing else, the work that it took."""
     options = dict(options)
     arguments = [options.pop("prompt", PROMPT), *[[" a small engine"]] * (name == "score")]
-    with umbel.load(folder, threads=1, chat_template=TEMPLATE) as lm:
+    lora = {"tuned": folder / "tuned"} if "adapter" in options else None
+    with umbel.load(folder, threads=1, chat_template=TEMPLATE, lora=lora) as lm:
         spy = Spy(lm)
         result = getattr(lm, name)(*arguments, **options)
-        return result.tokens if name == "prefill" else result, sum(spy.rows)
+        return result.logits.tolist() if name == "prefill" else result, sum(spy.rows)
 
 
 @pytest.mark.filterwarnings("ignore:The prompt ends in a space")

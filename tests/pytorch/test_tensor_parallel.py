@@ -126,6 +126,8 @@ def test_ranks_listen_on_loopback_and_one_that_dies_ends_the_others(tmp_path):
         assert_agree(
             lm, umbel.load(tmp_path), [IDS, IDS[:5]], ["beams", "speculation"], max_tokens=8
         )
+        with pytest.raises(umbel.OptionError, match="tensor_parallel=3 does not split adapters"):
+            lm.load_adapter(tmp_path, "a")
         survivor, victim = followers(lm)
         if sys.platform == "linux":
             for pid in os.getpid(), survivor.pid, victim.pid:

@@ -46,7 +46,7 @@ def build_extension(folder, option):
 
 def run_kernel_tests(extension, *arguments, env=None):
     names = ["kernels", "quantised", "fixed_point", "attention", "sampler", "door", "invariance"]
-    names += ["experts", "recurrent", "ggml_blocks"]
+    names += ["experts", "recurrent", "ggml_blocks", "low_rank"]
     files = [f"tests/backends/test_{name}.py" for name in names]
     assert " passed" in run(
         sys.executable, "-c", _RUN_TESTS, extension, *arguments, *files, env=env

@@ -7,7 +7,7 @@ ALL = {"target_modules": "all-linear"}
 
 
 def train(base, folder, settings, **saving):
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **settings))
+    model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | settings))
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data += torch.randn_like(weight) / 8

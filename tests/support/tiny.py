@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import product
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -100,6 +101,22 @@ def write_llama(folder, tokenizer=byte_level_tokenizer, vocab=VOCAB):
     write_tokenizer(folder, tokenizer)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def write_lora(folder, rank=4):
+    """For that Llama, as PEFT saves it."""
+    shapes = {"self_attn.q_proj": (132, 42), "self_attn.v_proj": (44, 42)}
+    shapes |= {"mlp.up_proj": (75, 42), "mlp.down_proj": (42, 75)}
+    rng, tensors = np.random.default_rng(rank), {}
+    for layer, (name, (outputs, inputs)) in product(range(2), shapes.items()):
+        for factor, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):
+            key = f"base_model.model.model.layers.{layer}.{name}.lora_{factor}.weight"
+            tensors[key] = rng.normal(0, 0.25, shape).astype(np.float32)
+    folder.mkdir(exist_ok=True)
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(shapes)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "adapter_model.safetensors")
     return folder
 
 
