@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from umbel.checkpoints.checkpoint import Checkpoint
+from umbel.checkpoints.steps import tokenizer_folder
 from umbel.checkpoints.token_ids import ends_of_adapter
 from umbel.checkpoints.tokenizer_files import with_settings_of
 from umbel.errors import OptionError
@@ -87,7 +88,7 @@ class Adapters:
         self._check_free(name)
         path, config, tensors = open_peft(source)
         changes = changes_of(PeftAdapter(path, tensors, config, self._family), self._model)
-        base, text = self._base, with_settings_of(path.parent, self._text)
+        base, text = self._base, with_settings_of(tokenizer_folder(path.parent), self._text)
         template = base.chat_template
         if text != self._text and text.chat_template and not self.settings.chat_template:
             template = ChatTemplate(text.chat_template, text.tokenizer, text.named_tokens)

@@ -18,6 +18,7 @@ from umbel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from umbel.checkpoints.families import GENERATION_CONFIG
 from umbel.checkpoints.families.base import TokenIds
 from umbel.checkpoints.files import Fields, read_fields
+from umbel.checkpoints.steps import tokenizer_folder
 from umbel.checkpoints.token_ids import OutputRules
 from umbel.checkpoints.tokenizer_settings import chat_template, named_tokens
 from umbel.errors import OptionError
@@ -74,8 +75,8 @@ def _of_adapter(source: str) -> str:
     from umbel.checkpoints.adapters.unmerged import open_peft
 
     path, config, tensors = open_peft(source)
-    (description, stored), folder = _files([(config, tensors)]), path.parent
-    ends = read_fields(folder / GENERATION_CONFIG, TokenIds).eos_token_id
+    (description, stored), folder = _files([(config, tensors)]), tokenizer_folder(path.parent)
+    ends = read_fields(path.parent / GENERATION_CONFIG, TokenIds).eos_token_id
     text = [chat_template(folder), named_tokens(folder), ends]
     return _hash(json.dumps([description, *text], sort_keys=True), stored)
 

@@ -137,7 +137,8 @@ def servable(
             "echo with logprobs scores the prompt, which an encoder-decoder model does not "
             "predict. Leave either out.",
         )
-    adapter = model.adapters.get(str(request.options.get("adapter")))
+    name = request.options.get("adapter")
+    adapter = model.adapters.get(name) if isinstance(name, str) else None
     if request.chat and not (adapter or model.info).has_chat_template:
         raise FieldError(
             "messages",
