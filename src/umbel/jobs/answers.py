@@ -49,7 +49,8 @@ def rehearse(model: "LanguageModel", recipe: Recipe) -> None:
         if recipe.options.get("continue_final_message"):
             prompt = [*prompt, {"role": "assistant", "content": ""}]
     else:
-        prompt = [0] if isinstance(prompt, str) else model.encode(prompt)[:1]
+        adapter = recipe.options.get("adapter")  # which may have the only chat template
+        prompt = [0] if isinstance(prompt, str) else model.encode(prompt, adapter=adapter)[:1]
     if recipe.labels:
         model.score(prompt, recipe.labels, **recipe.options)
     else:
