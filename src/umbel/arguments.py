@@ -14,7 +14,8 @@ Int: TypeAlias = int | np.integer[Any]
 Float: TypeAlias = float | np.floating[Any] | Int
 
 
-class _Padding(TypedDict, total=False):
+class _Batch(TypedDict, total=False):
+    per_prompt: Collection[Mapping[str, Any] | None] | None
     attention_mask: Collection[Int] | Collection[Collection[Int]] | None
     pad_id: Int | None
 
@@ -48,12 +49,19 @@ class _Decoding(_Common, total=False):
     top_p: Float | None
     min_p: Float | None
     typical_p: Float | None
+    top_n_sigma: Float | None
     entmax: Float | None
     model_defaults: bool | None
     repetition_penalty: Float | None
     presence_penalty: Float | None
     frequency_penalty: Float | None
+    dry_multiplier: Float | None
+    dry_base: Float | None
+    dry_allowed_length: Int | None
+    dry_penalty_last_n: Int | None
+    dry_sequence_breakers: Collection[str] | str | None
     no_repeat_ngram: Int | None
+    bad_words: Collection[str | Collection[Int]] | str | None
     logit_bias: Mapping[Any, Float] | None
     processors: Collection[Callable[[list[int], Any], Any]] | Callable[[list[int], Any], Any] | None
     json_schema: Mapping[str, Any] | str | type[BaseModel] | None
@@ -67,7 +75,9 @@ class _Decoding(_Common, total=False):
     min_tokens: Int | None
     never_end: bool | None
     ignore_eos: bool | None
+    token_healing: bool | None
     skip_special_tokens: bool | None
+    logprobs_mode: Literal["raw", "processed"] | None
     width: Int | None
     length_penalty: Float | None
     early_stopping: bool | Literal["never"] | None
@@ -75,21 +85,21 @@ class _Decoding(_Common, total=False):
     diversity: Float | None
 
 
-class GenerateArgs(_Decoding, _Padding, total=False):
+class GenerateArgs(_Decoding, _Batch, total=False):
     seed: Int | Collection[Int] | None
 
 
-class ScoreArgs(_Common, _Padding, total=False):
+class ScoreArgs(_Common, _Batch, total=False):
     end: bool | None
 
 
-class PerplexityArgs(_Padding, total=False):
+class PerplexityArgs(_Batch, total=False):
     parse_special: bool | None
     context_length: Int | None
     stride: Int | None
 
 
-class PrefillArgs(_Prompt, _Padding, total=False):
+class PrefillArgs(_Prompt, _Batch, total=False):
     pass
 
 

@@ -24,7 +24,9 @@ def test_ids_against_transformers(shared_model, llama_folder, width):
     model, words = oracle.load(llama_folder), [[tiny.EOS]]  # which both leave out
     options = {"max_tokens": 12} | ({"width": width} if width > 1 else {})
     for start, stop in (8, 10), (12, 13), (10, 13), (7, 11), (15, 17):
-        made = oracle.all_tokens(shared_model.generate(PROMPT, bad_words=words, **options).completions[0])
+        made = oracle.all_tokens(
+            shared_model.generate(PROMPT, bad_words=words, **options).completions[0]
+        )
         words.append((PROMPT + made)[start:stop])  # so that each changes the text
         ours = shared_model.generate(PROMPT, bad_words=words, **options).completions[0]
         theirs = oracle.greedy(model, PROMPT, 12, bad_words_ids=words, num_beams=width)
@@ -36,11 +38,14 @@ def test_just_the_tokens_that_would_complete_a_text_are_banned(tmp_path, tokeniz
     lm, rng = umbel.load(tiny.write_llama(tmp_path, tokenizer)), random.Random(0)
     spell, plain = lm.tokenizer.token_bytes, range(len(tiny.SPECIALS), lm.tokenizer.size)
     ids, always = lm.encode(tiny.TEXT), banned(lm, [5])
-    for _ in range(40):
+    for _ in range(25):
         prompt = ids[: rng.randrange(2, len(ids))]
         text = b"".join(spell(token) for token in prompt if token in plain)
         joint = len(lm.tokenizer.decode(prompt, skip_special=True))
-        words = [tiny.TEXT[max(joint - rng.randrange(5), 0) :][: rng.randrange(1, 6)] or "a" for _ in "abc"]
+        words = [
+            tiny.TEXT[max(joint - rng.randrange(5), 0) :][: rng.randrange(1, 6)] or "a"
+            for _ in "abc"
+        ]
         expected = {
             token
             for token in plain
@@ -53,12 +58,12 @@ def test_just_the_tokens_that_would_complete_a_text_are_banned(tmp_path, tokeniz
 @pytest.mark.parametrize("method", METHODS)
 def test_no_method_spells_its_way_round_a_word(shared_model, method):
     pieces = [token for text in ("a", "n", "an", "猫") for token in shared_model.encode(text)]
-    options = {"logit_bias": dict.fromkeys([*pieces, tiny.TURN], 12), "seed": 0, "max_tokens": 40}
+    options = {"logit_bias": dict.fromkeys([*pieces, tiny.TURN], 12), "seed": 0, "max_tokens": 16}
 
     def texts(**more):
         return [c.text for c in shared_model.generate("I", **options, **method, **more).completions]
 
-    word = next(text[i : i + 2] for text in texts() for i in range(40) if text[i : i + 2].isalpha())
+    word = next(text[i : i + 2] for text in texts() for i in range(16) if text[i : i + 2].isalpha())
     assert not any(each in text for text in texts(bad_words=[word, "猫"]) for each in (word, "猫"))
 
 

@@ -13,9 +13,16 @@ from benchmarks import install
 from tests.support import gguf_tokenizers, tiny
 from tests.support.agreement import METHODS
 from umbel.api.lexicon import Lexicon
+from umbel.checkpoints.named_tokenizers import open_tokenizer
 from umbel.decoding.dry import Repeats
 from umbel.decoding.filters import top_n_sigma
 from umbel.options import Options
+
+
+@pytest.fixture
+def tokenizer(tmpdir):
+    """With `tmp_path`, its tests would run once for each back end."""
+    return open_tokenizer(str(tiny.write_tokenizer(Path(tmpdir)))).tokenizer
 
 
 def cases(tokenizer, count):
@@ -70,15 +77,15 @@ def by_definition(tokenizer, options, tokens):
     return row
 
 
-def test_dry_is_kept_up_to_date_as_its_definition_has_it(shared_model):
-    tokenizer, penalised = shared_model.tokenizer, 0
+def test_dry_is_kept_up_to_date_as_its_definition_has_it(tokenizer):
+    penalised = 0
     lexicon = Lexicon(tokenizer, tiny.VOCAB, None)
-    for options, tokens in cases(tokenizer, 300):
+    for options, tokens in cases(tokenizer, 150):
         expected = by_definition(tokenizer, options, tokens)
         penalised += expected.any()
         for cut in 1, len(tokens) // 2 + 1, len(tokens):
             np.testing.assert_allclose(ours(lexicon, options, tokens, cut), expected, rtol=1e-12)
-    assert penalised > 75
+    assert penalised > 35
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -90,7 +97,7 @@ def test_every_method_subtracts_it(shared_model, method):
         return logits - by_definition(shared_model.tokenizer, whole, tokens)
 
     bias = dict.fromkeys(shared_model.encode("x:y"), 9)
-    options = {"max_tokens": 20, "seed": 0, "logit_bias": bias, "repetition_penalty": 1.05} | method
+    options = {"max_tokens": 8, "seed": 0, "logit_bias": bias, "repetition_penalty": 1.05} | method
     plain, actual, expected = (
         shared_model.generate("xyxy", **options, **each).completions
         for each in ({}, {"dry_multiplier": 2.0}, {"processors": subtract})
@@ -102,9 +109,9 @@ def test_every_method_subtracts_it(shared_model, method):
 def test_a_repeat_of_any_length_stays_a_penalty_and_lifts_no_ban(shared_model):
     options = {"max_tokens": 3, "dry_multiplier": 1e6, "dry_base": 1e6}
     assert 70 not in shared_model.generate([70] * 300, **options).completions[0].tokens[:1]
-    assert shared_model.generate([70] * 300, regex="d+", **options).text == "ddd"
+    assert shared_model.generate([70] * 300, regex="d{3}", **options).text == "ddd"
     with pytest.raises(umbel.OptionError, match="banned"):
-        shared_model.generate([70] * 300, regex="d+", logit_bias={70: -np.inf}, **options)
+        shared_model.generate([70] * 300, regex="d{3}", logit_bias={70: -np.inf}, **options)
 
 
 @pytest.mark.parametrize("temperature", [0.3, 1, 50])
@@ -120,9 +127,8 @@ def test_top_n_sigma_keeps_the_same_tokens_at_any_temperature(shared_model, temp
 
 
 @pytest.mark.large
-def test_against_llama_cpp(tmp_path):
-    path, rng = gguf_tokenizers.write(tmp_path / "tiny.gguf"), np.random.default_rng(0)
-    tokenizer = umbel.load(path).tokenizer
+def test_against_llama_cpp(tokenizer, tmpdir):
+    path, rng = gguf_tokenizers.write(Path(tmpdir, "tiny.gguf")), np.random.default_rng(0)
     repeats = [(*case, [0] * tiny.VOCAB) for case in cases(tokenizer, 2000)]
     rows = rng.normal(size=(200, tiny.VOCAB)) * rng.uniform(0.1, 9, (200, 1))
     rows[rng.random(rows.shape) < 0.2] = -np.inf

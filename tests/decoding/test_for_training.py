@@ -37,7 +37,10 @@ def theirs(llama_folder):
             ],
         ),
         ({"logit_bias": {7: 4}}, [hf.SequenceBiasLogitsProcessor([[[7], 4.0]])]),
-        ({"width": 3, "n": 3, "logit_bias": {7: 4}}, [hf.SequenceBiasLogitsProcessor([[[7], 4.0]])]),
+        (
+            {"width": 3, "n": 3, "logit_bias": {7: 4}},
+            [hf.SequenceBiasLogitsProcessor([[[7], 4.0]])],
+        ),
         ({"width": 3, "n": 3, "min_p": 0.2}, [hf.MinPLogitsWarper(0.2)]),
     ],
 )
@@ -67,7 +70,13 @@ def test_a_constraint_renormalises_them(shared_model):
 
 
 def test_each_prompt_gets_what_it_would_alone_in_one_batch(lm, same):
-    own = [*METHODS, {"regex": "[xy]+"}, {"max_tokens": 2, "seed": 7, "n": 2}, {"top_k": None}, None]
+    own = [
+        *METHODS,
+        {"regex": "[xy]+"},
+        {"max_tokens": 2, "seed": 7, "n": 2},
+        {"top_k": None},
+        None,
+    ]
     prompts = [f"Once {index}" for index in range(len(own) - 1)] + [QUESTION]
     shared, spy = {"max_tokens": 5, "repetition_penalty": 1.2}, Spy(lm)
     results = lm.generate(prompts, per_prompt=own, seed=1, **shared)

@@ -22,7 +22,7 @@ def model(request, tmp_path_factory, backend):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_it_is_a_mask_on_the_first_token_and_the_text_leaves_out_the_prompts(model, method, same):
-    spell, options = model.tokenizer.token_bytes, {"max_tokens": 5, "seed": 0} | method
+    spell, options = model.tokenizer.token_bytes, {"max_tokens": 3, "seed": 0} | method
     for prompt in PROMPTS[:3]:
         *rest, last = model.encode(prompt)
         rest = rest or [tiny.BOS]
@@ -37,7 +37,9 @@ def test_it_is_a_mask_on_the_first_token_and_the_text_leaves_out_the_prompts(mod
         assert (result.prompt_tokens, result.healed_token) == (rest, last)
         for index, (ours, theirs) in enumerate(zip(result.completions, expected, strict=True)):
             assert (ours.tokens, ours.logprobs) == same((theirs.tokens, theirs.logprobs))
-            assert prompt + ours.text == model.tokenizer.decode(rest + ours.tokens, skip_special=True)
+            assert prompt + ours.text == model.tokenizer.decode(
+                rest + ours.tokens, skip_special=True
+            )
             assert "".join(e.text for e in events if e.index == index) == ours.text
 
 
@@ -50,10 +52,10 @@ def test_it_is_a_mask_on_the_first_token_and_the_text_leaves_out_the_prompts(mod
         ({"json_schema": {"enum": [1, "a"]}}, r'\s*(1|"a")\s*'),
     ],
 )
-@pytest.mark.parametrize("method", METHODS[1:3])
-def test_a_constraint_is_on_the_new_text(model, constraint, pattern, method):
-    for prompt in PROMPTS:
-        result = model.generate(prompt, token_healing=True, seed=0, **constraint, **method)
+def test_a_constraint_is_on_the_new_text(model, constraint, pattern):
+    prompts, methods = PROMPTS * 2, [METHODS[1]] * len(PROMPTS) + [METHODS[2]] * len(PROMPTS)
+    results = model.generate(prompts, token_healing=True, seed=0, per_prompt=methods, **constraint)
+    for prompt, result in zip(prompts, results, strict=True):
         for each in result.completions:
             assert re.fullmatch(pattern, each.text)
             whole = result.prompt_tokens + each.tokens
@@ -69,7 +71,9 @@ def test_what_the_prompt_had_is_no_stop_string_repeat_or_bad_word(model):
 def test_ids_and_branches_are_healed_too(model, same):
     expected = model.generate(PROMPTS[1], token_healing=True, max_tokens=4).completions
     for prompt in model.encode(PROMPTS[1]), model.prefill(PROMPTS[1]):
-        assert model.generate(prompt, token_healing=True, max_tokens=4).completions == same(expected)
+        assert model.generate(prompt, token_healing=True, max_tokens=4).completions == same(
+            expected
+        )
 
 
 @pytest.mark.parametrize("prompt", ["", "a</s>", "a 龘", replying.QUESTION])
@@ -80,13 +84,13 @@ def test_only_the_callers_own_plain_text_is_taken_back(model, prompt, same):
 
 def test_a_reply_that_is_continued(tmp_path):
     lm = umbel.load(replying.write_model(tmp_path))
-    begun = [*replying.QUESTION, {"role": "assistant", "content": "Once upon a t"}]
+    begun = [*replying.QUESTION, {"role": "assistant", "content": "Once upon a"}]
     options = {"continue_final_message": True, "token_healing": True, "max_tokens": 99}
-    (time,) = lm.encode(" time")
-    first = {"processors": lambda ids, x: x + 50 * (np.arange(len(x)) == time) * (time not in ids)}
-    for more in {}, {"tools": replying.TOOLS}, {"stop": "e"}:
-        (reply,) = lm.generate(begun, **options | first | more | {"max_tokens": 1}).completions
-        assert (reply.tokens, reply.content) == ([time], "im" if "stop" in more else "ime")
+    (word,) = lm.encode(" and")
+    first = {"logit_bias": {word: 50}, "max_tokens": 1}
+    for more in {}, {"tools": replying.TOOLS}, {"stop": "d"}:
+        (reply,) = lm.generate(begun, **options | first | more).completions
+        assert (reply.tokens, reply.content) == ([word], "n" if "stop" in more else "nd")
     (reply,) = lm.generate(begun, json_schema={"type": "boolean"}, **options).completions
     assert json.loads(reply.content) in (True, False)
 

@@ -10,7 +10,7 @@ from tests.server.serving import CHAT, HI, TEXT
 from tests.support import oracle
 from umbel.cli.main import main
 
-PROMPT = "Once upon a t"
+PROMPT = "Once upon a"
 COMMON = {"max_tokens": 12, "seed": 3, "temperature": 1.0, "n": 2, "logit_bias": {"70": 9}}
 OPTIONS = [
     {"token_healing": True},
@@ -75,11 +75,13 @@ def test_a_healed_prompt_is_printed_once(shared_model, command):
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_offsets_of_a_healed_echo(site, stream):
     body = {"prompt": "Once upon ", "token_healing": True, "echo": True, "logprobs": 0}
-    reply = site.ask(TEXT, body | {"regex": "time (a|the)", "stream": stream, "seed": 0})
+    reply = site.ask(TEXT, body | {"regex": "and (a|the)", "stream": stream, "seed": 0})
     choices = [e["choices"][0] for e in reply.events[:-1]] if stream else reply.json["choices"]
     text = "".join(choice["text"] for choice in choices)
-    tokens, offsets = ([x for c in choices for x in c["logprobs"][k]] for k in ("tokens", "text_offset"))
-    assert tokens[:3] == ["Once", " upon", " time"]
+    tokens, offsets = (
+        [x for c in choices for x in c["logprobs"][k]] for k in ("tokens", "text_offset")
+    )
+    assert tokens[3:5] == ["pon", " and"]
     assert "".join(tokens[:-1]) == text
     assert offsets == [len("".join(tokens[:index])) for index in range(len(tokens))]
 
@@ -89,7 +91,7 @@ def test_the_offsets_of_a_healed_echo(site, stream):
 @pytest.mark.parametrize("path", [TEXT, CHAT])
 def test_token_ids_are_where_vllm_has_them(shared_model, site, path, more, stream):
     options = {"max_tokens": 8, "seed": 1, "temperature": 1, "n": 2, "stop": "zz"} | more
-    options["eos_token_id"] = list(range(100, 150))
+    options["eos_token_id"] = list(range(100, 250))
     prompts = [HI] if path == CHAT else [PROMPT, "Café"]
     made = shared_model.generate(prompts, **options)
     expected = [(g.prompt_tokens, oracle.all_tokens(c)) for g in made for c in g.completions]
@@ -132,7 +134,8 @@ def test_limits(site, body, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["bad_words", "token_healing", "dry_multiplier", "dry_penalty_last_n", "return_token_ids"]
+    "name",
+    ["bad_words", "token_healing", "dry_multiplier", "dry_penalty_last_n", "return_token_ids"],
 )
 @pytest.mark.parametrize("value", [{"a": 1}, [None], 1e300])
 def test_a_wrong_value_is_refused_by_name(site, name, value):

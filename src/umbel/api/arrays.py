@@ -44,9 +44,10 @@ def to_arrays(
                 f"to_arrays takes what generate or score returns, not {reprlib.repr(generation)}."
             )
         for each in generation.completions:
-            ends = each.end_token is not None
-            made = each.tokens + [each.end_token] * ends, each.logprobs + [each.end_logprob] * ends
-            rows.append((generation.prompt_tokens, *made))
+            tokens, logprobs = each.tokens, each.logprobs
+            if each.end_token is not None:
+                tokens, logprobs = [*tokens, each.end_token], [*logprobs, each.end_logprob or 0.0]
+            rows.append((generation.prompt_tokens, tokens, logprobs))
 
     shape = len(rows), max((len(prompt) + len(made) for prompt, made, _ in rows), default=0)
     arrays = TokenArrays(

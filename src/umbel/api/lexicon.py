@@ -70,7 +70,9 @@ class Lexicon:
         self, words: tuple[str | tuple[int, ...], ...], end_tokens: frozenset[int]
     ) -> BadWords:
         index = self._index if any(isinstance(word, str) for word in words) else None
-        return BadWords(words, end_tokens, self._tokenizer, index, self._vocab_size, self._spellable)
+        return BadWords(
+            words, end_tokens, self._tokenizer, index, self._vocab_size, self._spellable
+        )
 
     def _compile_breakers(self, texts: tuple[str, ...]) -> Breakers:
         return Breakers(texts, self._tokenizer, self._index)

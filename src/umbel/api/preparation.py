@@ -265,8 +265,8 @@ class Preparer:
             max_tokens=max_tokens,
             constraint=constraint,
             ngrams=Ngrams(options.no_repeat_ngram, tokens) if options.no_repeat_ngram else None,
-            repeats=plan.breakers and Repeats(options, plan.breakers, tokens),
-            bad_words=plan.bad_words and plan.bad_words.after(tokens),
+            repeats=Repeats(options, plan.breakers, tokens) if plan.breakers else None,
+            bad_words=plan.bad_words.after(tokens) if plan.bad_words else None,
             forced=forced,
             parser=parser,
         )

@@ -46,7 +46,7 @@ def split_batch(
 
 
 def own_options(per_prompt: object, prompts: int, *, is_batch: bool) -> list[dict[str, Any]]:
-    """What each prompt sets for itself. None leaves any option but max_tokens as the call has it."""
+    """What each prompt sets for itself. None sets nothing, except for max_tokens."""
     if per_prompt is None:
         return []
     if not is_batch:

@@ -19,7 +19,12 @@ def print_tree(
 ) -> None:
     leaves = []
     for number, completion in enumerate(generation.completions, 1):
-        decoder = IncrementalDecoder(tokenizer, generation.prompt_tokens, skip_special=skip_special, healed=generation.healed_token)
+        decoder = IncrementalDecoder(
+            tokenizer,
+            generation.prompt_tokens,
+            skip_special=skip_special,
+            healed=generation.healed_token,
+        )
         pieces, left = [], completion.text  # cut at the tokens' borders, less any stop string
         for token in completion.tokens:
             size = len(decoder.push(token))

@@ -205,7 +205,7 @@ def dead_end(task: Task) -> OptionError:
 def _highest(values: Scores, count: int) -> Ids:
     """Their places, best first. Ties go to the lowest."""
     if count == 1:
-        return values.argmax(keepdims=True)
+        return np.array([values.argmax()])
     kept = np.flatnonzero(filters.top_k(values, count))
     return kept[np.argsort(-values[kept], kind="stable")[:count]]
 

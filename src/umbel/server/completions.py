@@ -67,7 +67,9 @@ class Completions:
                 for j, completion in enumerate(request.kept(generation.completions))
             )
             usage = _usage(generations)
-            return head | {"choices": choices, "usage": usage} | _prompt_ids(request, generations[0])
+            return (
+                head | {"choices": choices, "usage": usage} | _prompt_ids(request, generations[0])
+            )
 
         await exchange.send_json(answer)
 

@@ -68,7 +68,10 @@ def check_dry(prompts: list[Any], options: Json) -> None:
     """Each sequence keeps the places where its last token occurs, which may be all there are."""
     if not options.get("dry_multiplier"):
         return
-    window, sequences = options.get("dry_penalty_last_n"), options.get("width") or options.get("n", 1)
+    window, sequences = (
+        options.get("dry_penalty_last_n"),
+        options.get("width") or options.get("n", 1),
+    )
     if isinstance(sequences, int):
         most = window if isinstance(window, int) and window >= 0 else _DRY_PLACES + 1
         places = sequences * sum(min(_length(prompt), most) for prompt in prompts)
