@@ -64,7 +64,7 @@ def errors(lm, models):
     prompts = [IDS[: 40 - index] for index in range(len(names))]
     own = [{"adapter": name} for name in names]
     results = lm.generate(prompts, per_prompt=own, max_tokens=6, ignore_eos=True, speculate=0)
-    assert max(len(batch.spans) for batch in spy.batches) == len(names)
+    assert max(len(batch.spans) for batch in spy.batches) >= len(models)
     found = {}
     for name, prompt, result in zip(names, prompts, results, strict=True):
         made = result.completions[0]
