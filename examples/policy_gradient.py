@@ -52,7 +52,7 @@ def main(source: str = "EleutherAI/pythia-70m", steps: str = "8") -> None:
             groups = lm.generate(PROMPTS, n=GROUP, seed=step, **sampling)
             texts = [completion.text for group in groups for completion in group.completions]
             rewards = torch.tensor(list(map(reward, texts))).float().view(len(PROMPTS), GROUP)
-            print(f"Step {step}: reward {rewards.mean():.2f}, such as {PROMPTS[0] + texts[0]!r}")
+            print(f"Step {step}: reward {rewards.mean():.2f}, at best {max(texts, key=reward)!r}")
 
             spread = rewards.std(1, keepdim=True) + 1e-4
             advantages = ((rewards - rewards.mean(1, keepdim=True)) / spread).view(-1, 1)

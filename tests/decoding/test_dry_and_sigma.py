@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -20,9 +21,15 @@ from umbel.options import Options
 
 
 @pytest.fixture
-def tokenizer(tmpdir):
-    """With `tmp_path`, its tests would run once for each back end."""
-    return open_tokenizer(str(tiny.write_tokenizer(Path(tmpdir)))).tokenizer
+def folder():
+    """With `tmp_path`, a test would run once for each back end."""
+    with TemporaryDirectory() as name:
+        yield Path(name)
+
+
+@pytest.fixture
+def tokenizer(folder):
+    return open_tokenizer(str(tiny.write_tokenizer(folder))).tokenizer
 
 
 def cases(tokenizer, count):
@@ -127,8 +134,8 @@ def test_top_n_sigma_keeps_the_same_tokens_at_any_temperature(shared_model, temp
 
 
 @pytest.mark.large
-def test_against_llama_cpp(tokenizer, tmpdir):
-    path, rng = gguf_tokenizers.write(Path(tmpdir, "tiny.gguf")), np.random.default_rng(0)
+def test_against_llama_cpp(tokenizer, folder):
+    path, rng = gguf_tokenizers.write(folder / "tiny.gguf"), np.random.default_rng(0)
     repeats = [(*case, [0] * tiny.VOCAB) for case in cases(tokenizer, 2000)]
     rows = rng.normal(size=(200, tiny.VOCAB)) * rng.uniform(0.1, 9, (200, 1))
     rows[rng.random(rows.shape) < 0.2] = -np.inf

@@ -72,10 +72,13 @@ def test_prompts_and_continuations_of_every_form(lm, same):
     )
 
 
-@pytest.mark.parametrize("tokenizer", [tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer])
-def test_scores_start_at_the_last_token_that_all_share(tmp_path, tokenizer):
-    lm, prompt = umbel.load(tiny.write_llama(tmp_path, tokenizer)), "Once upon a t"
-    model, texts = oracle.load(tmp_path), ["ime", "o", ".", ""]
+@pytest.mark.parametrize(
+    ("tokenizer", "prompt"),
+    [(tiny.byte_level_tokenizer, "Once upon a a"), (tiny.sentencepiece_tokenizer, "Once upon a t")],
+)
+def test_scores_start_at_the_last_token_that_all_share(tmp_path, tokenizer, prompt):
+    lm = umbel.load(tiny.write_llama(tmp_path, tokenizer))
+    model, texts = oracle.load(tmp_path), ["ime", "nd", ".", ""]
     wholes = [lm.encode(prompt + text) for text in texts] + [[*lm.encode(prompt), 5]]
     result = lm.score(prompt, [*texts, [5]])
     assert result.prompt_tokens == lm.encode("Once upon a")

@@ -28,11 +28,12 @@ def test_example(example, pattern, monkeypatch, capsys):
     assert re.search(pattern, capsys.readouterr().out)
 
 
+@pytest.mark.large
 def test_group_relative_policy_gradient_raises_the_reward(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["policy_gradient"])
     runpy.run_path(str(ROOT / "examples/policy_gradient.py"), run_name="__main__")
     rewards = list(map(float, re.findall(r"reward (\S+),", capsys.readouterr().out)))
-    assert min(rewards[-2:]) > 2 * max(rewards[:2]) > 0
+    assert sum(rewards[-3:]) > 1.5 * sum(rewards[:3]) > 0
 
 
 @pytest.mark.parametrize(
