@@ -49,7 +49,7 @@ class Layer {
     const View capped = fresh(3 * kHead), mixed = fresh(kWidth), gated = fresh(kInner);
     program_.convolve(id(convolved), normed, {kWidth, weights(4 * kWidth), {}, true}, states, 0);
     program_.delta_rule(id(recalled), {id(convolved), 0, kWidth - 1}, {qkv, 0, 2}, {qkv, 2, 2},
-                        {1, 9, 29, weights(2), weights(2)}, states, 256);
+                        {1, 9, 29, weights(2), weights(2), false}, states, 256);
     program_.attention(id(capped), q, 0, 0.3f, Sees::kPast, 50, {}, 1.5f, weights(3));
     Experts experts(Activation::kClampedSilu, 2, true);
     for (int expert = 0; expert < 4; expert++) {
