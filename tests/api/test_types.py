@@ -15,7 +15,7 @@ from umbel.options import LoadOptions, Options
 
 ROOT, PROGRAMS = Path(__file__).parents[2], Path(__file__).with_name("programs")
 PAGES = "README.md", "docs/python.md", "docs/decoding.md", "docs/devices.md", "docs/batch.md"
-PAGES += ("docs/tools.md",)
+PAGES += ("docs/tools.md", "docs/adapters.md")
 # Reading PyTorch and the like would take most of a minute, and no option's type is theirs to tell.
 UNREAD = ["torch", "transformers", "peft", "ray", "pyarrow", "lm_eval", "datasets"]
 UNREAD += ["umbel.backends", "umbel.checkpoints", "umbel.decoding", "umbel.engine"]
@@ -35,12 +35,12 @@ def test_the_written_types_are_current():
 
 
 def test_each_call_shows_what_it_takes():
-    padding = {"attention_mask", "pad_id"}
+    batch = {"attention_mask", "pad_id", "per_prompt"}
     for kind, names in (
-        (arguments.GenerateArgs, TAKES["beam_search"] | padding),
-        (arguments.ScoreArgs, TAKES["score"] | padding),
-        (arguments.PerplexityArgs, TAKES["perplexity"] | padding),
-        (arguments.PrefillArgs, TAKES["prefill"] | padding),
+        (arguments.GenerateArgs, TAKES["beam_search"] | batch),
+        (arguments.ScoreArgs, TAKES["score"] | batch),
+        (arguments.PerplexityArgs, TAKES["perplexity"] | batch),
+        (arguments.PrefillArgs, TAKES["prefill"] | batch),
         (arguments.PredictorArgs, Options.model_fields.keys() - {"seed", "stride"}),
         (arguments.LoadArgs, LoadOptions.model_fields.keys()),
     ):

@@ -4,13 +4,15 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from umbel.api.adapters import Adapters
+from umbel.api.lexicon import Lexicon
 from umbel.api.model_defaults import defaults_taken
-from umbel.api.prompts import is_conversation, split_batch, token_ids
+from umbel.api.prompts import is_conversation, own_options, split_batch, token_ids
 from umbel.api.replies import Replies
 from umbel.checkpoints.checkpoint import Checkpoint
 from umbel.compatibility import (
@@ -20,7 +22,11 @@ from umbel.compatibility import (
     check_schemas,
     check_without_messages,
 )
-from umbel.decoding.grammars import ConstraintCompiler
+from umbel.decoding.bad_words import BadWords
+from umbel.decoding.constraints import Constraint
+from umbel.decoding.dry import Breakers, Repeats
+from umbel.decoding.grammars import ConstraintCompiler, Matcher
+from umbel.decoding.masks import packed
 from umbel.decoding.penalties import Ngrams
 from umbel.decoding.randomness import fresh_seed, prompt_seed
 from umbel.decoding.task import Prompt, Task, Window
@@ -29,15 +35,26 @@ from umbel.options import FOR_THE_TEMPLATE, Options
 from umbel.results import Event
 from umbel.text.long_texts import LongTexts, too_long
 from umbel.text.messages import check_no_media
-from umbel.text.replies.format import ReplyFormat
 from umbel.text.tokenizer import Tokenizer, check_in_model, warn_of_losses
 
 
 class Call(NamedTuple):
-    method: str
-    options: Options
     prompts: list[Any]  # as given, but with a `Prompt` for each branch
+    options: list[Options]  # for each prompt: all the same object, unless `per_prompt` was given
+    seeds: list[int]
     is_batch: bool
+    method: str
+
+
+class _TaskPlan(NamedTuple):
+    """What the prompts with the same options share."""
+
+    options: Options
+    end_tokens: frozenset[int]
+    constraint: Callable[..., Constraint | None]
+    replies: Replies | None
+    bad_words: BadWords | None
+    breakers: Breakers | None
 
 
 class Preparer:
@@ -47,10 +64,8 @@ class Preparer:
         self.has_encoder = bool(checkpoint.architecture.encoder)
         self.conventions = checkpoint.saved.conventions
         self.long_texts = LongTexts(self.tokenizer)
-        self._chat_template = checkpoint.chat_template
-        self._response_template = checkpoint.response_template
+        self.adapters = Adapters(checkpoint)
         self._context_length = checkpoint.architecture.context_length
-        self._eos_token_ids = checkpoint.eos_token_ids
         self._bos_token_id = checkpoint.bos_token_id
         self._model_defaults = checkpoint.saved.sampling_defaults
         self._rules = checkpoint.output_rules
@@ -58,6 +73,7 @@ class Preparer:
         self._longest_source = (encoder.learned_positions or None) if encoder else None
         self._spellable = _spellable(self.tokenizer, self.vocab_size, self._rules.banned)
         self._constraints = ConstraintCompiler(self.tokenizer.for_output, self.vocab_size)
+        self._lexicon = Lexicon(self.tokenizer.for_output, self.vocab_size, self._spellable)
 
     def call(
         self,
@@ -66,61 +82,51 @@ class Preparer:
         arguments: Mapping[str, Any],
         unwrap: Callable[[Any], Any],
     ) -> Call:
+        """With a `width`, the method "generate" is a beam search."""
         values = dict(arguments)
         padding = values.pop("attention_mask", None), values.pop("pad_id", None)
-        for name, default in self._defaults().items():
-            if values.get(name) is None and name in TAKES[method]:
-                values[name] = default
-        options = Options.parse(values)
-        if options.model_defaults and "model_defaults" in TAKES[method]:
-            options = Options.parse(values | defaults_taken(self._model_defaults, options))
-        check_options(method, options)
-        check_schemas(options)
-        size, any_length = min(self.tokenizer.size, self.vocab_size), self.conventions.any_length
-        check_against_model(options, size, self._context_length, any_length=any_length)
-        if self.has_encoder and (method == "perplexity" or options.prompt_logprobs):
-            raise OptionError(
-                f"{'prompt_logprobs' if options.prompt_logprobs else method} needs a model that "
-                "predicts its prompt, and an encoder does not. Use score, with targets."
-            )
+        per_prompt = values.pop("per_prompt", None)
+        # With `per_prompt`, the shared options need only fit together with each prompt's own.
+        shared = self._options(method, values) if per_prompt is None else Options.parse(values)
         items, is_batch = split_batch(prompts, *padding)
-        return Call(method, options, list(map(unwrap, items)), is_batch)
+        options, seeds = [shared] * len(items), _seeds(shared, len(items))
+        call = Call(list(map(unwrap, items)), options, seeds, is_batch, method)
+        for index, own in enumerate(own_options(per_prompt, len(items), is_batch=is_batch)):
+            with naming_prompt(index, call):
+                options[index] = self._options(method, values | own)
+                if "seed" in own:
+                    seeds[index] = _own_seed(options[index])
+        for index, item in enumerate(call.prompts):  # a branch goes on with its own adapter
+            if isinstance(item, Prompt) and item.adapter and options[index].adapter is None:
+                options[index] = options[index].model_copy(update={"adapter": item.adapter.name})
+        return call
 
     def tasks(self, call: Call, emit: Callable[[Event], None] | None = None) -> list[Task]:
-        options = call.options
-        window = Window(options.context_length or self._context_length, options.context_stride)
-        compiled = cache(partial(self._constraints.compile, options))
-        ends, vocabulary = frozenset(self.end_tokens(options)), (self.vocab_size, self._spellable)
-        task = partial(Task, options, ends, self.tokenizer, *vocabulary, window, emit)
-        replies = self._replies(call, ends)
-        tasks = []
-        for index, seed in enumerate(_seeds(options, len(call.prompts))):
+        matcher = cache(self._constraints.matcher)
+        has_chats = any(map(is_conversation, call.prompts))
+        may_reply = has_chats and "max_tokens" in TAKES[call.method]
+        are_own = len(set(map(id, call.options))) > 1
+        tasks, plan = [], None
+        for index, options in enumerate(call.options):
             with naming_prompt(index, call):
-                must_fit = call.method != "perplexity"
-                prompt = self.prompt(call.prompts[index], options, must_fit=must_fit)
-                if must_fit:
-                    self.check_length(len(prompt.tokens), options)
-                    self._check_source(len(prompt.source))
-                max_tokens = _max_tokens(options, window.length - len(prompt.tokens))
-            first = self.forced_first(prompt)
-            is_reply = is_conversation(given := call.prompts[index])
-            reply = replies.start(given, prompt.tokens) if replies and is_reply else None
-            opens_text = self.tokenizer.opens_text(prompt.tokens)
-            parser, constraint = reply or (
-                None,
-                compiled(opens_text=opens_text, lead=first, can_end=bool(ends)),
-            )
-            forced = {} if first is None else {0: first}
-            if not constraint:  # which would not be met by a text that is cut short
-                forced |= self._forced_last(options, ends, max_tokens)
-            size = options.no_repeat_ngram
-            ngrams = Ngrams(size, prompt.tokens) if size else None
-            ready = task(prompt, index, seed, max_tokens, constraint, ngrams, forced, parser)
-            tasks.append(self._as_reply(ready) if is_reply else ready)
+                prompt = self._fitting_prompt(call.prompts[index], options, call.method)
+                context = options.context_length or self._context_length
+                max_tokens = _max_tokens(options, context - len(prompt.tokens))
+            # What the shared options cannot do is no one prompt's fault.
+            with naming_prompt(index, call, is_own=are_own):
+                if plan is None or plan.options is not options:
+                    plan = self._plan(options, matcher, may_reply=may_reply)
+                tasks.append(self._task(call, index, plan, prompt, max_tokens, emit))
         return tasks
 
     def end_tokens(self, options: Options) -> list[int]:
-        return list(self._eos_token_ids if options.eos_token_id is None else options.eos_token_id)
+        given = options.eos_token_id
+        return list(self.adapters[options.adapter].eos_token_ids if given is None else given)
+
+    def empty_prompt(self, options: Options) -> tuple[int, ...]:
+        """What one starts from, if the model has such a token."""
+        start = self._bos_token_id if options.bos_token_id is None else options.bos_token_id
+        return () if start is None else (start,)
 
     def forced_first(self, prompt: Prompt) -> int | None:
         """The token that must follow, unless this is a branch whose output has begun."""
@@ -141,15 +147,16 @@ class Preparer:
     def prompt(self, item: object, options: Options, *, must_fit: bool = False) -> Prompt:
         if not is_conversation(item):
             check_without_messages(options)
-        if isinstance(item, Prompt):
-            return item
+        adapter = self.adapters[options.adapter].adapter
+        if isinstance(item, Prompt):  # with another adapter, a branch's tokens are read again
+            return item if item.adapter is adapter else replace(item, lease=None, adapter=adapter)
         most = self._longest_source if self.has_encoder else self.most_tokens(options)
         tokens = self._encode(item, options, most if must_fit else None)
         if self.has_encoder:
             start = self._bos_token_id if options.bos_token_id is None else options.bos_token_id
             if not (source := tokens or self.tokenizer.encode("")):
                 raise OptionError("The prompt is empty, so the encoder has nothing to read.")
-            return Prompt((start or 0,), tuple(source))
+            return Prompt((start or 0,), tuple(source), adapter=adapter)
         if options.bos_token_id is not None and (item == "" or not tokens):
             tokens = [options.bos_token_id]
         elif not tokens:
@@ -158,18 +165,116 @@ class Preparer:
                     "The prompt is empty, and the model has no BOS. Give text or a bos_token_id."
                 )
             tokens = [self._bos_token_id]
-        return Prompt(tuple(tokens))
+        return Prompt(tuple(tokens), adapter=adapter)
 
-    def _replies(self, call: Call, ends: Set[int]) -> Replies | None:
-        generates = "max_tokens" in TAKES[call.method]
-        if not (generates and self._chat_template and any(map(is_conversation, call.prompts))):
-            return None
-        return Replies(self.reply_format, self._constraints, call.options, ends)
+    def _options(self, method: str, given: Mapping[str, Any]) -> Options:
+        values = dict(given)
+        if method == "generate" and values.get("width") is not None:
+            method = "beam_search"
+        for name, default in self._defaults().items():
+            if values.get(name) is None and name in TAKES[method]:
+                values[name] = default
+        options = Options.parse(values)
+        if options.model_defaults and "model_defaults" in TAKES[method]:
+            options = Options.parse(values | defaults_taken(self._model_defaults, options))
+        check_options(method, options)
+        check_schemas(options)
+        size, any_length = min(self.tokenizer.size, self.vocab_size), self.conventions.any_length
+        check_against_model(options, size, self._context_length, any_length=any_length)
+        if self.has_encoder and (method == "perplexity" or options.prompt_logprobs):
+            raise OptionError(
+                f"{'prompt_logprobs' if options.prompt_logprobs else method} needs a model that "
+                "predicts its prompt, and an encoder does not. Use score, with targets."
+            )
+        if self.has_encoder and options.token_healing:
+            raise OptionError(
+                "token_healing needs a model that continues its prompt, and one with an encoder "
+                "does not. Leave it out."
+            )
+        return options
 
-    @cached_property
-    def reply_format(self) -> ReplyFormat:
-        assert self._chat_template is not None
-        return ReplyFormat(self.tokenizer, self._chat_template.source, self._response_template)
+    def _fitting_prompt(self, item: object, options: Options, method: str) -> Prompt:
+        if method == "perplexity":
+            return self.prompt(item, options)
+        prompt = self.prompt(item, options, must_fit=True)
+        self.check_length(len(prompt.tokens), options)
+        self._check_source(len(prompt.source))
+        if method != "generate" or not self._is_continued(item, prompt, options):
+            return prompt
+        if options.token_healing:
+            return self._healed(prompt, options)
+        if options.max_tokens != 0 and (isinstance(item, str) or is_conversation(item)):
+            self._lexicon.warn_of_a_last_space(prompt.tokens[-1])
+        return prompt
+
+    def _is_continued(self, item: object, prompt: Prompt, options: Options) -> bool:
+        """Whether the output goes on from the caller's own last token, and not a template's."""
+        if self.has_encoder or self.forced_first(prompt) is not None:
+            return False
+        if isinstance(item, str):
+            return bool(item) and self.conventions.frame is None
+        return options.continue_final_message or not is_conversation(item)
+
+    def _healed(self, prompt: Prompt, options: Options) -> Prompt:
+        """Without its last token, unless that is no plain text or nothing could come before it."""
+        healed = self._lexicon.healed(prompt.tokens[-1], self.end_tokens(options))
+        rest = prompt.tokens[:-1] or self.empty_prompt(options)
+        return Prompt(rest, adapter=prompt.adapter, healed=healed) if healed and rest else prompt
+
+    def _plan(
+        self, options: Options, matcher: Callable[[str, str], Matcher], *, may_reply: bool
+    ) -> _TaskPlan:
+        ends, variant = frozenset(self.end_tokens(options)), self.adapters[options.adapter]
+        may_reply = may_reply and variant.chat_template is not None
+        return _TaskPlan(
+            options,
+            ends,
+            cache(partial(self._constraints.compile, options, matcher, can_end=bool(ends))),
+            Replies(variant.reply_format, matcher, options, ends) if may_reply else None,
+            self._lexicon.bad_words(options, ends),
+            self._lexicon.breakers(options),
+        )
+
+    def _task(
+        self,
+        call: Call,
+        index: int,
+        plan: _TaskPlan,
+        prompt: Prompt,
+        max_tokens: int,
+        emit: Callable[[Event], None] | None,
+    ) -> Task:
+        options, tokens, healed = plan.options, prompt.tokens, prompt.healed
+        first = None if healed else self.forced_first(prompt)
+        is_reply = is_conversation(given := call.prompts[index])
+        reply = plan.replies.start(given, prompt) if plan.replies and is_reply else None
+        opens_text = not healed and self.tokenizer.opens_text(tokens)
+        start = {"opens_text": opens_text, "healed": healed.text if healed else "", "lead": first}
+        parser, constraint = reply or (None, plan.constraint(**start))
+        forced = {} if first is None else {0: first}
+        # A text that is cut short would not meet a constraint, or spell the healed token again.
+        if not constraint and not (healed and max_tokens == 1):
+            forced |= self._forced_last(options, plan.end_tokens, max_tokens)
+        task = Task(
+            options=options,
+            end_tokens=plan.end_tokens,
+            tokenizer=self.tokenizer,
+            vocab_size=self.vocab_size,
+            spellable=self._spellable,
+            window=Window(options.context_length or self._context_length, options.context_stride),
+            emit=emit,
+            prompt=prompt,
+            index=index,
+            seed=call.seeds[index],
+            max_tokens=max_tokens,
+            constraint=constraint,
+            ngrams=Ngrams(options.no_repeat_ngram, tokens) if options.no_repeat_ngram else None,
+            repeats=Repeats(options, plan.breakers, tokens) if plan.breakers else None,
+            bad_words=plan.bad_words.after(tokens) if plan.bad_words else None,
+            forced=forced,
+            parser=parser,
+        )
+        return self._as_reply(task) if is_reply else task
 
     def _as_reply(self, task: Task) -> Task:
         """Unless a grammar rules, it also stops at the text that closes the model's turn."""
@@ -199,15 +304,16 @@ class Preparer:
             encode = partial(self.tokenizer.encode, text, parse_special=options.parse_special)
         elif is_conversation(item):
             check_no_media(item)
-            if self._chat_template is None:
+            variant = self.adapters[options.adapter]
+            if (template := variant.chat_template) is None:
                 raise OptionError(
                     "The model has no chat template, so it cannot take messages. Give it plain "
                     "text, or load it with a chat_template."
                 )
             settings = {name: getattr(options, name) for name in FOR_THE_TEMPLATE}
-            is_plain = bool(options.tools) and self.reply_format.is_plain
-            parts = self._chat_template.render(item, plain_tools=is_plain, **settings)
-            encode = partial(self._chat_template.encode, parts)
+            is_plain = bool(options.tools) and variant.reply_format.is_plain
+            parts = template.render(item, plain_tools=is_plain, **settings)
+            encode = partial(template.encode, parts)
         elif isinstance(item, list):
             return token_ids(item, self.vocab_size)
         else:
@@ -226,13 +332,12 @@ def parts_of(text: str, tokenizer: Tokenizer, options: Options) -> list[str | in
 
 
 @contextmanager
-def naming_prompt(index: int, call: Call) -> Iterator[None]:
+def naming_prompt(index: int, call: Call, *, is_own: bool = True) -> Iterator[None]:
     try:
         yield
     except OptionError as error:
-        raise OptionError(
-            f"Prompt {index}: {error}" if len(call.prompts) > 1 else str(error)
-        ) from None
+        is_named = is_own and len(call.prompts) > 1
+        raise OptionError(f"Prompt {index}: {error}" if is_named else str(error)) from None
 
 
 def _max_tokens(options: Options, room: int) -> int:
@@ -254,6 +359,12 @@ def _seeds(options: Options, prompts: int) -> list[int]:
             f"seed lists {len(options.seed)} seeds for {prompts} prompts. "
             "Give one for each, or a single number."
         )
+    return list(options.seed)
+
+
+def _own_seed(options: Options) -> int:
+    if not isinstance(options.seed, int):
+        raise OptionError("A seed in per_prompt is for one prompt, so it should be one number.")
     return options.seed
 
 
@@ -261,4 +372,4 @@ def _spellable(tokenizer: Tokenizer, vocab_size: int, banned: Iterable[int]) -> 
     """A padded vocabulary has ids that the tokenizer lacks. They must never be drawn."""
     known = np.arange(vocab_size) < tokenizer.size
     known[[*tokenizer.missing_ids(), *banned]] = False
-    return None if known.all() else np.packbits(known, bitorder="little").tobytes()
+    return None if known.all() else packed(known)

@@ -71,7 +71,8 @@ def batch(input_path: Path, output_path: Path, **flags: Any) -> None:
     Options.parse({"seed": seed})
     wrap("", flags["chat"], flags["system"])  # refuses --system without --chat
     asked = {name: flags[name] for name in ("column", "template", "chat", "system", "labels")}
-    work = JobSpec(*model_and_options(flags), Recipe(options, **asked))
+    model, load = model_and_options(flags)
+    work = JobSpec(model, load, Recipe(options, **asked, models=[model, *flags["lora"]]))
     work = work._replace(concurrency=flags["concurrency"] or work.concurrency)
     hire = _hiring(flags)
     with Output(output_path, input_path, overwrite=flags["overwrite"]) as output:

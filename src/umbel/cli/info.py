@@ -14,9 +14,10 @@ from umbel.cli.flags import as_flags, load_model, model_flags
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def info(as_json: bool, **flags: Any) -> None:
     """Show a model's shape, size and tokenizer, and how it runs here."""
-    with load_model(flags) as model:
+    with load_model(flags, one_request=False) as model:
         if as_json:
-            click.echo(json.dumps(asdict(model.info)))
+            loaded = {name: asdict(each) for name, each in model.adapters.items()}
+            click.echo(json.dumps(asdict(model.info) | ({"adapters": loaded} if loaded else {})))
             return
         for label, value in _describe(model).items():
             click.echo(f"{label:<17}{value}")
@@ -37,10 +38,12 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
     recurrent = f" ({facts.recurrent_layers} recurrent)" if facts.recurrent_layers else ""
     experts = f"{facts.experts}, of which a token takes {facts.experts_per_token}"
     states = f" and {facts.cache_states:,} recurrent states" if facts.cache_states else ""
+    loaded = [f"{n} (rank {a.rank}, {_size(a.weight_bytes)})" for n, a in model.adapters.items()]
     rows: dict[str, object] = {
         "Model": facts.source,
         "Folder": facts.folder,
         **({"Adapter": facts.adapter} if facts.adapter else {}),
+        **({"Loaded adapters": ", ".join(loaded)} if loaded else {}),
         "Family": facts.family,
         "Parameters": f"{facts.parameters:,}",
         "Weights": f"{_size(facts.weight_bytes)} in {facts.dtype}{stored}",

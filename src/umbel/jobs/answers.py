@@ -49,7 +49,8 @@ def rehearse(model: "LanguageModel", recipe: Recipe) -> None:
         if recipe.options.get("continue_final_message"):
             prompt = [*prompt, {"role": "assistant", "content": ""}]
     else:
-        prompt = [0] if isinstance(prompt, str) else model.encode(prompt)[:1]
+        adapter = recipe.options.get("adapter")  # which may have the only chat template
+        prompt = [0] if isinstance(prompt, str) else model.encode(prompt, adapter=adapter)[:1]
     if recipe.labels:
         model.score(prompt, recipe.labels, **recipe.options)
     else:
@@ -151,7 +152,9 @@ def _generated(
     completions = []
     for prompt, each in zip(request.prompts, made, strict=True):
         echo = prompt if request.echo else ""
-        echo = echo if isinstance(echo, str) else model.tokenizer.decode(each.prompt_tokens)
+        if not isinstance(echo, str):
+            healed = [] if each.healed_token is None else [each.healed_token]
+            echo = model.tokenizer.decode(each.prompt_tokens + healed)
         completions += [replace(c, text=echo + c.text) for c in request.kept(each.completions)]
     return replace(made[0], completions=completions)
 

@@ -15,7 +15,7 @@ from umbel.jobs.answers import answers, rehearse
 from umbel.jobs.parquet_output import results_table
 from umbel.jobs.reading.parquet_rows import arrow_rows
 from umbel.jobs.recipe import Recipe
-from umbel.options import Options
+from umbel.options import LoadOptions, Options
 
 
 class Predictor:
@@ -42,8 +42,15 @@ class Predictor:
         if isinstance(parsed, list):
             raise OptionError("seed should be one number. A row's own goes in its options.")
         self._seed = parsed
+        models = [os.fspath(model), *(LoadOptions.parse(load or {}).lora or ())]
         self._recipe = Recipe(
-            options, column=column, template=template, chat=chat, system=system, labels=labels
+            options,
+            models=models,
+            column=column,
+            template=template,
+            chat=chat,
+            system=system,
+            labels=labels,
         )
         settings: LoadArgs = {"threads": _assigned_cpus(), **(load or {})}
         self._model = umbel.load(model, **settings)

@@ -13,6 +13,7 @@ from umbel.jobs.openai_lines import is_openai_line, read_line
 from umbel.jobs.reading.json_rows import unpacked, whole
 from umbel.jobs.reading.rows import Cells, Wanted, field, fold
 from umbel.openai_api.completions import CompletionRequest
+from umbel.openai_api.fields import with_adapter
 from umbel.options import Options
 
 _HINT = "Write a field as {name}, and a brace itself as {{ or }}."
@@ -54,6 +55,7 @@ class Recipe:
         template: str | None = None,
         chat: bool = False,
         system: str | None = None,
+        models: Sequence[str] = (),
         labels: Sequence[str] = (),
     ) -> None:
         """`options` are for the rows that lack their own. With `labels`, the job scores those."""
@@ -68,6 +70,8 @@ class Recipe:
         self.options, self.labels = dict(options), list(labels)
         self._column, self._chat, self._system = column, chat, system
         self._template = None if template is None else Template(template)
+
+        self._models = list(models)  # what an OpenAI line can name: the base, and then adapters
 
         parsed = Options.parse(options)
         check_options("score" if labels else "beam_search" if parsed.width else "generate", parsed)
@@ -90,6 +94,8 @@ class Recipe:
 
     def request(self, fields: dict[str, Any]) -> CompletionRequest:
         if is_openai_line(fields) and not self._template and not self._column:
+            body = with_adapter(fields["body"], self._models[:1], self._models[1:])
+            fields = fields | {"body": body}
             request = read_line(fields, self.options, scoring=bool(self.labels))
             return request._replace(prompts=list(map(self.framed, request.prompts)))
         own = unpacked(_value(fields, "options"), "options")

@@ -1,6 +1,5 @@
 """The routes, the playground's files, and the guards in front of them."""
 
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
@@ -14,9 +13,10 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 import umbel
-from umbel.openai_api.fields import Json
+from umbel.openai_api.fields import FieldError, Json
+from umbel.server.catalogue import Catalogue
 from umbel.server.completions import Completions
-from umbel.server.errors import HttpError
+from umbel.server.errors import HttpError, as_http_error
 from umbel.server.exchange import Admission, Endpoint, Handler
 from umbel.server.growing import Growing
 from umbel.server.guards import HostGuard, KeyGuard
@@ -44,22 +44,23 @@ _HEADERS = {
 def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback: bool) -> FastAPI:
     """`app.state` has the requests in progress, and the `trials` that must be closed."""
     app = FastAPI(openapi_url=None)  # its documentation pages would load from a CDN
-    name, metrics = settings.name or model.info.source, Metrics(model)
+    catalogue, metrics = Catalogue(model, settings.name), Metrics(model)
     admission = app.state.admission = Admission(settings, metrics)
     trials = app.state.trials = GrammarTrials(settings.compile_timeout, model)
-    completions, tokenizing = Completions(model, name, metrics, trials), Tokenizing(model)
+    completions = Completions(model, catalogue, metrics, trials)
+    tokenizing = Tokenizing(model, catalogue)
     handlers: dict[str, Handler] = {
         "/v1/completions": partial(completions.answer, chat=False),
         "/v1/chat/completions": partial(completions.answer, chat=True),
-        "/v1/responses": Responses(model, name, metrics, trials).answer,
+        "/v1/responses": Responses(model, catalogue, metrics, trials).answer,
         "/tokenize": tokenizing.tokenize,
         "/detokenize": tokenizing.detokenize,
-        "/playground/grow": Growing(model, metrics, trials).grow,
+        "/playground/grow": Growing(model, catalogue, metrics, trials).grow,
     }
     for path, handler in handlers.items():
         app.router.routes.append(Route(path, Endpoint(admission, handler), methods=["POST"]))
     app.get("/tokenizer_info")(tokenizing.info)
-    _add_reports(app, model, name, metrics, settings.stall_timeout)
+    _add_reports(app, model, catalogue, metrics, settings.stall_timeout)
     page = playground_files()
     for path, get in page.items():
         app.api_route(path, methods=["GET", "HEAD"])(get)
@@ -84,18 +85,22 @@ def create_app(model: "umbel.LanguageModel", settings: ServerConfig, *, loopback
 
 
 def _add_reports(
-    app: FastAPI, model: "umbel.LanguageModel", name: str, metrics: Metrics, stall_timeout: float
+    app: FastAPI,
+    model: "umbel.LanguageModel",
+    catalogue: Catalogue,
+    metrics: Metrics,
+    stall_timeout: float,
 ) -> None:
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "umbel"}
-    card |= {"max_model_len": model.context_length, "chat": model.info.has_chat_template}
-
     @app.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": catalogue.cards()}
 
-    @app.get("/v1/models/{any_name:path}")
-    async def retrieve_model() -> Json:
-        return card
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        try:
+            return JSONResponse(catalogue.card(name))
+        except FieldError as error:
+            return as_http_error(error).response()
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

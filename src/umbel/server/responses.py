@@ -8,6 +8,7 @@ from umbel.openai_api.responses import (
     read_response_request,
 )
 from umbel.server import limits
+from umbel.server.catalogue import Catalogue
 from umbel.server.completions import servable
 from umbel.server.exchange import Exchange
 from umbel.server.metrics import Metrics
@@ -17,14 +18,20 @@ from umbel.server.trials import GrammarTrials
 
 class Responses:
     def __init__(
-        self, model: "umbel.LanguageModel", name: str, metrics: Metrics, trials: GrammarTrials
+        self,
+        model: "umbel.LanguageModel",
+        catalogue: Catalogue,
+        metrics: Metrics,
+        trials: GrammarTrials,
     ) -> None:
-        self._model, self._name, self._metrics, self._trials = model, name, metrics, trials
+        self._model, self._catalogue = model, catalogue
+        self._metrics, self._trials = metrics, trials
 
     async def answer(self, exchange: Exchange) -> None:
         """An answer that is not streamed is the one that ends the stream, so the two agree."""
         request = await exchange.read(self._read)
-        chat, writer = request.chat, ResponseWriter(request, self._name, self._model.tokenizer)
+        chat, name = request.chat, self._catalogue.name_for(request.chat.options)
+        writer = ResponseWriter(request, name, self._model.tokenizer)
         exchange.failure_events = writer.failure
         options = await self._trials.passed(chat.options)
         async with self._model.astream(chat.prompts[0], **options) as stream:
@@ -46,7 +53,7 @@ class Responses:
             await exchange.send_json(lambda: news[-1]["response"])
 
     def _read(self, fields: Json) -> ResponseRequest:
-        request = read_response_request(fields)
+        request = read_response_request(self._catalogue.resolved(fields))
         with named_as_in_responses():
             chat = servable(request.chat, request.chat_fields, self._model)
         defaults = self._model.info.model_defaults if chat.options.get("model_defaults") else {}
