@@ -17,6 +17,7 @@ import umbel
 
 PROMPTS = ["The sea is", "My sister"]
 GROUP, TOKENS, TEMPERATURE = 12, 6, 0.8
+RATE = 1e-3
 CLIP = 0.2  # how far a token's probability may move on one batch of samples
 
 
@@ -43,7 +44,7 @@ def main(source: str = "EleutherAI/pythia-70m", steps: str = "8") -> None:
     base = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32")
     lora = peft.LoraConfig(lora_alpha=16, target_modules="all-linear")
     model = peft.get_peft_model(base, lora).to(device).eval()  # dropout would change the policy
-    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=RATE)
     # "processed" gives the log-probabilities at this temperature, which is what the loss compares.
     sampling = {"temperature": TEMPERATURE, "logprobs_mode": "processed", "max_tokens": TOKENS}
 

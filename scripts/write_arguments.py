@@ -92,14 +92,14 @@ def source() -> str:
     loading = set(LoadOptions.model_fields)
     # Each class's bases, and all its options. Predictor has a `seed` of its own, and no batch.
     classes = {
-        "_Batch": ([], set(BATCH)),
+        "_ForBatches": ([], set(BATCH)),
         "_Prompt": ([], TAKES["prefill"]),
         "_Common": (["_Prompt"], decoding & TAKES["score"]),
         "_Decoding": (["_Common"], decoding - {"seed"}),
-        "GenerateArgs": (["_Decoding", "_Batch"], decoding),
-        "ScoreArgs": (["_Common", "_Batch"], TAKES["score"]),
-        "PerplexityArgs": (["_Batch"], TAKES["perplexity"]),
-        "PrefillArgs": (["_Prompt", "_Batch"], TAKES["prefill"]),
+        "GenerateArgs": (["_Decoding", "_ForBatches"], decoding),
+        "ScoreArgs": (["_Common", "_ForBatches"], TAKES["score"]),
+        "PerplexityArgs": (["_ForBatches"], TAKES["perplexity"]),
+        "PrefillArgs": (["_Prompt", "_ForBatches"], TAKES["prefill"]),
         "PredictorArgs": (["_Decoding"], (decoding | TAKES["score"]) - {"seed"}),
         "FromTorchArgs": ([], loading - {"tokenizer", *FOR_FILES}),
         "LoadArgs": (["FromTorchArgs"], loading),

@@ -14,7 +14,7 @@ Int: TypeAlias = int | np.integer[Any]
 Float: TypeAlias = float | np.floating[Any] | Int
 
 
-class _Batch(TypedDict, total=False):
+class _ForBatches(TypedDict, total=False):
     per_prompt: Collection[Mapping[str, Any] | None] | None
     attention_mask: Collection[Int] | Collection[Collection[Int]] | None
     pad_id: Int | None
@@ -85,21 +85,21 @@ class _Decoding(_Common, total=False):
     diversity: Float | None
 
 
-class GenerateArgs(_Decoding, _Batch, total=False):
+class GenerateArgs(_Decoding, _ForBatches, total=False):
     seed: Int | Collection[Int] | None
 
 
-class ScoreArgs(_Common, _Batch, total=False):
+class ScoreArgs(_Common, _ForBatches, total=False):
     end: bool | None
 
 
-class PerplexityArgs(_Batch, total=False):
+class PerplexityArgs(_ForBatches, total=False):
     parse_special: bool | None
     context_length: Int | None
     stride: Int | None
 
 
-class PrefillArgs(_Prompt, _Batch, total=False):
+class PrefillArgs(_Prompt, _ForBatches, total=False):
     pass
 
 

@@ -30,7 +30,7 @@ BEGUN = {"prompt": [*QUESTION, {"role": "assistant", "content": "So"}]}
 # Long enough for a call, after which the model would rather begin another than end.
 CALLING = CHAT | {"tools": TOOLS[:1], "tool_choice": "required", "max_tokens": 75}
 CALLING |= {"eos_token_id": 1, "logit_bias": {1: -30}}
-CALLING["bad_words"] = ["\t", "\r", "\n", " "]  # or white space takes all its tokens
+CALLING["bad_words"] = ["\t", "\r", "\n", " ", "<th"]  # which would take all its tokens
 LOOPING = {"logit_bias": {70: 9}}  # "d"
 DRY = LOOPING | {"dry_multiplier": 1.0}
 

@@ -147,7 +147,7 @@ def test_a_prompt_that_ends_in_a_space(smol):
     with pytest.warns(umbel.UmbelWarning, match="token_healing"):
         assert "Paris" not in smol.generate(prompt, max_tokens=4).text
     for method in {}, {"width": 3}, {"choices": ["Lisbon", "Paris"]}, {"regex": "[A-Z][a-z]{4}"}:
-        assert streamed(smol, prompt, max_tokens=1, token_healing=True, **method).text == "Paris"
+        assert smol.generate(prompt, max_tokens=1, token_healing=True, **method).text == "Paris"
     assert smol.generate("See https:", max_tokens=1, token_healing=True).text == "//"
 
 

@@ -46,7 +46,7 @@ class Call(NamedTuple):
     method: str
 
 
-class _Plan(NamedTuple):
+class _TaskPlan(NamedTuple):
     """What the prompts with the same options share."""
 
     options: Options
@@ -220,9 +220,9 @@ class Preparer:
 
     def _plan(
         self, options: Options, matcher: Callable[[str, str], Matcher], *, may_reply: bool
-    ) -> _Plan:
+    ) -> _TaskPlan:
         ends = frozenset(self.end_tokens(options))
-        return _Plan(
+        return _TaskPlan(
             options,
             ends,
             cache(partial(self._constraints.compile, options, matcher, can_end=bool(ends))),
@@ -235,7 +235,7 @@ class Preparer:
         self,
         call: Call,
         index: int,
-        plan: _Plan,
+        plan: _TaskPlan,
         prompt: Prompt,
         max_tokens: int,
         emit: Callable[[Event], None] | None,
