@@ -11,6 +11,7 @@ tests=(
   tests/jobs/test_reading.py
   tests/pytorch/test_live_modules.py
   tests/pytorch/test_live_tokenizers.py
+  tests/pytorch/test_patch.py
   tests/server/test_protocol.py
   tests/server/test_refusals.py::test_a_key_other_hosts_and_cors
 )

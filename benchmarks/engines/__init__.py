@@ -17,6 +17,7 @@ TITLES = {
 PACKAGES = {
     "umbel": ["umbel"],
     "umbel_release": ["umbel"],
+    "umbel_patch": ["umbel", "transformers", "torch"],
     "umbel_torch": ["umbel", "torch"],
     "llama.cpp": ["llama-cpp-python"],
     "openvino": ["openvino-genai"],

@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from umbel.api.loading import load
     from umbel.api.stream import Stream
     from umbel.live import from_torch
+    from umbel.patching import patch, unpatch
 
 __version__ = "0.1.0"
 
 __all__ = ["AsyncStream", "Branch", "LanguageModel", "Stream", "from_torch", "load"]
 __all__ += ["Alternative", "Completion", "Event", "Generation", "ModelInfo", "Statistics"]
 __all__ += ["ToolCall"]
+__all__ += ["patch", "unpatch"]
 __all__ += ["CapacityError", "CheckpointError", "OptionError", "UmbelError", "UmbelWarning"]
 
 # Imported on first use, so that `import umbel` and `umbel --help` stay quick.
@@ -32,6 +34,8 @@ _MODULE_OF = {
     "Stream": "api.stream",
     "from_torch": "live",
     "load": "api.loading",
+    "patch": "patching",
+    "unpatch": "patching",
 }
 
 if not TYPE_CHECKING:  # a type checker would take every misspelt name for an attribute

@@ -1,6 +1,5 @@
 """Every option and its validation, defined once for Python and the command line."""
 
-import difflib
 import json
 import math
 import os
@@ -15,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic.errors import PydanticUserError
 
 from umbel.errors import OptionError
+from umbel.hints import TRANSFORMERS_NAMES, did_you_mean
 from umbel.tools import OnlyFields, Tool, as_tools, read_choice
 
 TokenId = Annotated[int, Field(ge=0)]
@@ -47,9 +47,10 @@ class _Strict(BaseModel):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate `values`. None means the default, unless the option gives it a meaning."""
         for name in sorted(values.keys() - cls.model_fields.keys()):
-            close = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.7)
-            options = ", ".join(cls.model_fields)
-            hint = f"Did you mean {close[0]}?" if close else f"The options are {options}."
+            hint = did_you_mean(name, cls.model_fields)
+            if name in TRANSFORMERS_NAMES:
+                hint = f"{hint or ''} To keep transformers' arguments, use umbel.patch.".lstrip()
+            hint = hint or f"The options are {', '.join(cls.model_fields)}."
             raise OptionError(f"{name} is not an option. {hint}")
         given = {}
         for name, value in values.items():
@@ -222,6 +223,17 @@ class Options(_Strict):
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return value if isinstance(value, list) else [value]
+
+    @field_validator("processors")
+    @classmethod
+    def _not_for_transformers(cls, value: list[Any]) -> list[Any]:
+        for each in value:
+            if any(kind.__name__ == "LogitsProcessor" for kind in type(each).__mro__):
+                raise OptionError(
+                    f"processors take a list of ids and a NumPy row, but {type(each).__name__} is "
+                    "for transformers' tensors. Use umbel.patch, and give it as logits_processor."
+                )
+        return value
 
     @field_validator("logit_bias", mode="before")
     @classmethod

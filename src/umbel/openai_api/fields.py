@@ -1,6 +1,5 @@
 """A request's fields: checking their names and types, and refusing one by name."""
 
-import difflib
 import math
 import re
 from collections.abc import Collection, Mapping
@@ -9,6 +8,7 @@ from typing import Any, Self, TypeAlias
 from pydantic import BaseModel, ValidationError
 
 from umbel.compatibility import TAKES
+from umbel.hints import did_you_mean
 from umbel.errors import OptionError
 from umbel.options import CONSTRAINTS
 from umbel.schemas import check_keywords
@@ -59,8 +59,7 @@ class RequestBody(BaseModel, strict=True):
         given, known = without_nulls(fields), [*cls.model_fields, *others]
         for name in sorted(given.keys() - known):
             name = name[:80]
-            close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
-            hint = f"Did you mean {close[0]}?" if close else "Leave it out."
+            hint = did_you_mean(name, known) or "Leave it out."
             raise FieldError(name, f"{name} is not a field here. {hint}", "unknown_parameter")
         try:
             return cls.model_validate(given)
