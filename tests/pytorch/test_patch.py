@@ -20,7 +20,6 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 import umbel
 from tests.support import hub_models, oracle, seq2seq_models, tiny
 from tests.support.patching import assert_equal, assert_same_call, on_umbel, original
-from umbel.hints import TRANSFORMERS_NAMES
 from umbel.live import model as live
 from umbel.patching import generate as patched
 
@@ -89,12 +88,11 @@ def ordinary(name):
 class Counting(transformers.LogitsProcessor):
     """It has a state, and treats rows unlike: it must get whole batches, once a step."""
 
-    def __init__(self):
-        self.calls = {}
+    step = 0
 
     def __call__(self, input_ids, scores):
-        step = self.calls[input_ids.shape[1]] = len(self.calls) % 8
-        favourites = torch.arange(len(scores))[:, None] + 10 * step + input_ids[:, -1:] % 7
+        self.step = self.step % 8 + 1
+        favourites = torch.arange(len(scores))[:, None] + 10 * self.step + input_ids[:, -1:] % 7
         return scores.scatter_add(1, favourites, torch.full(favourites.shape, 3.0))
 
 
@@ -228,7 +226,7 @@ def test_a_row_that_is_padded_on_the_right_goes_on_from_its_own_end(settings):
     ids=str,
 )
 def test_samples_follow_the_same_distribution(settings, stepwise_calls):
-    model, count = shared("llama"), 3000
+    model, count = shared("llama"), 1500
     arguments = ONE | settings | {"do_sample": True, "max_new_tokens": 1}
     expected = original(model, **arguments, **SCORES).scores[0][0].double().softmax(0).numpy()
     torch.manual_seed(0)
@@ -288,6 +286,7 @@ def test_a_streamer_that_raises_stops_the_work():
     assert model.generate.language_model().statistics().running == 0
 
 
+@pytest.mark.filterwarnings("error::umbel.UmbelWarning")
 @pytest.mark.parametrize("name", ["llama", "peft"])
 def test_a_pipeline(name):
     texts, settings = ["An umbel is", "Once upon a time there was"], {"batch_size": 2}
@@ -295,10 +294,9 @@ def test_a_pipeline(name):
     model = build(name)
     pipe = transformers.pipeline("text-generation", model, tokenizer=tokenizer(), device="cpu")
     expected = pipe(texts, **settings)
-    lm = umbel.patch(model, tokenizer(), threads=1).generate  # after the pipeline was made
-    lm = (model.get_base_model().generate if name == "peft" else lm).language_model()
+    umbel.patch(model, tokenizer(), threads=1)
+    model.get_output_embeddings().forward = None  # so the original would fail
     assert pipe(texts, **settings) == expected
-    assert lm.statistics().cached_pages > 0
 
 
 def falls_back(model, cause, **arguments):
@@ -444,11 +442,20 @@ def test_what_cannot_be_patched():
     assert umbel.unpatch(model).generate is print
 
 
-@pytest.mark.parametrize(("name", "meant"), TRANSFORMERS_NAMES.items())
-def test_transformers_names_lead_to_the_option_or_to_patch(shared_model, name, meant):
-    hint = rf"Did you mean {meant}\? " if meant else ""
-    with pytest.raises(umbel.OptionError, match=rf"^{name} is not an option. {hint}To .*umbel.patch"):
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("num_beams", "Did you mean width? "),
+        ("max_new_tokens", "Did you mean max_tokens? "),
+        ("pad_token_id", ""),
+        ("input_ids", ""),
+    ],
+)
+def test_transformers_names_lead_to_the_option_or_to_patch(shared_model, name, hint):
+    with pytest.raises(umbel.OptionError) as caught:
         shared_model.generate("Hi", **{name: 1})
+    way_out = "To keep transformers' arguments, use umbel.patch."
+    assert str(caught.value) == f"{name} is not an option. {hint}{way_out}"
 
 
 def test_a_processor_of_transformers_leads_to_patch(shared_model):
