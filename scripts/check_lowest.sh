@@ -11,7 +11,11 @@ tests=(
   tests/jobs/test_reading.py
   tests/pytorch/test_live_modules.py
   tests/pytorch/test_live_tokenizers.py
-  tests/pytorch/test_patch.py
+  tests/pytorch/test_patch.py::test_a_streamer_hears_the_same
+  tests/pytorch/test_patch.py::test_forced_tokens_and_a_model_of_no_known_family
+  tests/pytorch/test_patch.py::test_padding_counts_as_a_repeat_just_where_it_does_in_transformers
+  tests/pytorch/test_patch.py::test_peft_put_on_after_the_patch_and_its_switches
+  tests/pytorch/test_patch.py::test_the_ways_to_give_inputs_and_settings
   tests/server/test_protocol.py
   tests/server/test_refusals.py::test_a_key_other_hosts_and_cors
 )

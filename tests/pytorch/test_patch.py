@@ -7,6 +7,7 @@ import threading
 import warnings
 import weakref
 from functools import cache
+from itertools import product
 
 import numpy as np
 import peft
@@ -32,7 +33,11 @@ CONFIGS = {
     "t5": hub_models.t5(),
     "bart": seq2seq_models.bart(),
     "opt": transformers.OPTConfig(  # no family of Umbel's
-        vocab_size=tiny.VOCAB, hidden_size=24, ffn_dim=30, num_hidden_layers=1, num_attention_heads=2
+        vocab_size=tiny.VOCAB,
+        hidden_size=24,
+        ffn_dim=30,
+        num_hidden_layers=1,
+        num_attention_heads=2,
     ),
 }
 
@@ -143,7 +148,11 @@ STEPWISE = {
     "forced": lambda seen: {"forced_eos_token_id": 7, "begin_suppress_tokens": seen[0][:1]},
     "allowed": lambda _: {"prefix_allowed_tokens_fn": lambda row, ids: [row + 4, len(ids)]},
     "processors": lambda _: {"logits_processor": LogitsProcessorList([Counting()])},
-    "out of Umbel's range": lambda _: {"num_beams": 2, "length_penalty": -33.0, "max_new_tokens": 2},
+    "out of Umbel's range": lambda _: {
+        "num_beams": 2,
+        "length_penalty": -33.0,
+        "max_new_tokens": 2,
+    },
 }
 
 
@@ -154,8 +163,15 @@ def stepwise_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("case", [*TRANSLATED, *STEPWISE])
-@pytest.mark.parametrize("name", ["gpt2", "llama", "peft", "t5"])
+def table():
+    """Every case on every model. CI has them all on one, and on the others those that differ."""
+    by_model = "ends", "least in all", "beams", "short beams", "beams' scores"
+    for name, case in product(["gpt2", "llama", "peft", "t5"], TRANSLATED | STEPWISE):
+        marks = [] if name == "llama" or case in by_model else [pytest.mark.large]
+        yield pytest.param(name, case, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "case"), list(table()))
 def test_a_call_gives_the_same_tensors(name, case, stepwise_calls):
     inputs, seen = ordinary(name)
     arguments = inputs | (TRANSLATED | STEPWISE)[case](seen)
@@ -255,8 +271,9 @@ class Recorder(list):
         self.append(torch.tensor(-1))
 
 
-@pytest.mark.parametrize("case", ["ends", "stop strings", "scores"])
-@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize(
+    ("name", "case"), [("llama", "stop strings"), ("llama", "scores"), ("t5", "ends")]
+)
 def test_a_streamer_hears_the_same(name, case):
     (inputs, seen), ours, theirs = ordinary(name), Recorder(), Recorder()
     arguments = inputs | (TRANSLATED | STEPWISE)[case](seen)

@@ -8,8 +8,8 @@ from typing import Any, Self, TypeAlias
 from pydantic import BaseModel, ValidationError
 
 from umbel.compatibility import TAKES
-from umbel.hints import did_you_mean
 from umbel.errors import OptionError
+from umbel.hints import did_you_mean
 from umbel.options import CONSTRAINTS
 from umbel.schemas import check_keywords
 from umbel.tools import as_tools

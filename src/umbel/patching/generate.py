@@ -26,8 +26,8 @@ def generator_in(model: object) -> Any:
     inner = without_peft(unwrapped(model))
     if not isinstance(inner, GenerationMixin):
         raise OptionError(
-            f"model is a {type(inner).__name__}, and not a transformers model with generate. For any other "
-            "module, use umbel.from_torch."
+            f"model is a {type(inner).__name__}, and not a transformers model with generate. "
+            "For any other module, use umbel.from_torch."
         )
     return inner
 

@@ -22,12 +22,12 @@ def run_stepwise(lm: LanguageModel, model: Any, call: GenerateCall) -> Any:
 
 
 class _OnBranches(StandIn):
-    """A forward pass that is given whole sequences, and has a branch for each but its last token."""
+    """A forward pass for whole sequences, each a token longer than one of the last step's."""
 
     def __init__(self, lm: LanguageModel, model: Any, call: GenerateCall) -> None:
         super().__init__(model)
         self._lm, self._call = lm, call
-        # Of a row, all that `prefill` does not read: after the prompt, or the decoder's first token.
+        # The columns that `prefill` does not read: those after the prompt, or the start token.
         self._tail = np.s_[:, 1 if call.has_encoder else call.width :]
         roots = lm.prefill(call.prompts, bos_token_id=call.start_token)
         tails = call.input_ids[:: call.copies][self._tail].tolist()

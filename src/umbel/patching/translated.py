@@ -104,7 +104,9 @@ def _sample(stream: Stream, call: GenerateCall) -> torch.Tensor:
     if streamer is not None:
         streamer.put(ids)
     while not all(flags := ended.tolist()):
-        tokens = [pad if flag and pad is not None else next_token(i) for i, flag in enumerate(flags)]
+        tokens = [
+            pad if flag and pad is not None else next_token(i) for i, flag in enumerate(flags)
+        ]
         column = torch.tensor(tokens, device="cpu")
         ids = torch.cat([ids, column[:, None]], 1)
         if streamer is not None:
