@@ -110,6 +110,7 @@ SCORES = {"return_dict_in_generate": True, "output_scores": True, "output_logits
 # From the tokens of `ordinary`. Each of these is one request.
 TRANSLATED = {
     "greedy": lambda _: {},
+    "as a dict": lambda _: {"return_dict_in_generate": True},
     "ends": lambda seen: {"eos_token_id": [seen[0][2], seen[1][4]]},
     "ends as padding": lambda seen: {"eos_token_id": seen[0][2], "pad_token_id": None},
     "no end": lambda _: {"eos_token_id": None, "use_cache": False},

@@ -5,7 +5,8 @@ from collections import defaultdict, deque
 from typing import Any
 
 import torch
-import transformers
+from transformers import EosTokenCriteria, MaxLengthCriteria
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from umbel.api.language_model import LanguageModel
 from umbel.api.stream import Stream
@@ -14,7 +15,7 @@ from umbel.errors import OptionError
 from umbel.patching.call import GenerateCall
 
 
-def run_translated(lm: LanguageModel, call: GenerateCall) -> torch.Tensor | None:
+def run_translated(lm: LanguageModel, call: GenerateCall) -> Any | None:
     """None, with nothing done, if no options mean just what the call does."""
     if not _needs_only_tokens(call) or (options := _options(call, lm.vocab_size)) is None:
         return None
@@ -28,19 +29,22 @@ def run_translated(lm: LanguageModel, call: GenerateCall) -> torch.Tensor | None
     except OptionError:  # transformers allows wider ranges
         return None
     with stream:
-        return _sample(stream, call)
+        ids = _sample(stream, call)
+    output = GenerateEncoderDecoderOutput if call.has_encoder else GenerateDecoderOnlyOutput
+    return output(sequences=ids) if config.return_dict_in_generate else ids
 
 
 def _needs_only_tokens(call: GenerateCall) -> bool:
     config, own_criteria = call.config, call.given.get("stopping_criteria") or ()
-    if config.return_dict_in_generate or call.given.get("logits_processor"):
+    has_details = config.output_scores or config.output_logits or config.num_beams > 1
+    if config.return_dict_in_generate and has_details:  # of beams, their indices
         return False
-    if call.has_encoder and call.width > 1:
+    if call.given.get("logits_processor") or (call.has_encoder and call.width > 1):
         return False
     if config.num_beams > 1:
         return not (config.do_sample or config.stop_strings or config.max_time or own_criteria)
     # These two would replace the config's. Any other may use a GPU while Umbel captures a graph.
-    limits = transformers.EosTokenCriteria, transformers.MaxLengthCriteria
+    limits = EosTokenCriteria, MaxLengthCriteria
     return all(call.input_ids.is_cpu and not isinstance(each, limits) for each in own_criteria)
 
 
