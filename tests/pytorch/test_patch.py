@@ -19,9 +19,11 @@ from scipy import stats
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 import umbel
+from tests.checkpoints import test_families
 from tests.support import hub_models, oracle, seq2seq_models, tiny
 from tests.support.patching import assert_equal, assert_same_call, on_umbel, original
 from umbel.live import model as live
+from umbel.openai_api.fields import FieldError, RequestBody
 from umbel.patching import generate as patched
 
 PAD = 2
@@ -185,6 +187,17 @@ def test_a_call_gives_the_same_tensors(name, case, stepwise_calls):
 def test_forced_tokens_and_a_model_of_no_known_family(name, case):
     inputs, seen = ordinary(name)
     assert_same_call(shared(name), **inputs | (TRANSLATED | STEPWISE)[case](seen))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("family", test_families.CONFIGS)
+def test_every_family(family):
+    config = copy.deepcopy(test_families.CONFIGS[family])
+    model = hub_models.randomise(oracle.auto_class(config).from_config(config)).eval()
+    umbel.patch(model, tokenizer(), threads=1)
+    inputs = batch(PROMPTS[:2], "right" if config.is_encoder_decoder else "left")
+    for settings in {}, {"num_beams": 2, **SCORES}:
+        assert_same_call(model, 1e-3, **inputs, **settings, max_new_tokens=3, pad_token_id=PAD)
 
 
 def test_a_call_can_lift_the_models_forced_tokens():
@@ -474,6 +487,15 @@ def test_transformers_names_lead_to_the_option_or_to_patch(shared_model, name, h
         shared_model.generate("Hi", **{name: 1})
     way_out = "To keep transformers' arguments, use umbel.patch."
     assert str(caught.value) == f"{name} is not an option. {hint}{way_out}"
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"), [("num_beams", "Did you mean width?"), ("pad_token_id", "Leave it out.")]
+)
+def test_a_request_gets_those_hints_too(name, hint):
+    with pytest.raises(FieldError) as caught:
+        RequestBody.parse({name: 1}, ["eos_token_id", "width"])
+    assert str(caught.value).endswith(hint)
 
 
 def test_a_processor_of_transformers_leads_to_patch(shared_model):

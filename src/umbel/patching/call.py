@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -129,8 +128,8 @@ def _obstacles(model: Any, given: Mapping[str, Any]) -> Iterator[str]:
         yield "a replaced prepare_inputs_for_generation, as in prompt tuning"
     for name, part in model.named_modules():
         for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()):
-            if isinstance(hook, partial) and hook.func.__module__.startswith("peft."):
-                yield " and ".join(hook.keywords)  # how PEFT hands on arguments like adapter_names
+            if "adapter_names" in getattr(hook, "keywords", ()):  # PEFT hands it on in a partial
+                yield "adapter_names"
             elif not _is_bookkeeping(hook):
                 yield f"the forward hook on {name or 'the model'}"
 
