@@ -16,12 +16,13 @@ if TYPE_CHECKING:
     from umbel.api.loading import load
     from umbel.api.stream import Stream
     from umbel.live import from_torch
+    from umbel.patching import patch, unpatch
 
 __version__ = "0.1.0"
 
 __all__ = ["AsyncStream", "Branch", "LanguageModel", "Stream", "from_torch", "load"]
 __all__ += ["Alternative", "Completion", "Event", "Generation", "ModelInfo", "Statistics"]
-__all__ += ["AdapterInfo", "TokenArrays", "ToolCall", "to_arrays"]
+__all__ += ["AdapterInfo", "TokenArrays", "ToolCall", "patch", "to_arrays", "unpatch"]
 __all__ += ["CapacityError", "CheckpointError", "OptionError", "UmbelError", "UmbelWarning"]
 
 # Imported on first use, so that `import umbel` and `umbel --help` stay quick.
@@ -37,6 +38,8 @@ _MODULE_OF = {
     "to_arrays": "api.arrays",
     "from_torch": "live",
     "load": "api.loading",
+    "patch": "patching",
+    "unpatch": "patching",
 }
 
 if not TYPE_CHECKING:  # a type checker would take every misspelt name for an attribute
