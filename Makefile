@@ -4,12 +4,17 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 CPP := $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/* tests/backends/*.cpp)
 SOURCES := $(shell find src -type f -not -name '*.pyc')
+WHERE := The command is $(BIN)/umbel. To call it umbel in this shell, run: . $(BIN)/activate
 
-.PHONY: demo test test-large base lowest sanitize release lint format bench gpu-check
+.PHONY: demo install test test-large base lowest sanitize release lint format bench gpu-check
 
 demo: .venv/.built
 	$(BIN)/umbel generate -m HuggingFaceTB/SmolLM2-135M-Instruct "Once upon a time" \
 		-n 4 --temperature 0.8 --top-p 0.9 --max-tokens 100 --stats
+	@echo "$(WHERE)"
+
+install: .venv/.built
+	@echo "$(WHERE)"
 
 test: .venv/.built .venv/.test
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)

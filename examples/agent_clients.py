@@ -1,6 +1,7 @@
 """A whole tool loop with today's clients, on their defaults: question, call, result, answer.
 
-    pip install openai langchain langchain-openai 'pydantic-ai-slim[openai]'
+    .venv/bin/pip install fastapi prometheus-client uvicorn
+    .venv/bin/pip install openai langchain langchain-openai 'pydantic-ai-slim[openai]'
     umbel serve -m HuggingFaceTB/SmolLM2-1.7B-Instruct
     python examples/agent_clients.py http://127.0.0.1:8000/v1
 

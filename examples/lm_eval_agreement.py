@@ -1,6 +1,6 @@
 """Run lm-evaluation-harness on Umbel's server and on transformers, and compare every likelihood.
 
-    pip install ".[serve]" "lm-eval[api,hf]"
+    .venv/bin/pip install fastapi prometheus-client uvicorn 'lm-eval[api,hf]'
     python examples/lm_eval_agreement.py [MODEL]
 
 It exits with 1 if they disagree. The task is written here, so only the model is downloaded.

@@ -21,7 +21,7 @@ def provide_umbel(folder: Path, deadline: float) -> None:
         raise SetUpError(
             f"{output[-1000:]}\nUmbel could not be built{' in time' * (status is None)}. With no "
             "network that takes scikit-build-core, nanobind, CMake and a C++ compiler. Or, "
-            f"with one, first run: {sys.executable} -m pip install --editable ."
+            "with one, first install it in that Python's environment, as docs/install.md says."
         )
     paths = str(folder), os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -83,7 +83,7 @@ def test_a_cut_off_file(tmp_path, file, size):
 def test_without_pytorch(tmp_path, monkeypatch):
     write_run(tmp_path, MODEL)
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert "pip install 'umbel[torch]'" in refusal(tmp_path)
+    assert "install 'torch>=2.6,<3'" in refusal(tmp_path)
 
 
 def added_peak(source, *imports):

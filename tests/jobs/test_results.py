@@ -179,8 +179,8 @@ def test_a_missing_extra_gives_its_install_command(batch, monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda _: None)
     monkeypatch.setitem(sys.modules, "ray", None)  # come what may, no Ray starts here
     Path("in.txt").write_text("a\n")
-    assert "pip install 'umbel[parquet]'" in batch("in.txt", "out.parquet", status=1)
-    assert "pip install 'umbel[ray]'" in batch("in.txt", "out.jsonl", "--ray", status=1)
+    assert "install 'pyarrow>=20'" in batch("in.txt", "out.parquet", status=1)
+    assert "install 'ray[data]>=" in batch("in.txt", "out.jsonl", "--ray", status=1)
 
 
 @pytest.mark.parametrize("flag", ["--device=cpu", "--backend=native", "--dtype=int8"])

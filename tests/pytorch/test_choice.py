@@ -72,7 +72,7 @@ def test_an_absent_device_is_refused_before_the_model_is_sought(device, monkeypa
 
 def test_without_pytorch(llama_folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert "pip install 'umbel[torch]'" in refusal(llama_folder, OptionError, device="cuda")
+    assert "install 'torch>=2.6,<3'" in refusal(llama_folder, OptionError, device="cuda")
     with pytest.raises(OptionError, match=r"umbel\[torch\]"):
         umbel.from_torch(print, None)
 

@@ -226,7 +226,7 @@ def test_the_install_command(saved_opt, monkeypatch, package):
     monkeypatch.setattr(extras, "find_spec", lambda name: None if name == package else name)
     message = refusal(saved_opt)
     assert "'opt'" in message
-    assert message.endswith("pip install 'umbel[transformers]'")
+    assert message.endswith(f"-m pip install '{extras.PACKAGES[package][1]}'")
 
 
 def test_code_that_comes_with_a_model_is_never_run(opt):

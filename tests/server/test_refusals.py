@@ -282,5 +282,5 @@ def test_the_commands_own_failures(site):
         assert flag.partition("=")[0] in run(serve, flag, status=2)[1]
     without = "import sys; sys.modules['fastapi'] = None; from umbel.cli.main import main; main()"
     assert (
-        "pip install 'umbel[serve]'" in run([sys.executable, "-c", without], "serve", status=1)[1]
+        "install 'fastapi>=0.115,<1'" in run([sys.executable, "-c", without], "serve", status=1)[1]
     )

@@ -17,7 +17,7 @@ from umbel.checkpoints.pickle_size import TooLargeError
 from umbel.checkpoints.pickles import STAND_INS
 from umbel.checkpoints.torch_size import check_torch_size
 from umbel.errors import CheckpointError
-from umbel.extras import require
+from umbel.extras import how_to_install, require
 from umbel.model.weights import HELD_AS, Tensor
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _load(path: Path) -> object:
 
     if torch.__version__ < "2.6":  # not a comparison of strings: the class knows versions
         raise CheckpointError(
-            f"PyTorch {torch.__version__} cannot read {path} safely: pip install 'torch>=2.6'"
+            f"PyTorch {torch.__version__} cannot read {path} safely. {how_to_install('torch')}"
         )
     allowed: list[Any] = [(stand_in, name) for name, stand_in in STAND_INS.items()]
     zipped = read_bytes(path, 2) == b"PK"

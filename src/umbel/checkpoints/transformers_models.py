@@ -23,10 +23,11 @@ from umbel.checkpoints.files import parse_fields, read_json, some
 from umbel.checkpoints.naming import bare_name
 from umbel.checkpoints.weight_files import shards_of
 from umbel.errors import CheckpointError, UmbelError, cause_of, warn
+from umbel.extras import how_to_install
 from umbel.model.ops import Parameter
 
 _LIBRARY = f"transformers {transformers.__version__}"
-_UPGRADE = "pip install -U transformers"
+_UPGRADE = how_to_install("transformers", upgrade=True)
 _CONTEXT = "max_position_embeddings", "n_positions", "max_seq_len"
 _NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation.*")  # such as a hub's kernel
 _CAP = re.compile(r'"attn_logit_softcapping": \d')
@@ -121,7 +122,8 @@ def _hub_config(values: dict[str, Any], path: Path) -> Any:
         code = " Umbel never runs the code that comes with a model." * ("auto_map" in values)
         raise CheckpointError(
             f"The architecture {model_type!r} (model_type in {path}) is not supported by Umbel or "
-            f"by {_LIBRARY}.{code} Try {_UPGRADE}, or use one of these: {', '.join(FAMILIES)}."
+            f"by {_LIBRARY}.{code} Use one of these: {', '.join(FAMILIES)}. Or try a newer "
+            f"transformers. {_UPGRADE}"
         )
     if model_type == "mistral" and "layer_types" in values:  # Mistral's class would ignore them
         model_type = "ministral"
@@ -129,7 +131,7 @@ def _hub_config(values: dict[str, Any], path: Path) -> Any:
     text = values.get("text_config") or values
     if rope := text.get("rope_parameters"):
         if _LIBRARY.startswith("transformers 4"):
-            raise CheckpointError(f"{_LIBRARY} would ignore rope_parameters in {path}: {_UPGRADE}")
+            raise CheckpointError(f"{_LIBRARY} would ignore rope_parameters in {path}. {_UPGRADE}")
         if text.get("rope_scaling") and "rope_theta" in rope:  # the scaling would replace it
             text.setdefault("rope_theta", rope["rope_theta"])
     return kind.from_dict(values)
