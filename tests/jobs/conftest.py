@@ -8,7 +8,8 @@ from umbel.cli.main import main
 
 @pytest.fixture
 def batch(llama_folder, tmp_path, monkeypatch, capsys):
-    """Runs the command in this process and in `tmp_path`, and returns its stderr."""
+    """Runs the command in this process and in `tmp_path`, and returns its stderr, after
+    the report of a dry run."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("UMBEL_DEBUG", "1")
 
@@ -19,8 +20,8 @@ def batch(llama_folder, tmp_path, monkeypatch, capsys):
             main()
         out, err = capsys.readouterr()
         assert ended.value.code in (status if isinstance(status, tuple) else [status]), err
-        assert not out
-        return err
+        assert not out or "--dry-run" in words
+        return out + err
 
     return run
 

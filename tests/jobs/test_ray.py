@@ -1,5 +1,7 @@
 """A real Ray, and only ever in a network namespace that has nothing but loopback."""
 
+import gzip
+import json
 import os
 import pickle
 import re
@@ -96,6 +98,21 @@ def test_retries_are_capped_and_one_process_can_finish(isolated, command, batch)
     assert "umbel: Ray gave up" in Path("stderr").read_text().splitlines()[-1]
     assert "Resuming after" in batch("in.txt", "out", *FLAGS)
     assert Path("out").read_bytes() == expected
+
+
+@pytest.mark.large
+def test_a_trial_of_gzipped_multiple_choice_into_csv(isolated, batch, llama_folder):
+    rows = ({"q": {"text": f"Once {n}"}, "choices": ["a", f"{n}"]} for n in range(9))
+    Path("in.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    Path("template").write_text("{q.text} \n")
+    flags = ["--template", "template", "--score-column", "choices"]
+    batch("in.jsonl.gz", "expected.csv", *flags, "--limit", "7")
+    batch("in.jsonl.gz", "out.csv", *flags, "--limit", "2")
+    command = [sys.executable, "-m", "umbel", "batch", "in.jsonl.gz", "out.csv", "-m", llama_folder]
+    with running([*isolated, *command, *flags, "--limit", "7", "--ray", "--workers=1"]) as process:
+        assert process.wait() == 0, Path("stderr").read_text()
+    assert "Wrote 5 rows" in Path("stderr").read_text()
+    assert Path("out.csv").read_bytes() == Path("expected.csv").read_bytes()
 
 
 def test_a_cluster_and_a_pipeline_of_ones_own(isolated, command, batch, shared_model):

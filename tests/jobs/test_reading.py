@@ -2,9 +2,11 @@
 
 import datetime
 import decimal
+import gzip
 import io
 import json
 import math
+import tarfile
 import tracemalloc
 
 import pyarrow as pa
@@ -82,6 +84,31 @@ def test_every_way_to_save_a_file(read, name):
     for encoding in ENCODINGS[: -1 if "joined" in name else None]:
         for newline in "\n", "\r\n", "\r":
             assert read(name, FILES[name].replace("\n", newline).encode(encoding)) == ROWS
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_any_of_them_may_be_gzipped(read, name):
+    for encoding in "utf-8", "utf-16":
+        data = FILES[name].encode(encoding)
+        assert read(f"{name}.GZ", gzip.compress(data)) == ROWS
+        assert read(name, gzip.compress(data[:9]) + gzip.compress(data[9:])) == ROWS  # as cat joins
+        assert read(f"{name}.gz", data) == ROWS  # as a browser may leave it
+
+
+def test_gzip_that_cannot_be_read(read):
+    whole = gzip.compress(JSONL.encode())
+    for bad in whole[:-1], whole[:40], whole[:-5] + bytes(5), whole[:10] + b"\xff" + whole[11:]:
+        with pytest.raises(umbel.OptionError, match="cut off or damaged"):
+            read("a.jsonl.gz", bad)
+    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w:gz") as tar:
+        tar.addfile(tarfile.TarInfo("a.txt"))
+    for data, words in (
+        (archive.getvalue(), "a tar archive"),
+        (gzip.compress(whole), "compressed. Unpack"),
+        (gzip.compress(b"PAR1"), "Parquet.*Unpack"),
+    ):
+        with pytest.raises(umbel.OptionError, match=words):
+            read("a.gz", data)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)

@@ -145,6 +145,31 @@ def test_version_1_resumes_on_a_model_that_now_has_another_end_token_and_says_so
     assert "different tokenizer" in job("new.jsonl", status=2)
 
 
+@pytest.mark.filterwarnings("always::umbel.UmbelWarning")
+def test_json_lines_under_a_csv_name_stay_so(job):
+    job("new.jsonl", "--seed", "7")
+    kept = Path("cut.csv").read_bytes().splitlines(keepends=True)[:2]
+    said = job("cut.csv")
+    assert "Resuming after 2 of 6" in said
+    assert "holds JSON Lines" in said
+    assert "already has all 6" in job("cut.csv")
+    rest = Path("new.jsonl").read_bytes().splitlines(keepends=True)[2:]
+    assert Path("cut.csv").read_bytes() == b"".join(kept + rest)
+    assert not Path("cut.csv.partial").exists()
+    job("cut.csv", "--overwrite")
+    assert Path("cut.csv").read_text("utf-8-sig").startswith('"prompt","text"')
+
+
+@pytest.mark.filterwarnings("always::umbel.UmbelWarning")
+def test_version_1_with_a_template_a_system_message_and_a_schema(job, batch):
+    Path("template").write_text("Say {a.b}\n")
+    flags = ["--chat", "--system", "{a.b}", "--json-schema", '{"type": "boolean"}']
+    said = batch("in.txt", "schema.parquet", "--template", "template", *flags, model="./llama")
+    assert "Resuming after 2 of 6" in said
+    rows = pq.read_table("schema.parquet").to_pylist()
+    assert [row["parsed"] for row in rows] == [None, None, *(json.loads(r["text"]) for r in rows[2:])]
+
+
 @pytest.mark.parametrize("output", ["done.jsonl", "done.parquet"])
 def test_a_finished_job_of_version_1_is_left_alone(job, output):
     assert "already has all 6" in job(output)

@@ -1,5 +1,7 @@
 """No row is lost or doubled, and no other file is harmed."""
 
+import csv
+import gzip
 import os
 import random
 import resource
@@ -68,7 +70,7 @@ def test_kills_at_random_moments(start, batch, output, lines, flags):
     assert Path(output).read_bytes() == unbroken(batch, output)
 
 
-@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet", "out.csv"])
 def test_a_failure_before_each_file_operation(batch, monkeypatch, output):
     """Starting over another job's files is the most delicate order of steps."""
     write_input(4)
@@ -92,6 +94,77 @@ def test_a_failure_before_each_file_operation(batch, monkeypatch, output):
         if left[0] > 0:
             break
     assert steps > 3
+
+
+def rows_in(output):
+    if output.endswith(".parquet"):
+        return pq.read_metadata(output).num_rows
+    with Path(output).open(encoding="utf-8-sig", newline="") as file:
+        return len({r["row"] for r in csv.DictReader(file)} if ".csv" in output else [*file])
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet", "out.csv"])
+def test_the_full_job_carries_on_from_a_trial(batch, output):
+    write_input(6)
+    run = partial(batch, "in.jsonl", output, *FLAGS)
+    assert "Wrote 2 rows" in (said := run("--limit", "2"))
+    assert "Without --limit" in said
+    assert rows_in(output) == 2
+    assert "already has 2 of 6 rows" in run("--limit", "1")
+    assert "Resuming after 2 of 4" in run("--limit", "4", status=1)
+    assert rows_in(output) == 4
+    assert "different top_k" in run("--top-k", "3", status=2)
+    assert "Resuming after 4 of 6" in (said := run(status=1))
+    assert "--limit" not in said
+    assert "already has all 6" in run("--limit", "2", status=1)
+    assert Path(output).read_bytes() == unbroken(batch, output)
+    assert not list(Path().glob("*.partial"))
+
+
+@pytest.mark.parametrize("output", ["out.parquet", "out.csv"])
+def test_a_failure_after_a_trial_loses_no_row_and_leaves_no_short_table(batch, monkeypatch, output):
+    write_input(4)
+    run = partial(batch, "in.jsonl", output, *FLAGS, "--seed", "1")
+    sync, steps = os.fsync, 0
+    while True:
+        run("--limit", "2", "--overwrite")
+        left = [steps := steps + 1]
+
+        def fsync(descriptor, left=left):
+            left[0] -= 1
+            if left[0] == 0:
+                raise KeyboardInterrupt
+            sync(descriptor)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", fsync)
+            run(status=(1, 130))
+        assert not Path(output).exists() or rows_in(output) == 4
+        assert "already has all 4" in run(status=1)
+        assert Path(output).read_bytes() == unbroken(batch, output)
+        if left[0] > 0:
+            break
+    assert steps > 3
+
+
+def test_a_trials_table_that_was_edited_is_never_replaced(batch):
+    write_input(2)
+    run = partial(batch, "in.jsonl", "out.csv", *FLAGS)
+    run("--limit", "1")
+    trial = Path("out.csv").read_bytes()
+    Path("out.csv").write_bytes(notes := trial + b"My notes")
+    assert "Move it away" in run(status=2)
+    assert Path("out.csv").rename("notes.csv").read_bytes() == notes
+    assert "Resuming after 1 of 2" in run()
+    Path("out.csv").write_bytes(trial)
+    assert "was edited" in run(status=2)
+
+
+def test_an_input_may_be_packed_between_runs(batch):
+    write_input(2)
+    batch("in.jsonl", "out", *FLAGS, "--limit", "1")
+    Path("in.jsonl.gz").write_bytes(gzip.compress(Path("in.jsonl").read_bytes()))
+    assert "Resuming after 1 of 2" in batch("in.jsonl.gz", "out", *FLAGS)
 
 
 def test_any_cut_and_a_power_cuts_hole(batch):
@@ -179,7 +252,7 @@ def test_only_the_same_job_resumes(batch, llama_folder):
     assert Path("out").read_bytes() == whole
 
 
-@pytest.mark.parametrize("name", ["out", "out.job", "out.parquet", "out.parquet.partial"])
+@pytest.mark.parametrize("name", ["out", "out.job", "out.parquet", "out.parquet.partial", "out.csv"])
 def test_other_files_need_overwrite(batch, name):
     Path("in.txt").write_text("a\n")
     Path(name).write_text("Mine")
@@ -208,7 +281,7 @@ def test_edits_other_versions_and_the_input_are_safe(batch):
     assert "not a plain file" in batch(".", "new", status=2)
 
 
-@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet", "out.csv"])
 def test_a_running_job_keeps_its_output(start, output):
     write_input(1)
     with Output(Path(output), Path("in.jsonl")), start(output, "--overwrite") as process:

@@ -73,7 +73,7 @@ def test_an_absent_device_is_refused_before_the_model_is_sought(device, monkeypa
 def test_without_pytorch(llama_folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     assert "install 'torch>=2.6,<3'" in refusal(llama_folder, OptionError, device="cuda")
-    with pytest.raises(OptionError, match=r"umbel\[torch\]"):
+    with pytest.raises(OptionError, match="install 'torch>="):
         umbel.from_torch(print, None)
 
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,7 +11,12 @@ from umbel.cli.prompt_input import chat_flags, wrap
 from umbel.errors import UmbelError
 from umbel.options import Options
 
+if TYPE_CHECKING:
+    from umbel.jobs.reading.input_file import InputFile
+    from umbel.jobs.recipe import Recipe
+
 _FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
+_RECIPE = ("column", "template", "chat", "system", "system_template", "labels", "score_column")
 _RAY_SETTINGS = ("workers", "cpus_per_worker", "gpus_per_worker", "retries")
 
 
@@ -22,15 +27,35 @@ def _number(flag: str, text: str, least: int = 1, most: int | None = None) -> cl
 @click.command(
     params=[
         click.Argument(["input_path"], type=Path, metavar="INPUT"),
-        click.Argument(["output_path"], type=Path, metavar="OUTPUT"),
+        click.Argument(["output_path"], type=Path, metavar="OUTPUT", required=False),
         click.Option(["--column"], metavar="NAME", help="The field that holds the prompt."),
-        click.Option(["--template"], help='Make the prompt from fields: "Summarise: {text}".'),
+        click.Option(
+            ["--template"],
+            metavar="TEXT|FILE",
+            help='Make the prompt from fields: "Summarise {doc.title}: {text}".',
+        ),
         *chat_flags(),
+        click.Option(
+            ["--system-template"], metavar="TEXT|FILE", help="Make the system message from fields."
+        ),
         click.Option(
             ["labels", "--score"],
             multiple=True,
             metavar="LABEL",
             help="Classify: score this continuation, and generate nothing. Repeatable.",
+        ),
+        click.Option(
+            ["--score-column"],
+            multiple=True,
+            metavar="NAME",
+            help="Classify by each row's own labels: one field with a list, or repeated, a field "
+            "for each label.",
+        ),
+        _number("--limit", "Stop at this many rows. The job without it carries on from there."),
+        click.Option(
+            ["--dry-run"],
+            is_flag=True,
+            help="Print the first prompts, and count the tokens and the rows that won't fit.",
         ),
         click.Option(
             ["--format"], type=click.Choice(_FORMATS), help="The input's, if its name misleads."
@@ -54,37 +79,57 @@ def _number(flag: str, text: str, least: int = 1, most: int | None = None) -> cl
         *model_flags(),
     ]
 )
-def batch(input_path: Path, output_path: Path, **flags: Any) -> None:
-    """Answer each row of INPUT, and write OUTPUT as JSON Lines or Parquet.
+def batch(input_path: Path, output_path: Path | None, **flags: Any) -> None:
+    """Answer each row of INPUT, and write OUTPUT as JSON Lines, CSV, TSV or Parquet.
 
     INPUT is text with a prompt a line, JSON Lines, a JSON array, CSV, TSV, Parquet or OpenAI's
-    batch requests. After an interruption, the same command finishes the job.
+    batch requests, and may be gzipped. After an interruption, the same command finishes the job.
     """
     from umbel.cli.batch_progress import BatchProgress  # other commands pay for none of these
     from umbel.jobs.job import JobSpec, run_job
-    from umbel.jobs.output import Output
-    from umbel.jobs.reading.input_file import InputFile
+    from umbel.jobs.output import Output, table_format
     from umbel.jobs.recipe import Recipe
 
     options = given(flags)
     seed = options.pop("seed", None)
     Options.parse({"seed": seed})
     wrap("", flags["chat"], flags["system"])  # refuses --system without --chat
-    asked = {name: flags[name] for name in ("column", "template", "chat", "system", "labels")}
+    asked = {name: flags[name] for name in _RECIPE}
     work = JobSpec(*model_and_options(flags), Recipe(options, **asked))
     work = work._replace(concurrency=flags["concurrency"] or work.concurrency)
     hire = _hiring(flags)
+    if flags["dry_run"]:
+        from umbel.cli.batch_preview import preview_lines
+        from umbel.jobs.preview import preview
+
+        if output_path:
+            table_format(output_path)  # refuses a name as the job would
+        rows = _opened(input_path, work.recipe, flags).rows(0, flags["limit"])
+        click.echo("\n".join(preview_lines(preview(work, rows))))
+        return
+    if output_path is None:
+        raise click.UsageError("Missing argument 'OUTPUT'.")
     with Output(output_path, input_path, overwrite=flags["overwrite"]) as output:
-        told = flags["format"], flags["encoding"]
-        source = InputFile(input_path, work.recipe.wanted, *told, quoting=not flags["no_quoting"])
-        with BatchProgress(source.count) as progress:
-            tally = run_job(source, output, work, seed, hire, progress.show)
-    click.echo(progress.summary(output_path), err=True)
+        source = _opened(input_path, work.recipe, flags)
+        with BatchProgress(min(flags["limit"] or source.count, source.count)) as progress:
+            tally = run_job(source, output, work, seed, hire, progress.show, flags["limit"])
+    click.echo(progress.summary(output_path, source.count), err=True)
     if tally.errors:
         raise UmbelError(
             f"{tally.errors:,} of {tally.rows:,} rows failed, and have an error in {output_path}. "
             f"{tally.first_error}"
         )
+
+
+def _opened(path: Path, recipe: "Recipe", flags: dict[str, Any]) -> "InputFile":
+    from umbel.jobs.doubts import Doubts
+    from umbel.jobs.reading.input_file import InputFile
+
+    doubts, told = Doubts(recipe), (flags["format"], flags["encoding"])
+    quoting = not flags["no_quoting"]
+    source = InputFile(path, recipe.wanted, *told, quoting=quoting, watch=doubts.watch)
+    doubts.report()
+    return source
 
 
 def _hiring(flags: dict[str, Any]) -> Any:

@@ -32,12 +32,15 @@ class BatchProgress:
                 click.echo(f"Resuming after {tally.rows:,} of {self._total:,} rows.", err=True)
             self._thread.start()
 
-    def summary(self, output: Path) -> str:
-        done, seconds = self._total - self._resumed, time.monotonic() - self._start
+    def summary(self, output: Path, count: int) -> str:
+        """`count` is the input's rows, of which a limit may have left some."""
+        has, seconds = self._latest[0].rows, time.monotonic() - self._start
+        done, rest = has - self._resumed, " Without --limit, the job carries on." * (has < count)
         if self._resumed and not done:
-            return f"{output} already has all {self._total:,} rows."
+            share = f"{has:,} of" if rest else "all"
+            return f"{output} already has {share} {count:,} rows.{rest}"
         rows = f"{done:,} row{'s' * (done != 1)}"
-        return f"Wrote {rows} to {output} in {seconds:.1f} s, {done / seconds:,.1f} rows/s."
+        return f"Wrote {rows} to {output} in {seconds:.1f} s, {done / seconds:,.1f} rows/s.{rest}"
 
     def __enter__(self) -> Self:
         return self

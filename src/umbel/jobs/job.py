@@ -27,8 +27,8 @@ class JobSpec(NamedTuple):
 class Workers(Protocol):
     fingerprint: dict[str, str]  # of their model
 
-    def lines(self, source: InputFile, start: int, seed: int) -> Iterator[bytes]:
-        """The output from row `start` on, in order."""
+    def lines(self, source: InputFile, rows: range, seed: int) -> Iterator[bytes]:
+        """The output for those rows, in order."""
 
 
 class ThisProcess:
@@ -37,9 +37,9 @@ class ThisProcess:
         self.model, self._work = model, work
         self.fingerprint = fingerprint(model.info, work.load, version_1=work.version_1)
 
-    def lines(self, source: InputFile, start: int, seed: int) -> Iterator[bytes]:
-        recipe, concurrency = self._work.recipe, self._work.concurrency
-        return map(to_line, answers(self.model, recipe, seed, source.rows(start), concurrency))
+    def lines(self, source: InputFile, rows: range, seed: int) -> Iterator[bytes]:
+        work, read = self._work, source.rows(rows.start, rows.stop)
+        return map(to_line, answers(self.model, work.recipe, seed, read, work.concurrency))
 
 
 @contextmanager
@@ -55,8 +55,10 @@ def run_job(
     seed: int | None = None,
     hire: Callable[[JobSpec], AbstractContextManager[Workers]] = this_process,
     report: Callable[[Tally], None] = lambda _: None,
+    limit: int | None = None,
 ) -> Tally:
-    """`report` is called once at the start, with what an earlier run did, and after each row."""
+    """`report` is called once at the start, with what an earlier run did, and after each row.
+    A `limit` stops the job at that many rows, and is no part of what it records."""
     settings = source.identity | {"options": work.recipe.identity}
     earlier = output.earlier_job(seed, settings, source.count)  # may refuse before the model loads
     work = work._replace(version_1=earlier is not None and earlier[0].version == 1)
@@ -64,18 +66,19 @@ def run_job(
         settings |= workers.fingerprint
         hashed_otherwise = ("model", "tokenizer") if work.version_1 else ()
         old = {name: settings.pop(f"version_1_{name}") for name in hashed_otherwise}
-        if seed is None and work.recipe.labels:
+        if seed is None and work.recipe.scores:
             seed = 0  # scoring draws nothing, so two runs need not differ
         new = Manifest(fresh_seed() if seed is None else seed, settings)
         manifest, kept = output.earlier_job(seed, settings | old, source.count) or (new, None)
         output.begin(manifest, kept)
         report(output.tally)
-        if output.tally.rows < source.count:
+        goal = max(output.tally.rows, min(limit or source.count, source.count))
+        if left := range(output.tally.rows, goal):
             manifest.warn_of_another_build(settings)
-            for line in workers.lines(source, output.tally.rows, manifest.seed):
+            for line in workers.lines(source, left, manifest.seed):
                 output.append(line)
                 report(output.tally)
-    if output.tally.rows != source.count:
+    if output.tally.rows != min(goal, source.count):
         raise UmbelError(f"The output has {output.tally.rows} rows for {source.count}. Run again.")
-    output.finish()
+    output.finish(is_complete=goal == source.count)
     return output.tally

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from umbel.errors import OptionError, warn
 from umbel.jobs.durable import replacing
+from umbel.jobs.lines import Tally
 
 _VERSION = 2  # version 1 has other hashes, and nothing of _BUILD
 _HASHED = {"input": "input", "model": "model", "tokenizer": "tokenizer or chat template"}
@@ -18,10 +19,18 @@ _BUILD = {
 }
 
 
+class Receipt(NamedTuple):
+    """For a CSV file, which unlike Parquet cannot itself say whose it is."""
+
+    sha256: str
+    tally: Tally
+
+
 class Manifest(NamedTuple):
     seed: int
     settings: dict[str, Any]  # all else that the output depends on
     version: int = _VERSION
+    receipt: Receipt | None = None
 
     def difference(self, seed: int | None, settings: dict[str, Any]) -> str | None:
         """Why a job is not this one. It may give only some settings, and no seed."""
@@ -62,6 +71,8 @@ class Manifest(NamedTuple):
 
     def dump(self) -> str:
         document = {"umbel_batch": self.version, "seed": self.seed, "settings": self.settings}
+        if self.receipt:
+            document["table"] = self.receipt._asdict()
         return json.dumps(document, indent=1) + "\n"
 
     def write(self, path: Path) -> None:
@@ -83,10 +94,17 @@ def read_manifest(path: Path) -> Manifest | None:
                 "again with --overwrite."
             )
         case {"umbel_batch": int(), "seed": int(seed), "settings": {"options": dict()} as settings}:
-            return Manifest(seed, dict(settings), document["umbel_batch"])
+            return Manifest(seed, dict(settings), document["umbel_batch"], _receipt(document))
     raise OptionError(
         f"{path} is damaged or is not a job's record. Choose another output, or give --overwrite."
     )
+
+
+def _receipt(document: dict[str, Any]) -> Receipt | None:
+    match document.get("table"):
+        case {"sha256": str(digest), "tally": [int(), int(), str() | None, int()] as tally}:
+            return Receipt(digest, Tally(*tally))
+    return None
 
 
 def _shown(value: Any) -> str:

@@ -2,8 +2,9 @@
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,6 +18,7 @@ _GROUP_BYTES = 1 << 22  # of lines
 _MOST_FIELDS = 1000
 _MISFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
+_JSON = pa.json_()  # for values of no one type; it is stored as plain text
 _TOKENS, _LOGPROBS = pa.list_(pa.int32()), pa.list_(pa.float64())
 _ALTERNATIVES = pa.list_(
     pa.struct({"id": pa.int32(), "text": pa.string(), "logprob": pa.float64()})
@@ -39,12 +41,23 @@ _COMPLETION = {
 }
 
 
-def results_table(records: list[dict[str, Any]], inputs: pa.Array, *, scored: bool) -> pa.Table:
-    completion = _COMPLETION | ({"probability": pa.float64()} if scored else {})
+def results_table(
+    records: list[dict[str, Any]],
+    inputs: pa.Array,
+    *,
+    scored: bool,
+    numbered: bool = False,
+    parsed: pa.DataType | None = None,
+) -> pa.Table:
+    """`numbered` is for rows with labels of their own, and `parsed` comes from `parsed_type`."""
+    with_schema = {} if parsed is None else {"parsed": pa.string() if parsed == _JSON else parsed}
+    completion = _COMPLETION | ({"probability": pa.float64()} if scored else {}) | with_schema
     types = {
         "row": pa.int64(),
         **({"label": pa.string()} if scored else {}),
+        **({"label_index": pa.int32()} if numbered else {}),
         "text": pa.string(),
+        **with_schema,
         "prompt_tokens": _TOKENS,
         "completions": pa.list_(pa.struct(completion)),
         "seed": pa.int64(),
@@ -52,8 +65,33 @@ def results_table(records: list[dict[str, Any]], inputs: pa.Array, *, scored: bo
         "prompt_top_logprobs": pa.list_(_ALTERNATIVES),
         "error": pa.string(),
     }
+    if parsed == _JSON:
+        records = list(map(_parsed_as_json, records))
     table = pa.Table.from_pylist(list(map(_storable, records)), pa.schema(types))
     return table.append_column("input", inputs)
+
+
+def parsed_type(groups: Callable[[], Iterable[list[dict[str, Any]]]]) -> pa.DataType | None:
+    """The one that all the parsed objects fit, or else JSON. None if no row has a schema."""
+
+    def values() -> Iterator[list[Any]]:
+        for records in groups():
+            if with_schema := [record for record in records if "parsed" in record]:
+                yield [each["parsed"] for record in with_schema for each in record["completions"]]
+
+    kind = None
+    for group in values():
+        kind = _widened(pa.null() if kind is None else kind, group)
+        if kind is None or kind.num_fields > _MOST_FIELDS:
+            return _JSON
+    return kind if kind is None or all(_fits(kind, group) for group in values()) else _JSON
+
+
+def _parsed_as_json(record: dict[str, Any]) -> dict[str, Any]:
+    if "parsed" not in record:
+        return record
+    completions = [each | {"parsed": _json(each["parsed"])} for each in record["completions"]]
+    return record | {"parsed": completions[0]["parsed"], "completions": completions}
 
 
 def _storable(record: dict[str, Any]) -> dict[str, Any]:
@@ -75,12 +113,16 @@ def _storable(record: dict[str, Any]) -> dict[str, Any]:
 
 def convert(lines: Path, file: BinaryIO, manifest: Manifest, tally: Tally) -> None:
     types = _input_types(lines)
-    scored = bool(manifest.settings["options"]["score"])
-    schema = results_table([], _inputs([], types), scored=scored).schema
+    options = manifest.settings["options"]
+    numbered = "score_column" in options
+    parsed = parsed_type(partial(_groups, lines, having=b'"parsed": '))
+    scored = numbered or bool(options["score"])
+    table = partial(results_table, scored=scored, numbered=numbered, parsed=parsed)
+    schema = table([], _inputs([], types)).schema
     schema = schema.with_metadata({"umbel_job": manifest.dump(), "umbel_tally": json.dumps(tally)})
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for records in _groups(lines):
-            writer.write_table(results_table(records, _inputs(records, types), scored=scored))
+            writer.write_table(table(records, _inputs(records, types)))
 
 
 def tally_of(path: Path, manifest: Manifest) -> Tally | None:
@@ -92,10 +134,10 @@ def tally_of(path: Path, manifest: Manifest) -> Tally | None:
     return None
 
 
-def _groups(lines: Path) -> Iterator[list[dict[str, Any]]]:
+def _groups(lines: Path, having: bytes = b"") -> Iterator[list[dict[str, Any]]]:
     with lines.open("rb") as file:
         while group := file.readlines(_GROUP_BYTES):
-            yield list(map(json.loads, group))
+            yield [json.loads(line) for line in group if having in line]
 
 
 def _input_types(lines: Path) -> dict[str, pa.DataType | None]:
@@ -145,5 +187,8 @@ def _inputs(records: list[dict[str, Any]], types: dict[str, pa.DataType | None])
 
 
 def _as_json(values: list[Any]) -> pa.Array:
-    texts = [None if v is None else json.dumps(v, ensure_ascii=False) for v in values]
-    return pa.array(texts, pa.string())
+    return pa.array(list(map(_json, values)), pa.string())
+
+
+def _json(value: Any) -> str | None:
+    return None if value is None else json.dumps(value, ensure_ascii=False)

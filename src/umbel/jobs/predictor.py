@@ -12,7 +12,8 @@ from umbel.arguments import LoadArgs, PredictorArgs
 from umbel.decoding.randomness import fresh_seed
 from umbel.errors import OptionError
 from umbel.jobs.answers import answers, rehearse
-from umbel.jobs.parquet_output import results_table
+from umbel.jobs.doubts import Doubts
+from umbel.jobs.parquet_output import parsed_type, results_table
 from umbel.jobs.reading.parquet_rows import arrow_rows
 from umbel.jobs.recipe import Recipe
 from umbel.options import Options
@@ -21,8 +22,9 @@ from umbel.options import Options
 class Predictor:
     """For `Dataset.map_batches`: it loads a model once, and answers each batch as `umbel batch`.
 
-    `load` has the options of `umbel.load`, and `options` those of `generate` or, with `labels`, of
-    `score`. A `seed` needs a column `row` that numbers the rows. See docs/batch.md.
+    `load` has the options of `umbel.load`, and `options` those of `generate` or, with `labels` or
+    `score_column`, of `score`. A `seed` needs a column `row` that numbers the rows. See
+    docs/batch.md.
     """
 
     def __init__(
@@ -31,10 +33,12 @@ class Predictor:
         *,
         load: LoadArgs | None = None,
         column: str | None = None,
-        template: str | None = None,
+        template: str | os.PathLike[str] | None = None,
         chat: bool = False,
         system: str | None = None,
+        system_template: str | os.PathLike[str] | None = None,
         labels: Sequence[str] = (),
+        score_column: str | Sequence[str] = (),
         seed: int | None = None,
         **options: Unpack[PredictorArgs],
     ) -> None:
@@ -43,7 +47,7 @@ class Predictor:
             raise OptionError("seed should be one number. A row's own goes in its options.")
         self._seed = parsed
         self._recipe = Recipe(
-            options, column=column, template=template, chat=chat, system=system, labels=labels
+            options, column=column, template=template, chat=chat, system=system, system_template=system_template, labels=labels, score_column=score_column
         )
         settings: LoadArgs = {"threads": _assigned_cpus(), **(load or {})}
         self._model = umbel.load(model, **settings)
@@ -59,12 +63,23 @@ class Predictor:
                 "seed needs a column 'row' that numbers the rows from 0, since Ray does not say "
                 "where a batch stands. Add one, or leave the seed out."
             )
-        rows = zip(numbers if numbered else range(len(table)), arrow_rows(table), strict=True)
+        rows = [*zip(numbers if numbered else range(len(table)), arrow_rows(table), strict=True)]
+        recipe, doubts = self._recipe, Doubts(self._recipe)
+        for number, fields in rows:
+            if isinstance(fields, dict):
+                doubts.watch(number, fields)
+        doubts.report()
         seed = fresh_seed() if self._seed is None else self._seed
-        records = list(answers(self._model, self._recipe, seed, rows))
+        records = list(answers(self._model, recipe, seed, rows))
         if not numbered:
             records = [record | {"row": None} for record in records]
-        return results_table(records, table.to_struct_array(), scored=bool(self._recipe.labels))
+        return results_table(
+            records,
+            table.to_struct_array(),
+            scored=recipe.scores,
+            numbered=bool(recipe.score_columns),
+            parsed=parsed_type(lambda: [records]),
+        )
 
 
 def _as_table(batch: Any) -> pa.Table:

@@ -81,7 +81,7 @@ class RayPool:
         self._told: set[str] = set()
         self._tell(heard)
 
-    def lines(self, source: InputFile, start: int, seed: int) -> Iterator[bytes]:
+    def lines(self, source: InputFile, rows: range, seed: int) -> Iterator[bytes]:
         import ray.data
 
         context = ray.data.DataContext.get_current()
@@ -94,13 +94,13 @@ class RayPool:
         )
         _quieten(context)
 
-        left, concurrency = source.count - start, self._work.concurrency
+        left, concurrency = len(rows), self._work.concurrency
         filling = 2 * concurrency // weight(self._work.recipe.options, concurrency)  # rows
         size = min(filling, math.ceil(left / (self._workers * _CALLS)))
         # The input is read where the command runs. That task takes no CPU, so none can starve it.
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         chunks = ray.data.read_datasource(
-            ray_actors.datasource(partial(_chunks, source, start, size)),
+            ray_actors.datasource(partial(_chunks, source, rows, size)),
             override_num_blocks=1,
             num_cpus=0,
             label_selector=here,
@@ -143,10 +143,10 @@ def _quieten(context: Any) -> None:
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # they cap the retries
 
 
-def _chunks(source: InputFile, start: int, size: int) -> Iterator[bytes]:
+def _chunks(source: InputFile, rows: range, size: int) -> Iterator[bytes]:
     """Pickled, since Arrow would force the fields of all rows into one shape."""
-    rows = source.rows(start)
-    while chunk := list(islice(rows, size)):
+    read = source.rows(rows.start, rows.stop)
+    while chunk := list(islice(read, size)):
         yield pickle.dumps(chunk)
 
 

@@ -53,6 +53,8 @@ def detect(file: BinaryIO, name: str) -> str:
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
             raise OptionError(f"{name} is {what}.")
+    if start.startswith((b"ustar\0", b"ustar  \0"), 257):
+        raise OptionError(f"{name} is a tar archive. Unpack it.")
     for encoding in "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8":
         if start.startswith("\ufeff".encode(encoding)):
             return encoding

@@ -1,18 +1,21 @@
 """An input file: its format, and its rows as a stream."""
 
+import gzip
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, BinaryIO, TextIO, cast
 
 from umbel.errors import OptionError, UmbelError, warn
 from umbel.extras import require
 from umbel.jobs.reading import tables
 from umbel.jobs.reading.encodings import as_text, checked_encoding, detect
 from umbel.jobs.reading.json_rows import json_lines, json_values, parse
+from umbel.jobs.reading.nested import provides
 from umbel.jobs.reading.rows import FENCE, RowData, Unreadable, Wanted, checked, plain_lines
 from umbel.jobs.reading.stray_quotes import StrayQuotes
 
@@ -36,7 +39,9 @@ class InputFile:
         encoding: str | None = None,
         *,
         quoting: bool = True,
+        watch: Callable[[int, dict[str, Any]], None] = lambda *_: None,
     ) -> None:
+        """`watch` is shown each row on that first reading."""
         self._name, self._wanted, self._quoting = str(path), wanted, quoting
         self.path = path.absolute()
         with self._explained():
@@ -46,11 +51,13 @@ class InputFile:
                     f"{path} is not a plain file, and a job reads its input more than once. Save "
                     "the rows in one file."
                 )
-            with path.open("rb") as file:
+            with path.open("rb") as raw:
+                self._is_gzipped = raw.read(2) == b"\x1f\x8b"
+            with self._bytes() as file:
                 is_parquet = file.read(4) == b"PAR1"
                 self._format = format or ("parquet" if is_parquet else self._named_format())
                 file.seek(0)
-                self._digest = hashlib.file_digest(file, "sha256").hexdigest()
+                self._digest = hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
                 file.seek(0)
                 if self._format != "parquet":
                     self._encoding = checked_encoding(encoding or detect(file, self._name))
@@ -60,13 +67,15 @@ class InputFile:
                     "it, or give --format csv."
                 )
             if self._format == "parquet":
+                if self._is_gzipped:
+                    raise OptionError(f"{path} is Parquet, which cannot be read in gzip. Unpack it.")
                 require("parquet", f"Reading {path}")
                 if encoding:
                     raise OptionError(f"{path} is Parquet, which has no use for --encoding.")
                 self._encoding = ""
             else:
                 self._settle_format(told=format is not None)
-        self.count = self._survey()
+        self.count = self._survey(watch)
 
     @property
     def identity(self) -> dict[str, str]:
@@ -75,17 +84,18 @@ class InputFile:
         return {"input": self._digest, "format": format, "encoding": self._encoding}
 
     def rows(
-        self, start: int = 0, quotes: StrayQuotes | None = None
+        self, start: int = 0, stop: int | None = None, quotes: StrayQuotes | None = None
     ) -> Iterator[tuple[int, RowData]]:
         """Each with its number, from 0."""
         with self._explained():
-            for row in islice(enumerate(self._read(quotes)), start, None):
+            for row in islice(enumerate(self._read(quotes)), start, stop):
                 self._check_unchanged()
                 yield row
             self._check_unchanged()
 
     def _named_format(self) -> str:
-        return _BY_SUFFIX.get(self.path.suffix.lower(), "text")
+        name = self.path.name.lower().removesuffix(".gz").removesuffix(".gzip")
+        return _BY_SUFFIX.get(Path(name).suffix, "text")
 
     def _settle_format(self, *, told: bool) -> None:
         with self._open() as file:
@@ -118,8 +128,11 @@ class InputFile:
                 f"--format {other}, or --format text for a prompt a line."
             )
 
+    def _bytes(self) -> BinaryIO:
+        return cast(BinaryIO, gzip.open(self.path)) if self._is_gzipped else self.path.open("rb")
+
     def _open(self) -> TextIO:
-        return as_text(self.path.open("rb"), self._encoding)
+        return as_text(self._bytes(), self._encoding)
 
     def _read(self, quotes: StrayQuotes | None) -> Iterator[RowData]:
         if self._format == "parquet":
@@ -138,12 +151,14 @@ class InputFile:
             else:
                 yield from _text_rows(plain_lines(file), self._wanted.lone_name)
 
-    def _survey(self) -> int:
+    def _survey(self, watch: Callable[[int, dict[str, Any]], None]) -> int:
         count, usable, first = 0, False, None
         quotes = StrayQuotes()
         for number, fields in self.rows(quotes=quotes if self._quoting else None):
             count, first = number + 1, fields if first is None else first
-            usable = usable or (isinstance(fields, dict) and self._wanted.met_by(fields))
+            if isinstance(fields, dict):
+                usable = usable or provides(fields, self._wanted)
+                watch(number, fields)
         quotes.report(self._name)
         if first is None:
             warn(f"{self._name} has no rows.")
@@ -168,6 +183,10 @@ class InputFile:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise OptionError(
+                f"{self._name} is compressed, and is cut off or damaged ({error}). Get it again."
+            ) from None
         except OSError as error:
             raise OptionError(f"Cannot read {self._name}: {error.strerror}.") from None
         except UnicodeError as error:  # of the whole stream, such as a missing byte-order mark

@@ -28,8 +28,12 @@ class Wanted(NamedTuple):
     choices: tuple[tuple[str, ...], ...]
 
     def met_by(self, names: Collection[str]) -> bool:
+        """Whether columns of these names could hold them."""
         folded = set(map(fold, names))
-        return any(folded.issuperset(map(fold, choice)) for choice in self.choices)
+        return any(
+            all(folded.intersection(map(fold, holders(name))) for name in choice)
+            for choice in self.choices
+        )
 
     @property
     def lone_name(self) -> str:
@@ -43,6 +47,11 @@ class Wanted(NamedTuple):
 def fold(name: str) -> str:
     """So that "Review Text" is review_text."""
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+def holders(name: str) -> list[str]:
+    """The fields that may be `a.b[0]` or hold it: that, `a.b` and `a`."""
+    return [name[:end] for end in range(len(name), 0, -1) if name[end : end + 1] in ".["]
 
 
 def field(fields: dict[str, Any], name: str) -> Any:
