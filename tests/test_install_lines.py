@@ -25,7 +25,9 @@ def test_messages_and_docs_name_what_the_extras_declare():
 
 def test_no_line_asks_a_registry_for_umbel_or_counts_on_a_bare_pip():
     patterns = "README.md", "docs/*.md", "examples/*.py", "src/**/*.py"
-    bad = re.compile(r"""(pip|tool) install[^`\n]* ["']?umbel\b|(^|[`:])\s*pip3? install [^`]""", re.M)
+    bad = re.compile(
+        r"""(pip|tool) install[^`\n]* ["']?umbel\b|(^|[`:])\s*pip3? install [^`]""", re.M
+    )
     files = [file for pattern in patterns for file in ROOT.glob(pattern)]
     assert bad.search("Run: pip install .")
     assert bad.search("python -m pip install 'umbel[torch]'")

@@ -20,10 +20,14 @@ def test_it_shows_what_the_model_would_see_and_touches_nothing(batch, shared_mod
     Path("out.csv").write_text("Mine")
     said = batch("in.jsonl", "out.csv", "--dry-run", "--chat", "--overwrite", "--max-tokens=4")
     counts = [len(shared_model.encode([{"role": "user", "content": text}])) for text in texts]
-    assert said.startswith(f"Row 0, {counts[0]} tokens:\n<s><|turn|>user\nHi </s><|turn|>assistant\n∎")
+    assert said.startswith(
+        f"Row 0, {counts[0]} tokens:\n<s><|turn|>user\nHi </s><|turn|>assistant\n∎"
+    )
     assert "user\n\\x1b[2J</s>" in said
     assert "not shown" not in said
-    assert said.endswith(f"{sum(counts)} tokens, and the longest {max(counts)}.\n0 rows won't fit.\n")
+    assert said.endswith(
+        f"{sum(counts)} tokens, and the longest {max(counts)}.\n0 rows won't fit.\n"
+    )
     assert sorted(map(str, Path().iterdir())) == ["in.jsonl", "out.csv"]
     assert Path("out.csv").read_text() == "Mine"
     assert "\n2 rows. " in batch("in.jsonl", "--dry-run", "--limit=2")

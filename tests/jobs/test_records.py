@@ -147,6 +147,7 @@ def test_version_1_resumes_on_a_model_that_now_has_another_end_token_and_says_so
 
 @pytest.mark.filterwarnings("always::umbel.UmbelWarning")
 def test_json_lines_under_a_csv_name_stay_so(job):
+    """0.1.0 refused that name, but not a link to it, and its files may be renamed."""
     job("new.jsonl", "--seed", "7")
     kept = Path("cut.csv").read_bytes().splitlines(keepends=True)[:2]
     said = job("cut.csv")
@@ -167,7 +168,11 @@ def test_version_1_with_a_template_a_system_message_and_a_schema(job, batch):
     said = batch("in.txt", "schema.parquet", "--template", "template", *flags, model="./llama")
     assert "Resuming after 2 of 6" in said
     rows = pq.read_table("schema.parquet").to_pylist()
-    assert [row["parsed"] for row in rows] == [None, None, *(json.loads(r["text"]) for r in rows[2:])]
+    assert [row["parsed"] for row in rows] == [
+        None,
+        None,
+        *(json.loads(r["text"]) for r in rows[2:]),
+    ]
 
 
 @pytest.mark.parametrize("output", ["done.jsonl", "done.parquet"])

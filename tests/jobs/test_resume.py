@@ -252,7 +252,9 @@ def test_only_the_same_job_resumes(batch, llama_folder):
     assert Path("out").read_bytes() == whole
 
 
-@pytest.mark.parametrize("name", ["out", "out.job", "out.parquet", "out.parquet.partial", "out.csv"])
+@pytest.mark.parametrize(
+    "name", ["out", "out.job", "out.parquet", "out.parquet.partial", "out.csv"]
+)
 def test_other_files_need_overwrite(batch, name):
     Path("in.txt").write_text("a\n")
     Path(name).write_text("Mine")

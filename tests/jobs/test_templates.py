@@ -48,9 +48,12 @@ def test_a_nested_name_that_no_row_has_is_refused_before_the_model_loads(batch):
         assert "T∎" in batch(name, "--template", "{doc.title}", "--dry-run")
 
 
+@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_a_template_from_a_file(tmp_path, encoding):
-    (path := tmp_path / "t.txt").write_bytes("Café {{“{doc.title}”}}\r\n\r\nA: \r\n".encode(encoding))
+    (path := tmp_path / "t.txt").write_bytes(
+        "Café {{“{doc.title}”}}\r\n\r\nA: \r\n".encode(encoding)
+    )
     assert prompt_of(ROW, template=path) == prompt_of(ROW, template=str(path))
     assert prompt_of(ROW, template=path) == "Café {“T”}\n\nA: "
 

@@ -60,7 +60,7 @@ def _answers(line: _Named, labels: list[str]) -> Iterator[_Named]:
         shares = [completion["probability"] for completion in line["completions"]]
         trimmed = [label.strip() for label in labels]
         names = trimmed if len(set(trimmed)) == len(labels) else labels
-        answer = {name: line[name] for name in ("row", "label", "label_index") if name in line}
+        answer: _Named = {n: line[n] for n in ("row", "label", "label_index") if n in line}
         yield answer | {"probability": dict(zip(names or range(len(shares)), shares, strict=True))}
     else:
         for index, made in enumerate(line["completions"]):
@@ -75,7 +75,7 @@ def _answers(line: _Named, labels: list[str]) -> Iterator[_Named]:
 
 def _spread(answer: _Named) -> _Named:
     """A column for each field of an object."""
-    cells = {}
+    cells: _Named = {}
     for name, value in answer.items():
         is_object = isinstance(value, dict) and value
         cells |= {f"{name}.{k}": v for k, v in value.items()} if is_object else {name: value}

@@ -27,7 +27,9 @@ _OTHER_FORMATS = (".xlsx", ".gz", ".zst")
 def table_format(path: Path) -> str | None:
     """None for JSON Lines. Refuses a name that a job cannot write."""
     if path.suffix.lower() in _OTHER_FORMATS:
-        raise OptionError(f"The output is JSON Lines, CSV, TSV or Parquet, so {path} would mislead.")
+        raise OptionError(
+            f"The output is JSON Lines, CSV, TSV or Parquet, so {path} would mislead."
+        )
     if (table := _TABLES.get(path.suffix.lower())) == "parquet":
         require("parquet", f"Writing {path}")
     return table

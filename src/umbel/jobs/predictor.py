@@ -47,7 +47,14 @@ class Predictor:
             raise OptionError("seed should be one number. A row's own goes in its options.")
         self._seed = parsed
         self._recipe = Recipe(
-            options, column=column, template=template, chat=chat, system=system, system_template=system_template, labels=labels, score_column=score_column
+            options,
+            column=column,
+            template=template,
+            chat=chat,
+            system=system,
+            system_template=system_template,
+            labels=labels,
+            score_column=score_column,
         )
         settings: LoadArgs = {"threads": _assigned_cpus(), **(load or {})}
         self._model = umbel.load(model, **settings)

@@ -68,7 +68,9 @@ class InputFile:
                 )
             if self._format == "parquet":
                 if self._is_gzipped:
-                    raise OptionError(f"{path} is Parquet, which cannot be read in gzip. Unpack it.")
+                    raise OptionError(
+                        f"{path} is Parquet, which cannot be read in gzip. Unpack it."
+                    )
                 require("parquet", f"Reading {path}")
                 if encoding:
                     raise OptionError(f"{path} is Parquet, which has no use for --encoding.")
