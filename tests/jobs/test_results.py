@@ -89,6 +89,9 @@ def test_openais_requests(answered, shared_model):
     *good, tools, embedding = answered([*rows, rows[0] | {"url": "/v1/embeddings"}], status=1)
     for record, row, (body, options) in zip(good, rows, cases, strict=False):
         expected = shared_model.generate(body.get("prompt", HI), seed=record["seed"], **options)
+        if "json_schema" in options:
+            for each in record, *record["completions"]:
+                assert each.pop("parsed") == int(expected.text)
         assert (own(record), record["input"]) == (plain(expected), row)
     assert "tools is not supported" in tools["error"]
     assert "/v1/embeddings" in embedding["error"]

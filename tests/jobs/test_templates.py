@@ -58,6 +58,12 @@ def test_a_template_from_a_file(tmp_path, encoding):
     assert prompt_of(ROW, template=path) == "Café {“T”}\n\nA: "
 
 
+def test_a_blank_line_at_a_files_end_is_kept_with_a_warning(tmp_path):
+    (path := tmp_path / "t.txt").write_text("{doc.title}\n \n")
+    with pytest.warns(umbel.UmbelWarning, match="ends in a blank line"):
+        assert prompt_of(ROW, template=path) == "T\n "
+
+
 def test_a_template_file_counts_by_its_contents(batch):
     Path("in.txt").write_text("a\nb\n")
     batch("in.txt", "out", "--max-tokens=1", "--template", "Say {it}", "--limit=1")

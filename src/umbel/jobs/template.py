@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Formatter
 from typing import Any
 
-from umbel.errors import OptionError
+from umbel.errors import OptionError, warn
 from umbel.jobs.reading.encodings import decoded
 from umbel.jobs.reading.nested import lookup
 from umbel.jobs.reading.rows import fold
@@ -58,4 +58,7 @@ def _read(name: str, option: str) -> str:
             f"{option}={name!r} lacks the name of a field, and cannot be read as a file "
             f"({error.strerror}). {_HINT}"
         ) from None
-    return decoded(data, name).removesuffix("\n")
+    text = decoded(data, name).removesuffix("\n")
+    if "\n" in text[len(text.rstrip()) :]:
+        warn(f"{name} ends in a blank line, which the model will see. If that is a slip, remove it.")
+    return text
