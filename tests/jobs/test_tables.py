@@ -118,3 +118,9 @@ def test_parsed_values_of_no_one_type_are_json_in_parquet(batch, monkeypatch, gr
     Path("in.json").write_text(json.dumps(list(map(with_schema, values))))
     batch("in.json", "out.parquet")
     assert list(map(json.loads, pq.read_table("out.parquet")["parsed"].to_pylist())) == values
+
+
+def test_parquet_when_every_object_is_cut_short(batch):
+    Path("in.json").write_text(json.dumps([with_schema({"a": 1}, max_tokens=1)]))
+    batch("in.json", "out.parquet")
+    assert pq.read_table("out.parquet")["parsed"].to_pylist() == [None]

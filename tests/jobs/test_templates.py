@@ -134,9 +134,9 @@ def test_bad_labels_fail_their_row(answered):
 
 
 def test_labels_that_would_join_the_prompt_are_counted(batch):
-    Path("in.csv").write_text("prompt,a,b\nIs it:,yes,no\nIs it: ,yes,no\nIs it:, yes, no\n")
+    Path("in.csv").write_text("prompt,a,b\nIs it:,yes,no\nIs it: ,yes,no\nIs it:, yes, no\nA , b,c\n")
     flags = "in.csv", "--score-column=a", "--score-column=b", "--dry-run"
-    assert "In 1 row, no space parts" in (said := batch(*flags))
+    assert "In 2 rows, a label follows the prompt" in (said := batch(*flags))
     assert "'Is it:yes'" in said
     assert said.count('Is it:∎\nLabels: " yes", " no"') == 2
     assert "warning" not in batch(*flags, "--chat")

@@ -1,5 +1,6 @@
 """Rows that will be answered, but likely not as was meant."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 from typing import Any
@@ -9,7 +10,7 @@ from umbel.jobs.reading.nested import lookup
 from umbel.jobs.recipe import Recipe
 
 _EMPTY = "a field of the template is empty, and leaves a gap in the prompt"
-_JOINED = "no space parts the prompt from a label. If one should, end the template with it"
+_JOINT = "a label follows the prompt after no space, or after two. A template may end in one"
 
 
 class Doubts:
@@ -22,7 +23,7 @@ class Doubts:
 
     def watch(self, number: int, fields: dict[str, Any]) -> None:
         with suppress(OptionError):  # then the row fails, which is not silent
-            for doubt, example in (_EMPTY, self._empty(fields)), (_JOINED, self._joined(fields)):
+            for doubt, example in (_EMPTY, self._empty(fields)), (_JOINT, self._joint(fields)):
                 if example:
                     self._counts[doubt] += 1
                     self._examples.setdefault(doubt, f"row {number}, with {example!r}")
@@ -38,10 +39,10 @@ class Doubts:
                 return f"{{{name}}}"
         return None
 
-    def _joined(self, fields: dict[str, Any]) -> str | None:
+    def _joint(self, fields: dict[str, Any]) -> str | None:
         if self._recipe.score_columns:
             prompt = self._recipe.request(fields).prompts[0]
-            if isinstance(prompt, str) and prompt[-1:].strip():
-                labels = self._recipe.labels_of(fields)
-                return next((prompt[-20:] + each[:20] for each in labels if each[0].strip()), None)
+            for label in self._recipe.labels_of(fields) if isinstance(prompt, str) else ():
+                if re.fullmatch(r"\S\S|  ", prompt[-1:] + label[0]):
+                    return str(prompt[-20:] + label[:20])
         return None
