@@ -48,7 +48,7 @@ def test_a_nested_name_that_no_row_has_is_refused_before_the_model_loads(batch):
         assert "T∎" in batch(name, "--template", "{doc.title}", "--dry-run")
 
 
-@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
+@pytest.mark.usefixtures("recwarn")  # of a guessed encoding
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_a_template_from_a_file(tmp_path, encoding):
     (path := tmp_path / "t.txt").write_bytes(
@@ -134,7 +134,9 @@ def test_bad_labels_fail_their_row(answered):
 
 
 def test_labels_that_would_join_the_prompt_are_counted(batch):
-    Path("in.csv").write_text("prompt,a,b\nIs it:,yes,no\nIs it: ,yes,no\nIs it:, yes, no\nA , b,c\n")
+    Path("in.csv").write_text(
+        "prompt,a,b\nIs it:,yes,no\nIs it: ,yes,no\nIs it:, yes, no\nA , b,c\n"
+    )
     flags = "in.csv", "--score-column=a", "--score-column=b", "--dry-run"
     assert "In 2 rows, a label follows the prompt" in (said := batch(*flags))
     assert "'Is it:yes'" in said

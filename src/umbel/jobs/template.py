@@ -60,5 +60,7 @@ def _read(name: str, option: str) -> str:
         ) from None
     text = decoded(data, name).removesuffix("\n")
     if "\n" in text[len(text.rstrip()) :]:
-        warn(f"{name} ends in a blank line, which the model will see. If that is a slip, remove it.")
+        warn(
+            f"{name} ends in a blank line, which the model will see. If that is a slip, remove it."
+        )
     return text
