@@ -89,6 +89,9 @@ def test_openais_requests(answered, shared_model):
     *good, tools, embedding = answered([*rows, rows[0] | {"url": "/v1/embeddings"}], status=1)
     for record, row, (body, options) in zip(good, rows, cases, strict=False):
         expected = shared_model.generate(body.get("prompt", HI), seed=record["seed"], **options)
+        if "json_schema" in options:
+            for each in record, *record["completions"]:
+                assert each.pop("parsed") == int(expected.text)
         assert (own(record), record["input"]) == (plain(expected), row)
     assert "tools is not supported" in tools["error"]
     assert "/v1/embeddings" in embedding["error"]
@@ -163,6 +166,12 @@ def test_bad_rows_become_error_lines(answered, batch):
         (["--score", "a", "--score", "a"], "different"),
         (["--template", '{"a": 1}'], "{{"),
         (["--template", "plain"], "name of a field"),
+        (["--system-template", "{a}"], "needs chat"),
+        (["--chat", "--system", "S", "--system-template", "{a}"], "Give one"),
+        (["--chat", "--system-template", "{a}"], "'prompt' and 'a'"),
+        (["--score", "a", "--score-column", "b"], "each row its labels"),
+        (["--score-column", "b"], "'prompt' and 'b'"),
+        (["--limit", "0"], "--limit"),
         (["--template", "{a}", "--column", "a"], "Give one"),
         (["--system", "S"], "--chat"),
         (["--workers", "2"], "--ray"),
@@ -179,8 +188,8 @@ def test_a_missing_extra_gives_its_install_command(batch, monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda _: None)
     monkeypatch.setitem(sys.modules, "ray", None)  # come what may, no Ray starts here
     Path("in.txt").write_text("a\n")
-    assert "pip install 'umbel[parquet]'" in batch("in.txt", "out.parquet", status=1)
-    assert "pip install 'umbel[ray]'" in batch("in.txt", "out.jsonl", "--ray", status=1)
+    assert "install 'pyarrow>=20'" in batch("in.txt", "out.parquet", status=1)
+    assert "install 'ray[data]>=" in batch("in.txt", "out.jsonl", "--ray", status=1)
 
 
 @pytest.mark.parametrize("flag", ["--device=cpu", "--backend=native", "--dtype=int8"])

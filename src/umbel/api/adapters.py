@@ -3,7 +3,7 @@
 import concurrent.futures
 import reprlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -80,7 +80,7 @@ class Adapters:
     def info(self) -> dict[str, AdapterInfo]:
         return {name: each.info for name, each in self._loaded.copy().items() if each.info}
 
-    def read(self, source: str, name: str, runner: AdaptableRunner) -> Variant:
+    def read(self, source: str, name: str, pack: Callable[[Changes], tuple[object, int]]) -> Variant:
         # Only an adapter pays for these imports.
         from umbel.checkpoints.adapters.peft_adapter import PeftAdapter
         from umbel.checkpoints.adapters.unmerged import changes_of, open_peft
@@ -94,7 +94,7 @@ class Adapters:
             template = ChatTemplate(text.chat_template, text.tokenizer, text.named_tokens)
         own_ends = ends_of_adapter(path.parent, text, self._model.vocab_size)
         ends = tuple(dict.fromkeys(base.eos_token_ids + own_ends))
-        weights, size = runner.pack_adapter(changes)
+        weights, size = pack(changes)
         rank = max(len(a) for a, _ in changes.values())
         info = AdapterInfo(source, rank, size, ends, template is not None)
         adapter = Lora(name, weights)

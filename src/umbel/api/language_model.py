@@ -57,10 +57,10 @@ class LanguageModel:
         self._thread = EngineThread(runner)
         weakref.finalize(self, self._thread.stop)
 
-    @property
-    def reply_format(self) -> ReplyFormat | None:
+    def reply_format(self, adapter: str | None = None) -> ReplyFormat | None:
         """How its replies mark reasoning and tool calls, if it has a chat template."""
-        return self._preparer.reply_format if self.chat_template else None
+        variant = self._preparer.adapters[adapter]
+        return variant.reply_format if variant.chat_template else None
 
     @overload
     def generate(self, prompt: OnePrompt = "", **options: Unpack[GenerateArgs]) -> Generation: ...
@@ -216,7 +216,7 @@ class LanguageModel:
             raise OptionError(f"The adapter {name!r} cannot be loaded, since {reason}.")
         adapters = self._preparer.adapters
         runner = self._thread.between_steps(lambda engine: engine.runner).result()
-        variant = adapters.read(os.fspath(source), name, cast(AdaptableRunner, runner))
+        variant = adapters.read(os.fspath(source), name, cast(AdaptableRunner, runner).pack_adapter)
         if self.info.kernels == "triton":
             self._leave_the_triton_kernels(runner)
         adapters.add(name, variant)

@@ -29,8 +29,9 @@ class GrammarTrials:
 
     async def passed(self, options: Json) -> Json:
         """The options to give the model. A value of the wrong type is left for it to refuse."""
-        tools = options.get("tools")
-        if isinstance(tools, list) and tools and (form := self._model.reply_format):
+        tools, adapter = options.get("tools"), options.get("adapter")
+        has_tools = isinstance(tools, list) and isinstance(adapter, str | None)
+        if has_tools and tools and (form := self._model.reply_format(adapter)):
             schemas = [tool["function"]["parameters"] for tool in tools]  # they share one budget
             await self._passed("tools", [schemas, form.delimiters_as_text])
         for name, kind in _KINDS.items():
