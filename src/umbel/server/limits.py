@@ -38,6 +38,12 @@ def check_encoder_inputs(prompts: list[Any]) -> None:
             _check("prompt", len(prompt), 2**13, "tokens for an encoder")
 
 
+def check_continuations(continuations: list[str]) -> None:
+    """The playground gets every token of them at once, each with its alternatives."""
+    _check("continuations", len(continuations), 256, "texts")
+    _check("continuations", sum(map(len, continuations)), 2**13, "characters")
+
+
 def check_sizes(fields: Json, options: Json, prompts: int) -> None:
     if not isinstance(options.get("json_schema", {}), dict):  # as text, it could nest at will
         raise FieldError("json_schema", "json_schema should be an object.")

@@ -1,7 +1,8 @@
 // The list of what else the model might have written in a token's place.
 
 import { element } from "./dom.js";
-import { percent, spelling } from "./tree.js";
+import { canCopy, copy } from "./notices.js";
+import { percent, spelling } from "./text.js";
 
 const MARGIN = 8; // pixels
 
@@ -12,14 +13,14 @@ export class Alternatives {
 
   constructor(dialog) {
     this.#dialog = dialog;
-    const copy = dialog.querySelector(".quiet");
-    copy.hidden = !navigator.clipboard; // browsers keep it for HTTPS and loopback
-    copy.addEventListener("click", () => {
-      navigator.clipboard.writeText(this.#text);
-      this.#close();
+    const copyButton = dialog.querySelector(".quiet");
+    copyButton.hidden = !canCopy;
+    copyButton.addEventListener("click", () => {
+      copy(this.#text, "text");
+      this.close();
     });
-    dialog.addEventListener("click", (event) => event.target === dialog && this.#close());
-    dialog.addEventListener("cancel", () => this.#close());
+    dialog.addEventListener("click", (event) => event.target === dialog && this.close());
+    dialog.addEventListener("cancel", () => this.close());
     dialog.addEventListener("keydown", (event) => {
       const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
       if (!step) return;
@@ -30,13 +31,18 @@ export class Alternatives {
   }
 
   /** Beside `anchor`. `text` is what leads up to the node, and `pick(token)` gets the choice. */
-  open(node, anchor, text, pick) {
+  open(node, anchor, { title, text, pick }) {
     const { id, top } = node.token;
     const tokens = top.some((token) => token.id === id) ? top : [...top, node.token];
-    const items = tokens.map((token) => {
-      const button = option(token, token.id === id);
+    const spellings = tokens.map((token) => spelling(token, node.parent.unfinished));
+    const items = tokens.map((token, index) => {
+      // A vocabulary can have one text twice, and only the ids tell those apart.
+      const parts = spellings[index];
+      const isShared = spellings.filter((other) => `${other}` === `${parts}`).length > 1;
+      const label = isShared || !parts.length ? [...parts, [` id ${token.id}`, true]] : parts;
+      const button = option(label, token.logprob, token.id === id);
       button.addEventListener("click", () => {
-        this.#close();
+        this.close();
         pick({ ...token, top });
       });
       const item = element("li");
@@ -44,6 +50,7 @@ export class Alternatives {
       return item;
     });
     this.#dialog.querySelector("ul").replaceChildren(...items);
+    this.#dialog.querySelector("h2").textContent = title;
     this.#text = text;
     this.#anchor = anchor;
     anchor.classList.add("open");
@@ -52,7 +59,8 @@ export class Alternatives {
     this.#dialog.querySelector("[aria-current=true]").focus();
   }
 
-  #close() {
+  close() {
+    if (!this.#dialog.open) return;
     this.#dialog.close();
     this.#anchor.classList.remove("open");
     this.#anchor.focus({ preventScroll: true });
@@ -68,15 +76,11 @@ export class Alternatives {
   }
 }
 
-function option(token, isTaken) {
-  const [button, bar] = [element("button", "option"), element("i")];
-  const text = spelling(token);
-  bar.style.setProperty("--probability", Math.exp(token.logprob).toFixed(4));
+function option(label, logprob, isTaken) {
+  const [button, text, bar] = [element("button", "option"), element("bdi"), element("i")];
+  text.append(...label.map(([part, isSign]) => (isSign ? element("span", "sign", part) : part)));
+  bar.style.setProperty("--probability", Math.exp(logprob).toFixed(4));
   button.setAttribute("aria-current", isTaken);
-  button.append(
-    element("bdi", "", text.trim() ? text : "␣".repeat(text.length)),
-    bar,
-    element("span", "", percent(token.logprob)),
-  );
+  button.append(text, bar, element("span", "percent", percent(logprob)));
   return button;
 }

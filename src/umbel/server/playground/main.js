@@ -1,162 +1,166 @@
-// Wires the form, the server and the tree together.
+// Wires the form, the address, the server and the tree together.
 
+import { fromFragment } from "./address.js";
 import { Alternatives } from "./alternatives.js";
-import { Client, Refusal } from "./client.js";
-import { Growth, Node } from "./tree.js";
+import { Client } from "./client.js";
+import { $ } from "./dom.js";
+import { asJson } from "./export-json.js";
+import { asSvg } from "./export-svg.js";
+import { Refusal } from "./failures.js";
+import { Form } from "./form.js";
+import { Grower } from "./grower.js";
+import { canCopy, copy, showError } from "./notices.js";
+import { recall, remember } from "./tab.js";
 import { TreeView } from "./view.js";
 
-const $ = (selector) => document.querySelector(selector);
-const form = $("#composer");
-const fields = form.elements;
-const client = new Client();
+const composer = $("#composer");
+const form = new Form(composer);
+const client = Object.assign(new Client(), { key: recall("key") ?? "" });
 const alternatives = new Alternatives($("#alternatives"));
-const view = new TreeView($("#tree"), (node, anchor) => {
-  const text = (planted.chat ? "" : planted.prompt) + node.path.map((each) => each.text).join("");
-  alternatives.open(node, anchor, text, (token) => branch(node.parent, token));
+const view = new TreeView($("#tree"), offerAlternatives);
+const grower = new Grower(client, {
+  planted: showTree,
+  changed: () => view.redraw(),
+  settled: (growth) => {
+    view.draw({ afresh: true });
+    if (!growth.start.parent) view.showWinner();
+  },
+  saved: rememberForm,
+  progress: showProgress,
+  failed: showFailure,
 });
-const running = new Set(); // an AbortController for each request
-let planted = null; // the tree's own prompt; the form's may have been edited since
-
-/** The form's numbers and stop string, under the server's names. */
-function options() {
-  const numbers = [...form.querySelectorAll("[type=number]:enabled")].filter(
-    (input) => input.value,
-  );
-  const given = Object.fromEntries(numbers.map((input) => [input.name, input.valueAsNumber]));
-  if (fields.method.value === "beams") given.width = given.n;
-  given.stop = form.querySelector("[name=stop]").value.replaceAll("\\n", "\n") || null;
-  return given;
-}
+let served = null; // the `base` model and its `adapters`, once the server has named them
 
 function plant() {
-  stop();
-  const root = new Node();
-  planted = { prompt: fields.prompt.value, chat: form.querySelector("[name=chat]").checked };
-  $("#welcome").hidden = $("#dropped").hidden = true;
-  view.plant(root, planted.prompt);
-  grow(root, options());
-}
-
-function branch(parent, token) {
-  if (!form.reportValidity()) return;
-  const node = parent.grow(token);
-  node.picked = true;
-  for (const each of node.path) each.dropped = false;
-  view.draw();
-  view.focus(node);
-  if (!token.end) grow(node, { ...options(), n: 1 });
-}
-
-async function grow(start, options) {
-  const request = { ...planted, ...options, path: start.path.map((node) => node.token.id) };
-  const [growth, controller] = [new Growth(start, "width" in options), new AbortController()];
-  const began = performance.now();
-  running.add(controller);
-  if ("width" in options) $("#dropped").hidden = false;
-  showProgress("Growing…");
+  const { adapter, setting, options } = form.read();
   showError(null);
-  let outcome = "";
-  try {
-    for await (const event of client.grow(request, controller.signal)) {
-      if (event.steps) growth.add(event.steps);
-      else {
-        growth.finish(event.completions);
-        outcome = summary(event, growth.tokens, (performance.now() - began) / 1000, options);
-      }
-      view.redraw({ afresh: !event.steps });
-    }
-  } catch (error) {
-    if (controller.signal.aborted) outcome = "Stopped";
-    else showError(error);
+  grower.plant(adapter || (served?.base.id ?? ""), setting, options);
+}
+
+function offerAlternatives(node, anchor) {
+  const { tree } = grower;
+  const isScoring = form.values.method === "score";
+  alternatives.open(node, anchor, {
+    title: isScoring ? "Also score a text that ends in" : "Grow a branch from",
+    text: (tree.opening.continues ? tree.prompt : "") + tree.textTo(node),
+    pick: (token) => {
+      if (!composer.reportValidity()) return;
+      showError(null);
+      const start = grower.branch(node.parent, token, form.read().options);
+      view.draw();
+      view.focus(start);
+    },
+  });
+}
+
+/** Make the form and the tree those of the address. */
+async function followAddress() {
+  const { hash } = location;
+  grower.abandon();
+  showError(null);
+  recallForm();
+  if (!hash) {
+    showTree((grower.tree = null));
+    return showProgress("");
   }
-  running.delete(controller);
-  view.draw();
-  showProgress(running.size ? "Growing…" : outcome);
+  const recipe = await fromFragment(hash, form).catch(showError);
+  if (!recipe || hash !== location.hash) return;
+  const adapter = served.adapters.find(({ id }) => id === recipe.model)?.id ?? "";
+  if (!recallForm()) {
+    form.values = { ...recipe.setting, ...recipe.plans[0].options, adapter };
+    form.refresh();
+  }
+  const model = adapter || served.base.id;
+  if (recipe.model && recipe.model !== model) {
+    const missing = `This tree grew from ${recipe.model.slice(0, 200)}, which this server lacks.`;
+    showError(new Refusal(`${missing} Here it grows from ${model}, so it may differ.`));
+  }
+  grower.regrow({ ...recipe, model }, hash);
 }
 
-function stop() {
-  for (const controller of running) controller.abort();
+/** What was typed since the tree grew is no part of its address, but outlasts a reload too. */
+function rememberForm() {
+  remember("form", { address: location.hash, values: form.values });
 }
 
-function summary({ prompt_tokens, cached_tokens, seed }, tokens, seconds, options) {
-  const count = (n) => `${n.toLocaleString("en")} token${n === 1 ? "" : "s"}`;
-  const cached = cached_tokens ? `, ${cached_tokens.toLocaleString("en")} cached` : "";
-  const parts = [
-    `${count(tokens)} in ${seconds.toFixed(1)} s`,
-    `prompt: ${count(prompt_tokens)}${cached}`,
-  ];
-  return [...parts, ...("width" in options ? [] : [`seed ${seed}`])].join(" · ");
+function recallForm() {
+  const { address, values } = recall("form") ?? {};
+  if (address === location.hash) form.values = values;
+  form.refresh();
+  return address === location.hash;
+}
+
+function showTree(tree) {
+  alternatives.close();
+  $("#welcome").hidden = Boolean(tree);
+  $("#keep").hidden = !tree;
+  view.plant(tree);
+  showFooter();
 }
 
 function showProgress(text) {
   $("#status").textContent = text;
-  if (!running.size && document.activeElement === $("#stop")) fields.prompt.focus();
-  $("#stop").hidden = !running.size;
-  $("#tree").setAttribute("aria-busy", running.size > 0);
+  if (!grower.isBusy && document.activeElement === $("#stop"))
+    form.field("prompt").focus({ preventScroll: true });
+  $("#stop").hidden = !grower.isBusy;
+  $("#tree").setAttribute("aria-busy", grower.isBusy);
+  showFooter();
 }
 
-function showError(error) {
-  const needsKey = error?.status === 401;
+function showFooter() {
+  $("#seed").hidden = !grower.seed;
+  $("#seed").textContent = `seed ${grower.seed}`;
+  $("#dropped").hidden = !grower.tree?.growths.some((growth) => growth.isSearch);
+}
+
+function showFailure(error) {
+  const needsKey = error.status === 401;
   if (needsKey) {
     $("#unlock").hidden = false;
+    $("#unlock input").focus();
     $("#unlock input").select();
   }
-  $("#error").hidden = !error || (needsKey && !client.key);
-  if (needsKey) $("#error").textContent = "That is not this server's key.";
-  else if (error instanceof Refusal) $("#error").textContent = error.message;
-  else if (error)
-    $("#error").textContent = `The server did not answer. Is it running? (${error.message})`;
-}
-
-function showMethod() {
-  for (const label of form.querySelectorAll("[data-for]")) {
-    label.hidden = label.control.disabled = label.dataset.for !== fields.method.value;
-  }
-}
-
-function showRare(shown) {
-  $("#rare").hidden = !shown;
-  $("#more").setAttribute("aria-expanded", shown);
-  $("#more").textContent = shown ? "Less" : "More";
-}
-
-function fitPrompt() {
-  fields.prompt.style.height = "auto";
-  fields.prompt.style.height = `${fields.prompt.scrollHeight + 1}px`;
+  showError(needsKey && !client.key ? null : error);
 }
 
 async function connect() {
   try {
-    const model = await client.model();
-    $("#model").textContent = model.id;
-    $("#chat").hidden = !model.chat;
-    $("#unlock").hidden = true;
-    showError(null);
-    fields.prompt.focus();
+    served = await client.models();
   } catch (error) {
-    showError(error);
+    return showFailure(error);
   }
+  remember("key", client.key);
+  $("#model").textContent = served.base.id;
+  if (!$("#unlock").hidden) form.field("prompt").focus();
+  $("#unlock").hidden = true;
+  form.offer(served.base, served.adapters);
+  if (!grower.tree && !grower.isBusy) return followAddress();
+  showError(null);
+  recallForm();
 }
 
-form.addEventListener("submit", (event) => {
+function fill(name, value) {
+  form.field(name).value = value;
+  composer.dispatchEvent(new Event("input"));
+}
+
+function download(name, type, text) {
+  const href = URL.createObjectURL(new Blob([text], { type }));
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+const onClick = (selector, action) => $(selector).addEventListener("click", action);
+
+composer.addEventListener("submit", (event) => {
   event.preventDefault();
   plant();
 });
-form.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
-  event.preventDefault();
-  form.requestSubmit();
+composer.addEventListener("input", () => {
+  form.refresh();
+  rememberForm();
 });
-form.addEventListener("change", showMethod);
-$("#rare").addEventListener("invalid", () => showRare(true), { capture: true });
-$("#more").addEventListener("click", () => showRare($("#rare").hidden));
-$("#stop").addEventListener("click", stop);
-fields.prompt.addEventListener("input", fitPrompt);
-addEventListener("resize", fitPrompt);
-addEventListener(
-  "keydown",
-  (event) => event.key === "Escape" && !$("#alternatives").open && stop(),
-);
+$("#rare").addEventListener("invalid", () => form.showRare(true), { capture: true });
 $("#unlock").addEventListener("submit", (event) => {
   event.preventDefault();
   client.key = $("#unlock input").value;
@@ -164,18 +168,32 @@ $("#unlock").addEventListener("submit", (event) => {
 });
 $("#dropped input").addEventListener("change", (event) => {
   view.showDropped = event.target.checked;
-  view.redraw({ afresh: true });
-  view.draw();
-  $(".root > .run").scrollIntoView({ block: "center" });
+  view.draw({ afresh: true });
+  view.showWinner();
 });
-for (const example of $("#examples").children) {
-  example.addEventListener("click", () => {
-    fields.prompt.value = example.textContent;
-    fitPrompt();
-    fields.prompt.focus();
-    form.requestSubmit();
-  });
-}
-showMethod();
-fitPrompt();
+onClick("#more", () => form.showRare($("#rare").hidden));
+onClick("#stop", () => grower.stop());
+onClick("#seed", () => fill("seed", grower.seed));
+onClick("#link", () => grower.saved.then(() => copy(location.href, "link")));
+onClick("#json", () => download("umbel-tree.json", "application/json", asJson(grower.tree)));
+onClick("#svg", () =>
+  download("umbel-tree.svg", "image/svg+xml", asSvg(grower.tree, view.showDropped)),
+);
+onClick("#examples", ({ target }) => {
+  if (!target.matches("button")) return;
+  fill("prompt", target.textContent);
+  form.field("prompt").focus();
+  composer.requestSubmit();
+});
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !$("#alternatives").open) grower.stop();
+  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+  event.preventDefault();
+  alternatives.close();
+  composer.requestSubmit();
+});
+addEventListener("hashchange", () => served && followAddress());
+addEventListener("resize", () => form.refresh());
+$("#link").hidden = !canCopy;
+recallForm();
 connect();

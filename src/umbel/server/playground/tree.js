@@ -1,9 +1,17 @@
 // The tokens that have grown from one prompt. Sequences share nodes until they part.
 
+import { characters, percent } from "./text.js";
+
+const PROMPT_LINES = 8;
+const PROMPT_CHARACTERS = 120;
+
 export class Node {
   children = [];
+  // `Tree.review` sets these.
   dropped = false; // beam search gave it up
   picked = false; // the user chose it
+  rank = 0; // among the scored ends, if it is one
+  bestRank = Infinity; // of those that it leads to
   note = ""; // shown after it, where a sequence ends
 
   /** A token has an `id`, `bytes`, a `logprob`, and the `top` tokens at its position. */
@@ -11,11 +19,10 @@ export class Node {
     this.parent = parent;
     this.token = token;
     this.depth = parent ? parent.depth + 1 : 0;
+    this.logprob = parent ? parent.logprob + token.logprob : 0; // of its whole path
     // A character can span tokens. It belongs to the one that completes it.
     const bytes = [...(parent?.unfinished ?? []), ...(token && !token.special ? token.bytes : [])];
-    const whole = bytes.length - unfinishedLength(bytes);
-    this.text = decode(bytes.slice(0, whole));
-    this.unfinished = bytes.slice(whole);
+    ({ text: this.text, unfinished: this.unfinished } = characters(bytes));
   }
 
   child(id) {
@@ -33,94 +40,137 @@ export class Node {
     for (let node = this; node.parent; node = node.parent) nodes.push(node);
     return nodes.reverse();
   }
+
+  /** From 0, at certainty, to 1, at one chance in a hundred. */
+  get surprise() {
+    return Math.min(-this.token.logprob / Math.log(100), 1);
+  }
+
+  /** The children that lead to the best ends come first, and then the likeliest. */
+  forks(showDropped) {
+    return this.children
+      .filter((child) => showDropped || !child.dropped)
+      .sort((a, b) => a.bestRank - b.bestRank || b.token.logprob - a.token.logprob);
+  }
+
+  /** The run of nodes from this one to where a sequence ends or forks. The root's is empty. */
+  run(showDropped) {
+    const nodes = this.parent ? [this] : [];
+    let forks = this.forks(showDropped);
+    while (this.parent && forks.length === 1 && !nodes.at(-1).note) {
+      nodes.push(forks[0]);
+      forks = forks[0].forks(showDropped);
+    }
+    return { nodes, forks };
+  }
 }
 
-/** One request's branches, as they grow from a node. */
-export class Growth {
-  tokens = 0;
-  #start;
-  #isSearch;
-  #tips = new Map(); // by the server's branch number
-  #own = new Set(); // the nodes that no earlier request had kept
+export class Tree {
+  root = new Node();
+  growths = [];
+  opening = null; // how the text joins the prompt, as the server says with the first token
+  address = null; // the fragment that it was last read from or written to
 
-  constructor(start, isSearch) {
-    this.#start = start;
-    this.#isSearch = isSearch;
+  /** The `setting` holds for the whole tree. Each of the `plans` is a request that grows it. */
+  constructor({ model, setting, plans }) {
+    Object.assign(this, { model, setting, plans });
   }
 
-  /** A sample keeps its branch number. A beam has a new one at each step, and names its parent. */
-  add(steps) {
-    for (const { branch, parent, tokens } of steps) {
-      let node = this.#tips.get(branch) ?? this.#tips.get(parent) ?? this.#start;
-      for (const token of tokens) {
-        const isNew = node.child(token.id)?.dropped ?? true;
-        node = node.grow(token);
-        node.dropped = false;
-        if (isNew) this.#own.add(node);
-        this.tokens += 1;
-      }
-      this.#tips.set(branch, node);
+  /** All that it takes to grow this tree again. */
+  get recipe() {
+    return { model: this.model, setting: this.setting, plans: this.plans };
+  }
+
+  get seed() {
+    return this.plans.find((plan) => plan.options.seed)?.options.seed;
+  }
+
+  /** Parents come before their children. */
+  get nodes() {
+    const nodes = [this.root];
+    for (const node of nodes) nodes.push(...node.children);
+    return nodes;
+  }
+
+  /** Without any end that the first tokens spell again. */
+  get prompt() {
+    const { prompt } = this.setting;
+    return prompt.slice(0, Math.max(prompt.length - (this.opening?.overlap.length ?? 0), 0));
+  }
+
+  /** As much of the prompt's end as a picture has room for. */
+  get excerpt() {
+    const last = [...this.prompt].slice(-PROMPT_CHARACTERS).join("");
+    const text = last.split("\n").slice(-PROMPT_LINES).join("\n");
+    return { text, isCut: text !== this.prompt };
+  }
+
+  /** The options of the first search or scoring, if there is one. They score every end. */
+  get scoring() {
+    return this.plans.find((plan) => plan.options.method !== "samples")?.options;
+  }
+
+  score(node) {
+    return node.logprob / node.depth ** Number(this.scoring.length_penalty ?? 0);
+  }
+
+  /** What the tokens up to a node say. */
+  textTo(node) {
+    const text = node.path.map((each) => each.text).join("");
+    return this.opening.adds_space ? text.replace(/^ /, "") : text;
+  }
+
+  /** The node at these token ids, whose last may so far be only an alternative. */
+  find(path) {
+    if (!path.length) return this.root;
+    const parent = path.slice(0, -1).reduce((node, id) => node?.child(id), this.root);
+    for (const { token } of parent?.children ?? []) {
+      const found = [token, ...token.top].find(({ id }) => id === path.at(-1));
+      if (found) return parent.grow({ ...found, top: token.top });
     }
-    if (!this.#isSearch) return;
-    // The last step may have come only in part, so the one before it still counts.
-    const tips = [...this.#tips.values()];
-    const depth = tips.reduce((deepest, node) => Math.max(deepest, node.depth), 0);
-    this.#keepOnly(tips.filter((node) => node.depth >= depth - 1 || node.token.end));
+    return null;
   }
 
-  finish(completions) {
-    const ends = completions.map(({ tokens }) =>
-      tokens.reduce((node, id) => node.child(id), this.#start),
-    );
-    if (this.#isSearch) this.#keepOnly(ends);
-    if (this.#start.parent) return; // its score would leave out the tokens before its start
-    ends.forEach((node, index) => {
-      const copies = ends.filter((end) => end === node).length;
-      const score = completions[index].score.toFixed(2).replace("-", "−");
-      if (this.#isSearch) node.note = `#${index + 1} · score ${score}`;
-      else if (copies > 1) node.note = `${copies} samples`;
+  /** Forget a growth that gave nothing. */
+  withdraw(growth) {
+    const { plan, start, ownsStart } = growth;
+    this.plans = this.plans.filter((each) => each !== plan);
+    this.growths = this.growths.filter((each) => each !== growth);
+    if (ownsStart && !start.children.length && !this.growths.some((each) => each.start === start))
+      start.parent.children = start.parent.children.filter((child) => child !== start);
+  }
+
+  /** Mark the nodes as the growths now stand. The order in which those ran makes no difference. */
+  review() {
+    const { nodes, growths } = this;
+    for (const node of nodes)
+      Object.assign(node, { dropped: true, picked: false, rank: 0, bestRank: Infinity, note: "" });
+    for (const { start, ends } of growths) {
+      start.picked = true;
+      for (let node of [start, ...ends]) for (; node?.dropped; node = node.parent) node.dropped = false;
+    }
+    const done = growths.filter((growth) => !growth.isRunning);
+    if (this.scoring) this.#rank(done, nodes);
+    else
+      for (const [end, samples] of Map.groupBy(done[0]?.ends ?? [], (end) => end))
+        if (samples.length > 1) end.note = `${samples.length} samples`;
+  }
+
+  #rank(done, nodes) {
+    const endsOf = (growths) => new Set(growths.flatMap(({ ends }) => ends).filter((n) => n.parent));
+    const name = this.scoring.method === "score" ? "log p" : "score";
+    const scoreOf = (node) => `${name} ${this.score(node).toPrecision(4).replaceAll("-", "−")}`;
+    const ends = [...endsOf(done)].sort((a, b) => this.score(b) - this.score(a));
+    ends.forEach((end, index) => {
+      end.rank = index + 1;
+      end.note = `#${end.rank} · ${scoreOf(end)}`;
+      for (let node = end; node?.bestRank > end.rank; node = node.parent) node.bestRank = end.rank;
     });
+    for (const node of nodes) if (node.dropped && !node.children.length) node.note = scoreOf(node);
+
+    const given = [...endsOf(done.filter(({ plan }) => plan.options.method === "score"))];
+    const most = Math.max(...given.map((end) => end.logprob));
+    const total = given.reduce((sum, end) => sum + Math.exp(end.logprob - most), 0);
+    for (const end of given) end.note += ` · share ${percent(end.logprob - most - Math.log(total))}`;
   }
-
-  #keepOnly(ends) {
-    for (const node of this.#own) node.dropped = !node.picked;
-    // Children come after their parents in the set. What the user has grown since stays too.
-    for (const node of ends) node.dropped = false;
-    for (const node of [...this.#own].reverse()) {
-      if (node.children.some((child) => !child.dropped)) node.dropped = false;
-    }
-  }
-}
-
-const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
-const decode = (bytes) => decoder.decode(new Uint8Array(bytes));
-
-/** How many of the last bytes start a character without finishing it. */
-function unfinishedLength(bytes) {
-  for (let back = 1; back <= Math.min(3, bytes.length); back++) {
-    const leadingOnes = Math.clz32(~(bytes.at(-back) << 24));
-    if (leadingOnes !== 1) return leadingOnes > back ? back : 0;
-  }
-  return 0;
-}
-
-/** Text with its line breaks and other control characters made visible. */
-export function visible(text) {
-  const sign = (character) => String.fromCharCode(0x2400 + character.charCodeAt(0));
-  return text
-    .replaceAll("\n", "↵")
-    .replaceAll("\t", "⇥")
-    .replace(/[\0-\x1f]/g, sign);
-}
-
-/** A token on its own. One that is only part of a character shows its bytes. */
-export function spelling({ bytes }) {
-  const text = decode(bytes);
-  const escape = (byte) => `\\x${byte.toString(16).padStart(2, "0")}`;
-  return text.includes("\ufffd") ? bytes.map(escape).join("") : visible(text);
-}
-
-export function percent(logprob) {
-  const value = 100 * Math.exp(logprob);
-  return value < 0.1 ? "<0.1%" : `${value.toFixed(value < 9.95 ? 1 : 0)}%`;
 }

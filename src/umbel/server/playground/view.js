@@ -1,19 +1,15 @@
 // Draws a tree, and moves the focus through it.
 
-import { arrange, element } from "./dom.js";
+import { arrange, element, marked } from "./dom.js";
 import { drawStems } from "./stems.js";
-import { percent, spelling, visible } from "./tree.js";
+import { Tokens } from "./tokens.js";
 
-const PROMPT_SHOWN = 120; // characters, from its end
-const LONGEST_WORD = 5; // tokens
-const LONGEST_TOKEN = 16; // characters; a longer one may wrap
 const SPACE_FOR_COLUMNS = 720; // pixels
-const WIDEST = 1.25; // screens; a wider tree becomes an outline
 
 export class TreeView {
   showDropped = false;
   #box;
-  #root = null;
+  #tree = null;
   #prompt = null;
   #current = null; // the one token that Tab reaches
   #lit = null; // the token whose stems stand out
@@ -21,20 +17,22 @@ export class TreeView {
   #frame = 0;
   #stems = [];
   #shown = []; // nodes, in reading order
-  #tokenOf = new WeakMap();
-  #breakOf = new WeakMap();
+  #tokens = new Tokens();
   #branchOf = new WeakMap();
-  #nodeOf = new WeakMap();
 
   /** `choose(node, element)` is called for a token that is clicked or entered. */
   constructor(box, choose) {
     this.#box = box;
     const onToken = (type, action) =>
       box.addEventListener(type, (event) => {
-        const node = this.#nodeOf.get(event.target);
+        const node = this.#tokens.node(event.target);
         if (node) action(node, event);
       });
-    onToken("click", (node, event) => choose(node, event.target));
+    onToken("click", (node) => {
+      // A drag that selects text ends in a click too.
+      if (getSelection().isCollapsed || !box.contains(getSelection().anchorNode))
+        choose(node, this.#tokens.span(node));
+    });
     onToken("focusin", (node) => {
       this.#makeCurrent(node);
       this.#lit = node;
@@ -47,46 +45,57 @@ export class TreeView {
       else return;
       event.preventDefault();
     });
-    addEventListener("resize", () => this.redraw({ afresh: true }));
+    addEventListener("resize", () => this.draw({ afresh: true }));
   }
 
-  plant(root, prompt) {
-    const characters = [...prompt];
-    const end =
-      (characters.length > PROMPT_SHOWN ? "…" : "") + characters.slice(-PROMPT_SHOWN).join("");
-    this.#prompt = element("span", "", visible(end) || "(no prompt)");
-    this.#root = root;
+  /** Null shows none. */
+  plant(tree) {
+    this.#tree = tree;
     this.#current = this.#lit = null;
-    this.#box.hidden = false;
-    this.redraw({ afresh: true });
+    this.#isOutline = false;
+    this.#box.hidden = !tree;
+    if (!tree) return;
+    const { text, isCut } = tree.excerpt;
+    this.#prompt = element("span", "excerpt");
+    this.#prompt.append(...marked(text));
+    this.#prompt.classList.toggle("cut", isCut);
+    this.#prompt.classList.toggle("lines", text.includes("\n"));
+    this.redraw();
   }
 
-  /** At the next frame. Unless `afresh`, an outline stays one, so that it does not flicker. */
-  redraw({ afresh = false } = {}) {
-    if (afresh) this.#isOutline = false;
-    if (this.#root) this.#frame ||= requestAnimationFrame(() => this.draw());
+  /** At the next frame. */
+  redraw() {
+    this.#frame ||= requestAnimationFrame(() => this.draw());
   }
 
-  draw() {
+  /** Unless `afresh`, an outline stays one, so that it does not flicker. */
+  draw({ afresh = false } = {}) {
     cancelAnimationFrame(this.#frame);
     this.#frame = 0;
+    if (!this.#tree) return;
     const hadFocus = this.#box.contains(document.activeElement);
+    this.#tree.review();
     this.#stems = [];
     this.#shown = [];
-    arrange(this.#box, [this.#box.querySelector("svg"), this.#branch(this.#root).box]);
+    arrange(this.#box, [this.#box.querySelector("svg"), this.#branch(this.#tree.root).box]);
     const shown = new Set(this.#shown);
     this.#makeCurrent(this.#current?.path.findLast((node) => shown.has(node)) ?? this.#shown[0]);
-    if (hadFocus) this.#tokenOf.get(this.#current)?.focus({ preventScroll: true });
+    if (hadFocus) this.#tokens.span(this.#current)?.focus({ preventScroll: true });
 
     const room = this.#box.parentElement.clientWidth;
+    if (afresh) this.#isOutline = false;
     this.#box.classList.toggle("outline", this.#isOutline);
-    this.#isOutline ||= room <= SPACE_FOR_COLUMNS || this.#box.scrollWidth > WIDEST * room;
+    this.#isOutline ||= room <= SPACE_FOR_COLUMNS || this.#box.scrollWidth > room;
     this.#box.classList.toggle("outline", this.#isOutline);
     this.#drawStems();
   }
 
+  showWinner() {
+    this.#box.querySelector(".note.best")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+  }
+
   focus(node) {
-    this.#tokenOf.get(node)?.focus();
+    this.#tokens.span(node)?.focus();
   }
 
   #moves = {
@@ -109,21 +118,20 @@ export class TreeView {
     return level[level.indexOf(node) + step];
   }
 
-  /** Likeliest first. */
   #children(node) {
-    const children = node.children.filter((child) => this.showDropped || !child.dropped);
-    return children.sort((a, b) => b.token.logprob - a.token.logprob);
+    return node.forks(this.showDropped);
   }
 
   #makeCurrent(node) {
-    this.#tokenOf.get(this.#current)?.setAttribute("tabindex", -1);
-    this.#tokenOf.get(node)?.setAttribute("tabindex", 0);
+    this.#tokens.span(this.#current)?.setAttribute("tabindex", -1);
+    this.#tokens.span(node)?.setAttribute("tabindex", 0);
     this.#current = node;
   }
 
   #drawStems() {
     const lit = new Set(this.#lit?.path);
-    const kind = (node) => (lit.has(node) ? "lit" : node.dropped ? "dropped" : "");
+    const kind = (node) => 
+      lit.has(node) ? "lit" : node.bestRank === 1 ? "best" : node.dropped ? "dropped" : "";
     const stems = this.#stems.map((stem) => ({ ...stem, kind: kind(stem.node) }));
     drawStems(this.#box.querySelector("svg"), stems, this.#isOutline);
   }
@@ -141,18 +149,11 @@ export class TreeView {
       this.#branchOf.set(first, parts);
     }
     const { box, run, forks } = this.#branchOf.get(first);
-    const nodes = first.parent ? [first] : [];
-    let children = this.#children(first);
-    while (first.parent && children.length === 1 && !nodes.at(-1).note) {
-      nodes.push(children[0]);
-      children = this.#children(children[0]);
-    }
+    const { nodes, forks: children } = first.run(this.showDropped);
     this.#shown.push(...nodes);
-    const note = nodes.at(-1)?.note ? [element("span", "note", nodes.at(-1).note)] : [];
-    arrange(
-      run,
-      first.parent ? [...nodes.flatMap((node) => this.#words(node)), ...note] : [this.#prompt],
-    );
+    const last = nodes.at(-1);
+    const note = last?.note ? [element("span", last.rank === 1 ? "note best" : "note", last.note)] : [];
+    arrange(run, last ? [...this.#tokens.of(nodes), ...note] : [this.#prompt]);
 
     const branches = children.map((child) => ({ node: child, ...this.#branch(child) }));
     arrange(
@@ -169,42 +170,5 @@ export class TreeView {
       0,
     );
     return { box, run, leaves: leaves || 1 };
-  }
-
-  /** Its token, after a place to wrap if it starts a word, or the word has grown long. */
-  #words(node) {
-    const joined = (each) =>
-      /^[\p{L}\p{M}\p{N}\p{P}]/u.test(each.text) && !each.parent.text.endsWith("\n");
-    let length = 0;
-    for (let each = node; each.parent && joined(each) && length < LONGEST_WORD; each = each.parent)
-      length++;
-    if (length > 0 && length < LONGEST_WORD) return [this.#token(node)];
-    if (!this.#breakOf.has(node))
-      this.#breakOf.set(node, element("wbr", node.text.startsWith(" ") ? "space" : ""));
-    return [this.#breakOf.get(node), this.#token(node)];
-  }
-
-  #token(node) {
-    if (!this.#tokenOf.has(node)) {
-      const { special, logprob } = node.token;
-      const span = element(
-        "span",
-        "token",
-        special ? spelling(node.token) : visible(node.text) || "·",
-      );
-      span.classList.toggle("special", Boolean(special));
-      span.classList.toggle("long", node.text.length > LONGEST_TOKEN);
-      span.style.setProperty("--surprise", Math.min(-logprob / Math.log(100), 1).toFixed(3));
-      span.title = percent(logprob);
-      span.tabIndex = -1;
-      span.setAttribute("role", "button");
-      span.setAttribute("aria-haspopup", "dialog");
-      this.#tokenOf.set(node, span);
-      this.#nodeOf.set(span, node);
-    }
-    const span = this.#tokenOf.get(node);
-    span.classList.toggle("dropped", node.dropped);
-    span.classList.toggle("picked", node.picked);
-    return span;
   }
 }
