@@ -60,7 +60,11 @@ class Growing:
         generation, skipped = await method(exchange, request)
         self._metrics.count_prompts([generation])
         completions = [
-            {"tokens": [p.token for p in generated(c)[skipped:]], "score": finite(c.score)}
+            {
+                "tokens": [p.token for p in generated(c)[skipped:]],
+                "score": finite(c.score),
+                "finish_reason": c.finish_reason,
+            }
             for c in generation.completions
         ]
         summary = {

@@ -16,7 +16,7 @@ const oversized = () =>
 export async function toFragment(recipe) {
   const json = new Blob([JSON.stringify(recipe)]);
   if (json.size > MOST_BYTES || recipe.plans.length > MOST_PLANS) {
-    const advice = "so a reload will lose it. Save it as JSON.";
+    const advice = "so a reload will not bring it all back. Save it as JSON.";
     throw new Refusal(`This tree is past what an address holds (${LIMITS}), ${advice}`);
   }
   const deflated = new Response(json.stream().pipeThrough(new CompressionStream("deflate")));

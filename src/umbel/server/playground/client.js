@@ -11,7 +11,10 @@ export class Client {
   /** The cards of the `base` model, and of the `adapters` that are served beside it. */
   async models() {
     const { data } = await (await this.#fetch("v1/models")).json();
-    return { base: data.find((card) => !card.parent), adapters: data.filter((card) => card.parent) };
+    return {
+      base: data.find((card) => !card.parent),
+      adapters: data.filter((card) => card.parent),
+    };
   }
 
   /** Yields the events of one generation. */
@@ -46,7 +49,10 @@ export class Client {
     if (body?.error?.message) throw refusal(body.error, status);
     // The answer is not Umbel's own.
     const failure = status >= 502 && status <= 504 ? "could not reach it" : "refused the request";
-    throw new Refusal(`A proxy in front of the server ${failure} (status ${status}). Try again shortly.`, { status });
+    throw new Refusal(
+      `A proxy in front of the server ${failure} (status ${status}). Try again shortly.`,
+      { status },
+    );
   }
 }
 

@@ -36,7 +36,7 @@ class Picture {
     const root = this.#measured(this.#tree.root);
     this.#place(root, MARGIN, MARGIN);
     const [width, height] = [root.fullWidth, root.fullHeight].map((n) => Math.ceil(n) + 2 * MARGIN);
-    const svg = svgElement(
+    return svgElement(
       "svg",
       { width, height, viewBox: `0 0 ${width} ${height}`, "font-family": FONT, "font-size": SIZE },
       svgElement("title", {}, withSigns(this.#tree.setting.prompt)),
@@ -44,8 +44,6 @@ class Picture {
       this.#stems,
       this.#runs,
     );
-    svg.setAttributeNS("http://www.w3.org/XML/1998/namespace", "xml:space", "preserve");
-    return svg;
   }
 
   /** The run that starts at `first`, in lines of cells, with all that forks from it. */
@@ -61,14 +59,17 @@ class Picture {
       if (x && isFull && (/^\s/.test(cell.text) || x > 1.2 * WIDEST_RUN || !first.parent))
         [x, line] = [0, line + 1];
       Object.assign(cell, { x: x + (cell.isNote ? PADDING : 0), line });
-      x = cell.x + cell.width + (cell.node ? 2 : 0);
+      x = cell.x + cell.width + (cell.node ? 3 : 0);
       [width, lines] = [Math.max(width, x), line + 1];
       if (cell.text.endsWith("\n")) [x, line] = [0, line + 1];
     }
     const padding = first.parent ? 0 : PADDING;
     const box = { width: width + 2 * padding, height: lines * LINE + padding };
     const forks = run.forks.map((fork) => this.#measured(fork));
-    const forksHeight = forks.reduce((sum, f) => sum + f.fullHeight + BETWEEN_FORKS, -BETWEEN_FORKS);
+    const forksHeight = forks.reduce(
+      (sum, f) => sum + f.fullHeight + BETWEEN_FORKS,
+      -BETWEEN_FORKS,
+    );
     return {
       ...{ first, cells, padding, forks, forksHeight, ...box },
       leaves: forks.reduce((sum, fork) => sum + (fork.first.dropped ? 0 : fork.leaves), 0) || 1,
@@ -83,7 +84,11 @@ class Picture {
     const box = new DOMRect(left, top + (run.fullHeight - run.height) / 2, run.width, run.height);
     if (run.padding) this.#runs.append(rect(box, 10, css(colours.panel), css(colours.accent)));
     for (const cell of run.cells)
-      this.#drawCell(cell, box.x + run.padding + cell.x, box.y + run.padding / 2 + cell.line * LINE);
+      this.#drawCell(
+        cell,
+        box.x + run.padding + cell.x,
+        box.y + run.padding / 2 + cell.line * LINE,
+      );
     let y = top + (run.fullHeight - run.forksHeight) / 2;
     for (const fork of run.forks) {
       const d = curve(box, this.#place(fork, box.right + BETWEEN_RUNS, y));
@@ -102,14 +107,15 @@ class Picture {
     if (node && !node.dropped) {
       const milder = mix(likely, middling, Math.min(2 * node.surprise, 1));
       const tint = mix(milder, unlikely, Math.max(2 * node.surprise - 1, 0));
-      group.append(rect(new DOMRect(x - 0.5, y + 1.5, width + 1, LINE - 3), 4, css(tint)));
+      group.append(rect(new DOMRect(x - 1, y + 1.5, width + 2, LINE - 3), 4, css(tint)));
     }
     const fill = css(isBest ? accent : isNote || node?.dropped ? faint : ink);
     // The reader's font may differ, so each text is held to its place.
     const held = { textLength: round(width), lengthAdjust: "spacingAndGlyphs" };
     const look = isNote ? { "font-size": NOTE_SIZE, "font-weight": isBest ? 700 : 400 } : {};
     const attributes = { x: round(x), y: round(y + 18), fill, ...held, ...look };
-    group.append(svgElement("text", attributes, withSigns(text)));
+    const label = group.appendChild(svgElement("text", attributes, withSigns(text)));
+    label.setAttributeNS("http://www.w3.org/XML/1998/namespace", "xml:space", "preserve");
     this.#runs.append(group);
   }
 }

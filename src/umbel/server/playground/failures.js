@@ -44,7 +44,10 @@ const REWORDED = [
   [/^The prompt is empty/, "This model needs a prompt to start from."],
   [/^A continuation merges/, "This model needs a longer prompt to score these."],
   [/^token_healing/, "This model cannot heal a prompt. Untick “Heal the last token”."],
-  [/^path has a token/, "The format does not allow that token there. Set Format to Any text to grow it."],
+  [
+    /^path has a token/,
+    "The format does not allow that token there. Set Format to Any text to grow it.",
+  ],
   [/^Every token is banned/, "No token fits the format. Loosen it."],
   [/^logprobs has/, "The tree is too large. Lower Branches, Tokens or Alternatives."],
 ];

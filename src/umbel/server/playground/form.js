@@ -95,6 +95,7 @@ export class Form {
     chat.hidden = chat.dataset.offered !== "true" && !chat.control.checked;
     const rare = [...this.#form.querySelectorAll("#rare [name]:enabled")];
     this.#form.querySelector("#more").classList.toggle("in-use", rare.some(isChanged));
+    this.field("groups").placeholder = this.field("n").value;
     const seed = this.field("seed");
     seed.style.setProperty("--digits", seed.value.length);
     for (const area of this.#form.querySelectorAll("textarea")) {

@@ -7,6 +7,7 @@ import { count } from "./text.js";
 import { Tree } from "./tree.js";
 
 const SEEDS = 1e9; // a fresh one is short enough to read out
+const HEALING_HINT = " · The prompt ends in a space: try “Heal the last token”, under More";
 
 export class Grower {
   tree = null; // the one that is shown. A new one takes its place only with its first token.
@@ -60,7 +61,9 @@ export class Grower {
     }
     if (!lost) return;
     const branches = count(lost, "branch", "branches");
-    this.#page.failed(new Refusal(`This server gives other tokens, so ${branches} could not grow.`));
+    this.#page.failed(
+      new Refusal(`This server gives other tokens, so ${branches} could not grow.`),
+    );
   }
 
   stop() {
@@ -115,6 +118,7 @@ export class Grower {
       else {
         growth.finish(event.completions);
         outcome = summary(event, growth.tokens, (performance.now() - began) / 1000);
+        if (needsHealing(tree)) outcome += HEALING_HINT;
       }
       if (growth.isSpent) return "Stopped";
       this.#page.changed();
@@ -128,10 +132,11 @@ export class Grower {
     const write = async () => {
       const fragment = await toFragment(tree.recipe).catch((error) => {
         this.#page.failed(error);
-        return "";
+        return tree.address ?? "";
       });
       const isOwn = [tree.address, fragment].includes(location.hash);
-      history[isOwn ? "replaceState" : "pushState"](null, "", fragment || location.pathname);
+      const address = location.pathname + location.search + fragment;
+      history[isOwn ? "replaceState" : "pushState"](null, "", address);
       tree.address = fragment;
       this.#page.saved();
     };
@@ -142,7 +147,15 @@ export class Grower {
 /** The seed is drawn here, so that it is known before the first token. */
 function planOf(nodes, options) {
   const seed = options.seed === "" ? String(Math.floor(Math.random() * SEEDS)) : options.seed;
-  return { path: nodes.map((node) => node.token.id), options: seed ? { ...options, seed } : options };
+  return {
+    path: nodes.map((node) => node.token.id),
+    options: seed ? { ...options, seed } : options,
+  };
+}
+
+/** A word's token starts with its space, so a prompt that ends in one rules out most words. */
+function needsHealing({ prompt, opening, setting }) {
+  return opening.continues && !setting.token_healing && /\S $/.test(prompt.slice(-3));
 }
 
 function summary({ prompt_tokens, cached_tokens }, tokens, seconds) {

@@ -5,6 +5,7 @@ import { requestOptions } from "./form.js";
 export class Growth {
   isRunning = true;
   tokens = 0;
+  unmatched = []; // the ends at which the tokens ran out before the format was met
   controller = new AbortController();
   #tips = new Map(); // by the server's branch number
   #ends = null; // as the server gives them at last
@@ -45,9 +46,12 @@ export class Growth {
   }
 
   finish(completions) {
+    if (this.plan.stopped) return; // on another server, it can end short of where it was stopped
     this.#ends = completions.map(({ tokens }) =>
       tokens.reduce((node, id) => node.child(id), this.start),
     );
+    if ((this.plan.options.format ?? "any") !== "any")
+      this.unmatched = this.#ends.filter((_, i) => completions[i].finish_reason === "length");
   }
 
   /** The plan keeps how far it came, so that the address grows no more than was seen. */

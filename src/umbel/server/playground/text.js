@@ -3,7 +3,7 @@
 const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
 const decode = (bytes) => decoder.decode(new Uint8Array(bytes));
 const hex = (number, digits) => number.toString(16).padStart(digits, "0");
-const SIGNS = { "\n": "↵", "\t": "⇥", " ": "␣", "\x7f": "␡" };
+const SIGNS = { "\n": "↵", "\r": "\\r", "\t": "⇥", " ": "␣", "\x7f": "␡" };
 
 /** The whole characters in these bytes, and the bytes that start one more without finishing it. */
 export function characters(bytes) {
@@ -24,7 +24,9 @@ export const escaped = (bytes) => bytes.map((byte) => `\\x${hex(byte, 2)}`).join
 /** For white space, or another character that has no shape. */
 export function sign(character) {
   const code = character.codePointAt(0);
-  return SIGNS[character] ?? (code < 32 ? String.fromCharCode(0x2400 + code) : `\\u${hex(code, 4)}`);
+  return (
+    SIGNS[character] ?? (code < 32 ? String.fromCharCode(0x2400 + code) : `\\u${hex(code, 4)}`)
+  );
 }
 
 /** A token as [text, isSign] parts that no other text has. It may finish the bytes `before` it. */

@@ -21,15 +21,18 @@ export class Tokens {
 
   /** The elements of a run, brought up to date. */
   of(nodes) {
-    return nodes.flatMap((node) => {
+    return nodes.flatMap((node, index) => {
       const span = this.span(node) ?? this.#made(node);
-      const isLast = node === nodes.at(-1);
+      const next = nodes[index + 1];
+      const isLast = !next;
       span.classList.toggle("dropped", node.dropped);
       span.classList.toggle("picked", node.picked);
       // Part of a character is a tick under that, unless the run ends before it is whole.
       span.classList.toggle("piece", !node.text && node.unfinished.length > 0 && !isLast);
       span.classList.toggle("cut", node.unfinished.length > 0 && isLast);
-      span.classList.toggle("twin", node === nodes[0] && hasTwin(node));
+      span.classList.toggle("twin", index === 0 && hasTwin(node));
+      // A lone space before a word, as numbers have, needs no sign.
+      span.classList.toggle("plain", node.text === " " && !isLast && !/^\s/.test(next.text));
       return mayWrapBefore(node) ? [this.#break(node), span] : [span];
     });
   }
@@ -44,14 +47,13 @@ export class Tokens {
     const { special, bytes, logprob } = node.token;
     const span = element("span", "token");
     if (special) span.append(characters(bytes).text);
-    else if (node.unfinished.length && node.text === " ") span.append(" "); // it starts a word
     else span.append(...marked(node.text));
     span.classList.toggle("special", Boolean(special));
     span.classList.toggle("long", node.text.length > LONGEST_TOKEN);
     span.style.setProperty("--surprise", node.surprise.toFixed(3));
     if (node.unfinished.length) {
       span.dataset.bytes = escaped(node.unfinished);
-      span.style.setProperty("--before", node.parent.text ? 0 : node.parent.unfinished.length && 1);
+      span.style.setProperty("--before", node.parent.text ? 0 : node.parent.unfinished.length);
       span.setAttribute("aria-label", node.text + span.dataset.bytes);
     }
     span.title = percent(logprob);

@@ -147,17 +147,21 @@ export class Tree {
       Object.assign(node, { dropped: true, picked: false, rank: 0, bestRank: Infinity, note: "" });
     for (const { start, ends } of growths) {
       start.picked = true;
-      for (let node of [start, ...ends]) for (; node?.dropped; node = node.parent) node.dropped = false;
+      for (let node of [start, ...ends])
+        for (; node?.dropped; node = node.parent) node.dropped = false;
     }
     const done = growths.filter((growth) => !growth.isRunning);
     if (this.scoring) this.#rank(done, nodes);
     else
       for (const [end, samples] of Map.groupBy(done[0]?.ends ?? [], (end) => end))
         if (samples.length > 1) end.note = `${samples.length} samples`;
+    for (const end of new Set(done.flatMap((growth) => growth.unmatched)))
+      if (!end.children.length) end.note += `${end.note && " · "}out of tokens`;
   }
 
   #rank(done, nodes) {
-    const endsOf = (growths) => new Set(growths.flatMap(({ ends }) => ends).filter((n) => n.parent));
+    const endsOf = (growths) =>
+      new Set(growths.flatMap(({ ends }) => ends).filter((n) => n.parent));
     const name = this.scoring.method === "score" ? "log p" : "score";
     const scoreOf = (node) => `${name} ${this.score(node).toPrecision(4).replaceAll("-", "−")}`;
     const ends = [...endsOf(done)].sort((a, b) => this.score(b) - this.score(a));
@@ -171,6 +175,7 @@ export class Tree {
     const given = [...endsOf(done.filter(({ plan }) => plan.options.method === "score"))];
     const most = Math.max(...given.map((end) => end.logprob));
     const total = given.reduce((sum, end) => sum + Math.exp(end.logprob - most), 0);
-    for (const end of given) end.note += ` · share ${percent(end.logprob - most - Math.log(total))}`;
+    for (const end of given)
+      end.note += ` · share ${percent(end.logprob - most - Math.log(total))}`;
   }
 }

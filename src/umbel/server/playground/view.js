@@ -5,6 +5,7 @@ import { drawStems } from "./stems.js";
 import { Tokens } from "./tokens.js";
 
 const SPACE_FOR_COLUMNS = 720; // pixels
+const LAYOUTS = ["roomy", "tight", "outline"]; // the first that fits is taken
 
 export class TreeView {
   showDropped = false;
@@ -13,7 +14,7 @@ export class TreeView {
   #prompt = null;
   #current = null; // the one token that Tab reaches
   #lit = null; // the token whose stems stand out
-  #isOutline = false;
+  #layout = 0; // of `LAYOUTS`
   #frame = 0;
   #stems = [];
   #shown = []; // nodes, in reading order
@@ -52,7 +53,7 @@ export class TreeView {
   plant(tree) {
     this.#tree = tree;
     this.#current = this.#lit = null;
-    this.#isOutline = false;
+    this.#layout = 0;
     this.#box.hidden = !tree;
     if (!tree) return;
     const { text, isCut } = tree.excerpt;
@@ -68,7 +69,7 @@ export class TreeView {
     this.#frame ||= requestAnimationFrame(() => this.draw());
   }
 
-  /** Unless `afresh`, an outline stays one, so that it does not flicker. */
+  /** Unless `afresh`, it goes back to no wider layout, so that it does not flicker. */
   draw({ afresh = false } = {}) {
     cancelAnimationFrame(this.#frame);
     this.#frame = 0;
@@ -82,11 +83,8 @@ export class TreeView {
     this.#makeCurrent(this.#current?.path.findLast((node) => shown.has(node)) ?? this.#shown[0]);
     if (hadFocus) this.#tokens.span(this.#current)?.focus({ preventScroll: true });
 
-    const room = this.#box.parentElement.clientWidth;
-    if (afresh) this.#isOutline = false;
-    this.#box.classList.toggle("outline", this.#isOutline);
-    this.#isOutline ||= room <= SPACE_FOR_COLUMNS || this.#box.scrollWidth > room;
-    this.#box.classList.toggle("outline", this.#isOutline);
+    if (afresh) this.#layout = 0;
+    this.#fit();
     this.#drawStems();
   }
 
@@ -118,6 +116,16 @@ export class TreeView {
     return level[level.indexOf(node) + step];
   }
 
+  #fit() {
+    const room = this.#box.parentElement.clientWidth;
+    const last = LAYOUTS.length - 1;
+    if (room <= SPACE_FOR_COLUMNS) this.#layout = last;
+    for (; ; this.#layout++) {
+      this.#box.className = LAYOUTS[this.#layout];
+      if (this.#layout === last || this.#box.scrollWidth <= room) return;
+    }
+  }
+
   #children(node) {
     return node.forks(this.showDropped);
   }
@@ -130,10 +138,10 @@ export class TreeView {
 
   #drawStems() {
     const lit = new Set(this.#lit?.path);
-    const kind = (node) => 
+    const kind = (node) =>
       lit.has(node) ? "lit" : node.bestRank === 1 ? "best" : node.dropped ? "dropped" : "";
     const stems = this.#stems.map((stem) => ({ ...stem, kind: kind(stem.node) }));
-    drawStems(this.#box.querySelector("svg"), stems, this.#isOutline);
+    drawStems(this.#box.querySelector("svg"), stems, LAYOUTS[this.#layout] === "outline");
   }
 
   /** The run of tokens that starts at `first`, and all that grows from it. */
@@ -152,8 +160,11 @@ export class TreeView {
     const { nodes, forks: children } = first.run(this.showDropped);
     this.#shown.push(...nodes);
     const last = nodes.at(-1);
-    const note = last?.note ? [element("span", last.rank === 1 ? "note best" : "note", last.note)] : [];
+    const note = last?.note
+      ? [element("span", last.rank === 1 ? "note best" : "note", last.note)]
+      : [];
     arrange(run, last ? [...this.#tokens.of(nodes), ...note] : [this.#prompt]);
+    if (!children.length) run.style.setProperty("--characters", run.textContent.length);
 
     const branches = children.map((child) => ({ node: child, ...this.#branch(child) }));
     arrange(
