@@ -40,6 +40,16 @@ _FILL = """(values) => {
         field.dispatchEvent(new Event("input", { bubbles: true }));
     }
 }"""
+# Back to the first screen. A new load would cost more than most tests do.
+_RESET = """() => {
+    const $ = (selector) => document.querySelector(selector);
+    sessionStorage.clear();
+    history.replaceState(null, "", "/");
+    $("#composer").reset();
+    if (!$("#rare").hidden) $("#more").click();
+    if ($("#dropped input").checked) $("#dropped input").click();
+    dispatchEvent(new Event("hashchange"));
+}"""
 
 expect.set_options(timeout=60_000)
 
@@ -64,19 +74,17 @@ def write_model(folder):
     return folder
 
 
-def visit(page, address):
-    """As a new load of the page, even if only the fragment differs."""
-    if page.url.partition("#")[0] == address.partition("#")[0].rstrip("/") + "/":
-        page.evaluate("(address) => history.replaceState(null, '', address)", address)
-        page.reload()
-    else:
-        page.goto(address)
+def reset(page, site):
+    if not page.url.startswith(f"{site.url}/"):
+        page.goto(site.url)
+    expect(page.locator("#model")).not_to_be_empty()
+    page.evaluate(_RESET)
 
 
 def follow(page, address):
-    """As someone else, who was sent the link."""
-    page.evaluate("sessionStorage.clear()")
-    visit(page, address)
+    """As someone else, who was sent the link. Only a reload is a new load of the same page."""
+    page.evaluate("(to) => (sessionStorage.clear(), history.replaceState(null, '', to))", address)
+    page.reload()
     settle(page)
 
 

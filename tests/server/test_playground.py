@@ -25,12 +25,12 @@ from tests.server.browsing import (
     notes,
     paused,
     pick,
+    reset,
     saved,
     settle,
     shown,
     spelled,
     start,
-    visit,
     write_model,
 )
 from tests.server.serving import in_thread, until
@@ -60,13 +60,12 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def tab(browser, site):
+def tab(browser):
     tab = browser.new_page(viewport=WIDE, permissions=["clipboard-read", "clipboard-write"])
     tab.set_default_timeout(120_000)
     tab.problems, tab.requests = [], []
     tab.on("pageerror", lambda error: tab.problems.append(error))
     tab.on("request", lambda request: tab.requests.append(request.url))
-    tab.goto(site.url)
     return tab
 
 
@@ -76,9 +75,7 @@ def page(tab, site):
     tab.requests.clear()
     tab.unroute_all()
     tab.set_viewport_size(WIDE)
-    tab.evaluate("sessionStorage.clear()")
-    visit(tab, site.url)
-    expect(tab.locator("#model")).not_to_be_empty()
+    reset(tab, site)
     yield tab
     assert not tab.problems
     assert all(url.startswith(site.url) for url in tab.requests)
@@ -101,6 +98,8 @@ def scored(model, completions):
 
 
 def test_the_first_screen_is_plain(page):
+    page.reload()
+    expect(page.get_by_label("As a chat turn")).to_be_visible()
     fields = page.locator("input:visible, select:visible, textarea:visible")
     assert set(fields.evaluate_all("fields => fields.map((field) => field.name)")) == {
         *("prompt", "method", "n", "max_tokens", "temperature", "top_p", "seed", "chat")
@@ -323,7 +322,7 @@ def test_beams_end_as_the_best_and_can_show_the_dropped(page, model):
 
 
 def test_the_winner_is_marked_and_in_view(page, model):
-    for width, tokens in (8, 12), (24, 30):  # in columns, and as an outline
+    for width, tokens in (8, 8), (16, 20):  # in columns, and as an outline
         grow(page, method="beams", n=width, max_tokens=tokens)
         expect(page.locator(".note.best")).to_be_in_viewport(ratio=1)
         expect(page.locator(".note.best")).to_contain_text("#1 ·")

@@ -30,6 +30,7 @@ export function requestOptions({ options, path }) {
 export class Form {
   #form;
   #controls;
+  #canChat = new Set(); // of the adapters, with "" for none
 
   constructor(form) {
     this.#form = form;
@@ -85,14 +86,15 @@ export class Form {
     const select = this.field("adapter");
     select.replaceChildren(select.options[0], ...adapters.map(({ id }) => new Option(id, id)));
     this.#form.querySelector("#adapter").hidden = !adapters.length;
-    this.#form.querySelector("#chat").dataset.offered = base.chat;
+    const cards = [{ ...base, id: "" }, ...adapters];
+    this.#canChat = new Set(cards.filter((card) => card.chat).map((card) => card.id));
   }
 
   /** After any change to it. */
   refresh() {
     this.#applyRules();
     const chat = this.#form.querySelector("#chat");
-    chat.hidden = chat.dataset.offered !== "true" && !chat.control.checked;
+    chat.hidden = !this.#canChat.has(this.field("adapter").value) && !chat.control.checked;
     const rare = [...this.#form.querySelectorAll("#rare [name]:enabled")];
     this.#form.querySelector("#more").classList.toggle("in-use", rare.some(isChanged));
     this.field("groups").placeholder = this.field("n").value;
