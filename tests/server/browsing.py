@@ -17,6 +17,9 @@ from tests.support.spy import Spy
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 OFFLINE += ["--disable-quic", "--no-first-run", "--disable-gpu"]
+# The browser's own address bar is a web page too, which would be drawn again for every address.
+_UNUSED = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,SpareRendererForSitePerProcess"
+FRUGAL = [f"--disable-features={_UNUSED},OptimizationHints,MediaRouter,Translate"]
 WIDE, NARROW = {"width": 1280, "height": 720}, {"width": 375, "height": 640}
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>&amp;</span>]]>'
 PROMPT = " w1 w2"
@@ -82,9 +85,9 @@ def reset(page, site):
 
 
 def follow(page, address):
-    """As someone else, who was sent the link. Only a reload is a new load of the same page."""
-    page.evaluate("(to) => (sessionStorage.clear(), history.replaceState(null, '', to))", address)
-    page.reload()
+    """As someone else, who was sent the link and pastes it over the first screen."""
+    page.evaluate(_RESET)
+    page.goto(address)
     settle(page)
 
 
