@@ -21,6 +21,8 @@ OFFLINE += ["--disable-quic", "--no-first-run", "--disable-gpu"]
 _UNUSED = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,SpareRendererForSitePerProcess"
 FRUGAL = [f"--disable-features={_UNUSED},OptimizationHints,MediaRouter,Translate"]
 WIDE, NARROW = {"width": 1280, "height": 720}, {"width": 375, "height": 640}
+SMALL = {"width": 760, "height": 490}  # the least that is laid out as a wide screen is
+KEY = "sesame"
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>&amp;</span>]]>'
 PROMPT = " w1 w2"
 # The tokens from the root to each end of the tree as the page nests them, and the note there.
@@ -46,7 +48,8 @@ _FILL = """(values) => {
 # Back to the first screen. A new load would cost more than most tests do.
 _RESET = """() => {
     const $ = (selector) => document.querySelector(selector);
-    sessionStorage.clear();
+    for (const name of Object.keys(sessionStorage))
+        if (!name.endsWith(" key")) sessionStorage.removeItem(name);
     history.replaceState(null, "", "/");
     $("#composer").reset();
     if (!$("#rare").hidden) $("#more").click();
@@ -77,9 +80,12 @@ def write_model(folder):
     return folder
 
 
-def reset(page, site):
-    if not page.url.startswith(f"{site.url}/"):
-        page.goto(site.url)
+def unlock(page, key=KEY):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def reset(page):
     expect(page.locator("#model")).not_to_be_empty()
     page.evaluate(_RESET)
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -12,10 +13,12 @@ import umbel
 from tests.server.browsing import (
     CHROMIUM,
     FRUGAL,
+    KEY,
     MARKUP,
     NARROW,
     OFFLINE,
     PROMPT,
+    SMALL,
     WIDE,
     clipboard,
     fill,
@@ -32,6 +35,7 @@ from tests.server.browsing import (
     shown,
     spelled,
     start,
+    unlock,
     write_model,
 )
 from tests.server.serving import in_thread, until
@@ -50,21 +54,24 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def site(model):
-    with in_thread(model, name=MARKUP) as site:
+    with in_thread(model, name=MARKUP, api_key=KEY) as site:
+        site.send = partial(site.send, headers={"authorization": f"Bearer {KEY}"})
         yield site
 
 
 @pytest.fixture(scope="module")
-def tab():
+def tab(site):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE + FRUGAL)
-        tab = browser.new_page(viewport=WIDE, permissions=["clipboard-read", "clipboard-write"])
+        tab = browser.new_page(viewport=SMALL, permissions=["clipboard-read", "clipboard-write"])
         tab.set_default_timeout(120_000)
         tab.problems, tab.requests = [], []
         tab.on("pageerror", lambda error: tab.problems.append(error))
         tab.on("request", lambda request: tab.requests.append(request.url))
         # What the content policy stops is a fault of the page's own.
         tab.on("console", lambda m: "Content Security" in m.text and tab.problems.append(m.text))
+        tab.goto(site.url)
+        unlock(tab)
         yield tab
 
 
@@ -73,8 +80,8 @@ def page(tab, site):
     tab.problems.clear()
     tab.requests.clear()
     tab.unroute_all()
-    tab.set_viewport_size(WIDE)
-    reset(tab, site)
+    tab.set_viewport_size(SMALL)
+    reset(tab)
     yield tab
     assert not tab.problems
     assert all(url.startswith(site.url) for url in tab.requests)
@@ -151,7 +158,7 @@ def test_a_branch_grows_from_an_alternative(page, model, by):
 # A tree is never lost.
 
 
-def test_a_reload_and_a_link_bring_back_the_prompt_options_and_tree(page):
+def test_a_reload_and_a_link_bring_back_the_prompt_options_key_and_tree(page):
     grow(page, " w3 猫\n#&%", n=3, max_tokens=4, top_k=9, seed=7)
     fill(page, max_tokens=2, temperature=1.5, seed="")
     pick(page, 1, 4)
@@ -164,6 +171,7 @@ def test_a_reload_and_a_link_bring_back_the_prompt_options_and_tree(page):
     settle(page)
     assert (notes(page), page.inner_text("#seed")) == (tree, seed)
     assert page.locator(".picked").count() == 2
+    expect(page.get_by_label("API key")).to_be_hidden()
     expect(page.get_by_label("Prompt")).to_have_value("not yet grown")
 
     follow(page, address)
@@ -202,7 +210,7 @@ def test_a_bad_address_gets_a_clear_message(page, site, model):
     damaged += map(fragment, [None, [], recipe | {"plans": []}, recipe | {"plans": [plan] * 2}])
     damaged += [fragment(recipe | {"setting": {"prompt": 5}}), with_options(n="99999")]
     damaged += [with_options(method="x"), with_options(format="x"), with_options(ignore_eos=True)]
-    large = [fragment(recipe | {"setting": {"prompt": "a" * 10**7}}), "#v1." + "A" * 800_000]
+    large = [fragment(recipe | {"setting": {"prompt": "a" * 10**6}}), "#v1." + "A" * 800_000]
     large += [fragment(recipe | {"plans": [plan] * 1001})]
     cases = {"damaged or cut short": damaged, "too large": large, "version 2": ["#v2.abc"]}
     page.requests.clear()
@@ -323,6 +331,7 @@ def test_beams_end_as_the_best_and_can_show_the_dropped(page, model):
 
 
 def test_the_winner_is_marked_and_in_view(page, model):
+    page.set_viewport_size(WIDE)
     for width, tokens in (8, 8), (16, 20):  # in columns, and as an outline
         grow(page, method="beams", n=width, max_tokens=tokens)
         expect(page.locator(".note.best")).to_be_in_viewport(ratio=1)
@@ -335,7 +344,7 @@ def test_the_winner_is_marked_and_in_view(page, model):
 
 def test_the_form_matches_the_method_after_back(page, site):
     page.get_by_label("Beams", exact=True).check()
-    page.goto(f"{site.url}/health")
+    page.goto(f"{site.url}/playground/icon.svg")
     page.go_back()
     expect(page.get_by_label("Beams", exact=True)).to_be_checked()
     expect(page.get_by_label("Temperature")).to_be_hidden()
@@ -615,19 +624,15 @@ def test_ctrl_enter_grows_from_within_the_tree(page):
         assert page.locator(".picked, dialog[open]").count() == 0
 
 
-def test_a_key_is_kept_for_the_tab_and_out_of_the_address(page, model):
+def test_a_link_waits_for_the_key_which_only_the_tab_keeps(page):
     grow(page, n=2, max_tokens=2)
-    tree, (_, _, recipe) = notes(page), link(page).partition("#")
-    with in_thread(model, name=MARKUP, api_key="sesame") as locked:
-        page.goto(f"{locked.url}/#{recipe}")
-        for key in "wrong", "sesame":
-            page.get_by_label("API key").fill(key)
-            page.keyboard.press("Enter")
-            expect(alert(page)).to_be_visible(visible=key == "wrong")
-        settle(page)
-        page.reload()
-        settle(page)
-        expect(page.get_by_label("API key")).to_be_hidden()
-        assert (notes(page), page.url) == (tree, f"{locked.url}/#{recipe}")
-        assert page.evaluate("localStorage.length + document.cookie.length") == 0
-    page.requests[:] = [url for url in page.requests if not url.startswith(locked.url)]
+    tree, address = notes(page), link(page)
+    assert page.evaluate("localStorage.length + document.cookie.length") == 0
+    page.evaluate("sessionStorage.clear()")
+    page.reload()
+    unlock(page, "wrong")
+    expect(alert(page)).to_have_text("That is not this server's key.")
+    unlock(page)
+    settle(page)
+    expect(alert(page)).to_be_hidden()
+    assert (notes(page), page.url) == (tree, address)

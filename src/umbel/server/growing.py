@@ -103,7 +103,9 @@ class Growing:
         generation: umbel.Generation = await outcome_of(start)
 
         def event() -> Json:
-            steps = [self._step(i, None, generated(c)) for i, c in enumerate(generation.completions)]
+            steps = [
+                self._step(i, None, generated(c)) for i, c in enumerate(generation.completions)
+            ]
             return {"opening": self._opening(request, generation.prompt_tokens), "steps": steps}
 
         await exchange.send_events([await asyncio.to_thread(event)])
