@@ -112,5 +112,6 @@ class LoadArgs(FromTorchArgs, total=False):
     checkpoint: str | PathLike[str] | None
     tokenizer: str | PathLike[str] | None
     adapter: str | PathLike[str] | None
+    draft: str | PathLike[str] | None
     revision: str | PathLike[str] | None
     tensor_parallel: Int | None

@@ -212,6 +212,15 @@ class Runner(Protocol):
     def run(self, batch: Batch) -> Logits: ...
 
 
+class Draft(NamedTuple):
+    """A smaller model with the same tokenizer, which guesses ahead."""
+
+    runner: Runner
+    vocab_size: int
+    context_length: int
+    step_cost: float  # the time of its step over that of the model's own
+
+
 def _starts(parts: Iterable[Sequence[int]]) -> Indices:
     return np.fromiter(accumulate(map(len, parts), initial=0), np.int32)
 
@@ -229,6 +238,10 @@ class TreeBranch(Protocol):
     @property
     def cached_tokens(self) -> int:
         """How many tokens, or of its source if it has one, were in the cache for those results."""
+
+    @property
+    def lag(self) -> int:
+        """How many tokens are still to be computed for the last `ask`."""
 
     def tokens(self, start: int = 0, stop: int | None = None) -> Sequence[int]: ...
 
@@ -274,6 +287,12 @@ class Tree(Protocol):
 
     def can_guess(self) -> bool:
         """Whether a wrong guess is cheap to undo. With recurrent layers, that takes a state."""
+
+    @property
+    def draft(self) -> Draft | None: ...
+
+    def run_on_draft(self, method: "Method[None]") -> None:
+        """It runs to its end before the next step, so it may still change what this one asks."""
 
     def is_overdue(self) -> bool:
         """Whether the request has had its share of the engine's thread for now."""

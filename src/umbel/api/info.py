@@ -50,6 +50,7 @@ class ModelInfo:
     kernels: str | None = None  # "native", "triton" or "portable"; None on another's forward pass
     bit_identical: bool = False  # a seed's results, whatever the batch and the cache
     model_defaults: dict[str, float] = field(default_factory=dict, hash=False)  # as options
+    draft: str | None = None
 
 
 class LoadedRunner(NamedTuple):
@@ -112,6 +113,7 @@ def describe(
         kernels=loaded.kernels,
         bit_identical=loaded.bit_identical,
         model_defaults=dict(checkpoint.saved.sampling_defaults),
+        draft=settings.draft,
     )
 
 

@@ -26,7 +26,7 @@ from umbel.decoding.task import Prompt, Task
 from umbel.engine.thread import EngineThread
 from umbel.errors import OptionError
 from umbel.options import Options
-from umbel.protocols import Method, Runner, Steps, Tree
+from umbel.protocols import Draft, Method, Runner, Steps, Tree
 from umbel.results import Event, Generation
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class LanguageModel:
     2-D array with `attention_mask=` or `pad_id=`. docs/options.md lists the options.
     """
 
-    def __init__(self, checkpoint: Checkpoint, runner: Runner, info: ModelInfo) -> None:
+    def __init__(self, checkpoint: Checkpoint, runner: Runner, info: ModelInfo, draft: Draft | None = None) -> None:
         self.info = info
         self.tokenizer = checkpoint.tokenizer
         self.eos_token_ids = list(checkpoint.eos_token_ids)
@@ -50,7 +50,7 @@ class LanguageModel:
         self.context_length = info.context_length
         self.chat_template = checkpoint.chat_template.source if checkpoint.chat_template else None
         self._preparer = Preparer(checkpoint)
-        self._thread = EngineThread(runner)
+        self._thread = EngineThread(runner, draft)
         weakref.finalize(self, self._thread.stop)
 
     @overload

@@ -1,10 +1,13 @@
 """`load`: a checkpoint, a back end and a runner for it, and an engine on that."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple, Unpack
 
+from umbel.api.drafts import check_draft, describe_draft
 from umbel.api.info import LoadedRunner, describe
 from umbel.api.language_model import LanguageModel
 from umbel.arguments import LoadArgs
@@ -15,8 +18,9 @@ from umbel.checkpoints.memory import check_memory, warn_of_widening
 from umbel.errors import CheckpointError, OptionError, warn
 from umbel.extras import require
 from umbel.model.precision import precisions
-from umbel.model.quantised import QUANTISED
+from umbel.model.quantised import PACKED, QUANTISED
 from umbel.options import LoadOptions
+from umbel.protocols import Draft, Runner
 
 # NVIDIA's driver, the same under WSL, and AMD's, whose GPUs PyTorch also calls cuda.
 _GPU_FILES = "/dev/nvidiactl", "/dev/dxg", "/dev/kfd"
@@ -49,6 +53,8 @@ def place(options: LoadOptions, home: str | None = None) -> Placement:
             f"{needs_native} is for the native back end, and {needs_torch} for PyTorch's, which "
             "runs float32, bfloat16 and float16. Leave one out."
         )
+    if options.draft and options.tensor_parallel > 1:
+        raise OptionError("draft cannot be used with tensor_parallel. Leave one out.")
     if needs_native:
         return Placement("native", "cpu")
     if needs_torch:
@@ -100,8 +106,28 @@ def load(source: str | os.PathLike[str], **options: Unpack[LoadArgs]) -> Languag
             f"{name} is in {checkpoint.dtype}, so dtype={dtype!r} quantises it a second time, "
             "which adds to its errors."
         )
+    # The draft goes first, since on a GPU the model's cache takes most of what is left.
+    with_target = _start_draft(settings.draft, checkpoint, settings, placement) if settings.draft else None
     loaded = start(name, checkpoint, settings, placement)
-    return LanguageModel(checkpoint, loaded.runner, describe(name, checkpoint, settings, loaded))
+    info = describe(name, checkpoint, settings, loaded)
+    return LanguageModel(checkpoint, loaded.runner, info, with_target and with_target(loaded.runner))
+
+
+def _start_draft(
+    name: str, target: Checkpoint, given: LoadOptions, placement: Placement
+) -> Callable[[Runner], Draft]:
+    """On the model's device, and on a CPU in 8 bits at most. The result takes the model's runner."""
+    if placement.device == "cpu":
+        placement, shared = Placement("native", "cpu"), {"threads", "cache_memory"}
+    else:
+        shared = {"threads", "cache_memory", "kernels", "dtype"}
+    settings = LoadOptions.parse(given.model_dump(include=shared) | {"device": placement.device})
+    checkpoint = open_checkpoint(name, settings)
+    check_draft(name, checkpoint, target)
+    if placement.backend == "native" and checkpoint.dtype not in PACKED:
+        settings = settings.model_copy(update={"dtype": "int8"})
+    loaded = start(name, checkpoint, settings, placement, modest=True)
+    return partial(describe_draft, name, checkpoint, loaded.runner)
 
 
 def start(

@@ -52,6 +52,7 @@ def _refuse_options(options: LoadOptions, subject: str) -> None:
         ("backend", options.backend in ("native", "torch")),
         ("dtype", options.dtype in ("int8", "int4")),
         ("tensor_parallel", options.tensor_parallel > 1),
+        ("draft", options.draft),
         ("compile", options.compile),
         ("kernels", options.kernels != "auto"),
         ("cache_memory", options.cache_memory),

@@ -54,6 +54,7 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
         "End tokens": ", ".join(map(token, facts.eos_token_ids)) or "none",
         "Chat template": "yes" if facts.has_chat_template else "no",
         "Model defaults": as_flags(facts.model_defaults) or "none",
+        "Draft model": facts.draft,
         "Back end": facts.backend,
         "Kernels": (facts.kernels or "the model's own") + ", in CUDA graphs" * facts.compiled,
         "Bit-identical": "yes" if facts.bit_identical else "no",
@@ -66,6 +67,8 @@ def _describe(model: "umbel.LanguageModel") -> dict[str, object]:
         rows["KV cache"] = "the model's own, with no limit"
     if not facts.feed_forward_width:
         rows["Width"] = facts.width
+    if not facts.draft:
+        del rows["Draft model"]
     if not facts.heads:
         del rows["Heads"]
     return rows

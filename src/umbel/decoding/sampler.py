@@ -41,10 +41,10 @@ class Sampler:
     def __init__(self, task: Task, candidates: int = 0) -> None:
         """It draws one token for a sequence or, for a beam search, lists so many `candidates`."""
         options, self._task = task.options, task
-        self._params = _params(task, candidates)
+        self.params = _params(task, candidates)
         rare = "typical_p" in options.filters or options.entmax is not None or candidates > 0
         self.needs_row = bool(options.processors) or (rare and options.effective_temperature > 0)
-        self._asked = replace(self._params, keep_row=True) if self.needs_row else self._params
+        self._asked = replace(self.params, keep_row=True) if self.needs_row else self.params
         self._end_tokens = array("i", task.end_tokens)
         self._ends_from = math.inf if options.never_end else options.min_tokens
 
@@ -76,11 +76,11 @@ class Sampler:
         replacement, with the noise of `key`. Empty if every token is banned."""
         check_finite(result)
         if (forced := request.target) != NO_TOKEN:  # it is certain, so its log-probability is 0
-            noise = gumbel_noise(key, np.array([forced])).item() if self._params.temperature else 0
+            noise = gumbel_noise(key, np.array([forced])).item() if self.params.temperature else 0
             return [(forced, noise, result.logprob)]
         if result.row is None:
             return result.candidates
-        params, edits = self._params, request.edits or Edits()
+        params, edits = self.params, request.edits or Edits()
         shift = result.log_normaliser if params.candidates and not params.temperature else 0.0
         ids, values = self._edited(result.row - shift, edits, text)
         if params.temperature > 0 and len(ids):
@@ -105,7 +105,7 @@ class Sampler:
         self, row: NDArray[np.float32], edits: Edits, text: Continuation
     ) -> tuple[Ids, Scores]:
         """The tokens that the edits and the processors leave, and their values."""
-        params, values = self._params, row.astype(np.float64)
+        params, values = self.params, row.astype(np.float64)
         seen, penalty = params.penalised(edits), params.repetition_penalty
         values[seen] *= np.where(values[seen] > 0, 1 / penalty, penalty)
         np.add.at(values, *params.biases(edits))
@@ -122,7 +122,7 @@ class Sampler:
 
     def _distribution(self, ids: Ids, scores: Scores) -> tuple[Ids, Scores]:
         """The tokens that the filters leave, and their log-probabilities."""
-        params, options = self._params, self._task.options
+        params, options = self.params, self._task.options
         scores = (scores - scores.max()) / min(max(params.temperature, 1 / _HUGE), _HUGE)
         steps: list[tuple[Callable[[Scores, Any], Kept], float, bool]] = [
             (filters.top_k, params.top_k, 0 < params.top_k < len(ids)),

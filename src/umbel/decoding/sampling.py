@@ -1,16 +1,16 @@
 """Greedy decoding and sampling: read the prompt once, then fork a branch for each sample."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 
 from umbel.decoding.continuation import Continuation
+from umbel.decoding.drafting import Drafter
 from umbel.decoding.prompt_reading import read_prompt
 from umbel.decoding.randomness import sample_seed
 from umbel.decoding.reply import begin
 from umbel.decoding.sampler import Sampler
-from umbel.decoding.speculation import Proposer
+from umbel.decoding.speculation import Lookahead, PromptLookup
 from umbel.decoding.task import Task
-from umbel.errors import OptionError
 from umbel.protocols import Steps, Tree, TreeBranch
 from umbel.results import Generation
 
@@ -29,6 +29,10 @@ def sample(task: Task, tree: Tree) -> Steps[Generation]:
         each.text.report(index, branch=index)
     for index, branch in enumerate(growing):
         branch.results = [prompt.results[0 if shared else index]]
+    if (draft := tree.draft) and task.options.use_cache:
+        read = len(task.prompt.given) - prompt.cached_tokens
+        for each in samples:
+            each.drafter = Drafter(task, draft, sampler.params, read)
     completed: Sequence[TreeBranch] = list(growing)
     while True:
         for branch in completed:
@@ -49,15 +53,17 @@ class _Sample:
     def __init__(self, tree: Tree, sampler: Sampler, text: Continuation, index: int) -> None:
         self._task, self._tree, self._sampler, self._index = text.task, tree, sampler, index
         self._seed = sample_seed(text.task.seed, index)
-        self._proposer = Proposer(text.task)
-        self._guesses: list[int] = []  # at the end of its branch
+        self._lookup = PromptLookup(text.task)
+        self._ahead: Lookahead | None = None  # its guesses are at the end of the branch
+        self.drafter: Drafter | None = None
         self.text = text
         # For the next token, and then for the one after each guess.
         self.requests = [] if text.finish_reason else [sampler.request(text, self._seed)]
 
     def grow(self, branch: TreeBranch) -> bool:
         """Take the draws up to the first unguessed one, and ask for more. False if it ends."""
-        task, text, guesses, right = self._task, self.text, self._guesses, 0
+        task, text, ahead, right = self._task, self.text, self._ahead, 0
+        guesses = ahead.guesses if ahead else ()
         for result in branch.results:
             token, logprob = self._sampler.drawn(text, self.requests[right], result)
             text.accept(token, logprob, result.top)
@@ -69,31 +75,26 @@ class _Sample:
             if right == len(guesses) or token != guesses[right] or self._tree.is_overdue():
                 break
             right += 1
-        if guesses:
-            self._proposer.learn(right)
-            branch.truncate(branch.length - len(guesses) + right)
-            guesses.clear()
+        if ahead:
+            ahead.settle(right)
+            self._ahead = None
         task.follow(branch, text.tokens)
         self.requests = [self._sampler.request(text, self._seed)]
-        proposed = self._proposer.propose(text.tokens, self._tree.spare_rows())
-        if proposed and self._tree.can_guess():
-            self._look_ahead(branch, proposed)
         branch.ask(self.requests)
+        spare_rows = self._tree.spare_rows()
+        found = self._lookup.propose(text.tokens, spare_rows)
+        count = self.drafter.worth(spare_rows) if self.drafter else 0
+        if (found or count) and self._tree.can_guess():
+            self._look_ahead(branch, found, count)
         return True
 
-    def _look_ahead(self, branch: TreeBranch, proposed: list[int]) -> None:
-        task, text = self._task, self.text
-        room = min(task.window.length, branch.capacity) - branch.length
-        most = max(min(room, task.max_tokens - len(text.tokens) - 1), 0)
-        # A grammar may give up on a text that would never have been drawn.
-        with suppress(OptionError):
-            for guess in proposed[:most]:
-                mask = (edits := self.requests[-1].edits) and edits.allowed
-                if mask and (guess in task.end_tokens or not mask[guess // 8] >> guess % 8 & 1):
-                    break
-                text = text.supposing(guess)
-                self.requests.append(self._sampler.request(text, self._seed))
-                self._guesses.append(guess)
-                if self._tree.is_overdue():
-                    break
-        branch.extend(self._guesses)
+    def _look_ahead(self, branch: TreeBranch, found: list[int], count: int) -> None:
+        """The draft's `count` guesses, unless lookup, which costs nothing, has `found` as many."""
+        ahead = self._ahead = Lookahead(
+            branch, self.text, self._sampler, self._seed, self.requests, self._lookup
+        )
+        is_better = count > len(found) or count == self._task.options.speculate
+        if self.drafter and is_better and not ahead.is_full:
+            self._tree.run_on_draft(partial(self.drafter.guess, ahead, count, found))
+        else:
+            ahead.take(found, self._tree)

@@ -117,6 +117,10 @@ class PagedBranch:
     def cached_tokens(self) -> int:
         return max((len(self.source.tokens) if self.source else self.end) - self.spent, 0)
 
+    @property
+    def lag(self) -> int:
+        return self.end - self.computed
+
     def ask(self, requests: Sequence[LogitsRequest]) -> None:
         self.position, self.end = requests[0].position, requests[-1].position + 1
         if (excess := self.end - self.capacity) > 0:

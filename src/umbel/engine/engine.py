@@ -12,11 +12,11 @@ from umbel.engine.fairness import SLICE_SECONDS, by_claim_to_pages, grant_time, 
 from umbel.engine.pages import PagePool
 from umbel.engine.request import Leases, Request, RequestGroup, Shared
 from umbel.engine.scheduler import Plan, schedule
-from umbel.protocols import LogitsResult, Method, Runner
+from umbel.protocols import Draft, LogitsResult, Method, Runner
 
 
 class Engine:
-    def __init__(self, runner: Runner, wake: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, runner: Runner, wake: Callable[[], None] = lambda: None, draft: Draft | None = None) -> None:
         """Any thread calls `wake` when an idle engine has pages to take back in a `step`."""
         self.runner = runner
         self.pool = PagePool(runner.limits.page_size, runner.limits.page_count)
@@ -25,8 +25,9 @@ class Engine:
         self.running: list[Request] = []  # oldest first
         self.expects_others = False  # then even a lone call's steps are kept short
         self.shared = Shared(
-            self.pool, self.states, self.leases, runner.limits.free_rows, time.perf_counter
+            self.pool, self.states, self.leases, runner.limits.free_rows, time.perf_counter, draft
         )
+        self.draft: Engine | None = draft and Engine(draft.runner)
         self._groups: dict[object, RequestGroup] = {}  # by call
         self._future_ended = threading.Event()  # so that no step need ask every future
 
@@ -72,6 +73,7 @@ class Engine:
                 request.abort(error)
         self.running.clear()
         self._groups.clear()
+        self.draft = self.shared.draft = None
         del self.runner  # the traceback of some old error may still hold the engine
 
     def _admit(self) -> None:
@@ -149,7 +151,21 @@ class Engine:
                     if group.ready[0].resume():
                         group.ready.popleft()
                     group.seconds = deadline - clock()
+        if self.draft and self.shared.for_draft:
+            self._run_draft(self.draft)
         self._forget_ended()
+
+    def _run_draft(self, draft: "Engine") -> None:
+        """All the requests' guesses are made together, as one call."""
+        work, self.shared.for_draft = self.shared.for_draft, []
+        started = [(request, method, Future[None]()) for request, method in work if not request.ended]
+        for _, method, future in started:
+            draft.add(method, future, self)
+        while draft.busy:
+            draft.step()
+        for request, _, future in started:
+            if (error := future.exception()) and not request.ended:
+                request.abort(error)
 
     def _forget_ended(self) -> None:
         ended = [request for request in self.running if request.ended]

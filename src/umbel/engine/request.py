@@ -11,7 +11,7 @@ from typing import Any, cast
 from umbel.engine.branch import PagedBranch, PagedSource
 from umbel.engine.pages import PagePool
 from umbel.engine.recurrent import RecurrentBranch
-from umbel.protocols import Lease, Method, Steps, TreeBranch
+from umbel.protocols import Draft, Lease, Method, Steps, TreeBranch
 
 
 class Leases:
@@ -53,6 +53,8 @@ class Shared:
     leases: Leases
     free_rows: int  # as in `Limits`
     clock: Callable[[], float]
+    draft: Draft | None = None
+    for_draft: "list[tuple[Request, Method[None]]]" = field(default_factory=list)
     deadline: float = 0.0  # for the method that is running
     last_branches: int = 1  # in the last step; the next is likely to have as many
 
@@ -115,6 +117,13 @@ class Request:
         held = states.total - states.available
         return not states.total or 2 * max(held, len(self.branches)) <= states.total
 
+    @property
+    def draft(self) -> Draft | None:
+        return self._shared.draft
+
+    def run_on_draft(self, method: Method[None]) -> None:
+        self._shared.for_draft.append((self, method))
+
     def is_overdue(self) -> bool:
         return self._shared.clock() >= self._shared.deadline
 
@@ -139,7 +148,7 @@ class Request:
 
     def lag(self) -> int:
         """The rows that it waits for."""
-        return sum(branch.end - branch.computed for branch in self.branches if branch.requests)
+        return sum(branch.lag for branch in self.branches if branch.requests)
 
     def hand_back(self, branch: PagedBranch) -> None:
         """A branch has all its results."""

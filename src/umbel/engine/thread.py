@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from umbel.engine.engine import Engine
 from umbel.errors import UmbelError
-from umbel.protocols import Method, Result, Runner
+from umbel.protocols import Draft, Method, Result, Runner
 
 # What another thread wants done with the engine, and the futures that wait for it.
 _Errand: TypeAlias = tuple[Callable[[Engine], object], Sequence[Future[Any]]]
@@ -26,7 +26,7 @@ def check_process(process: int) -> None:
 
 
 class EngineThread:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, draft: Draft | None = None) -> None:
         # SimpleQueue.put is reentrant, so finalisers may call it. None ends the thread.
         self._inbox: SimpleQueue[_Errand | None] = SimpleQueue()
         self._gate = threading.Lock()  # no request slips in after the last look at the inbox
@@ -34,7 +34,7 @@ class EngineThread:
         self._process = os.getpid()
         self._step_started: float | None = None
         # Let go at the end, and the model with it.
-        self.engine: Engine | None = Engine(runner, wake=partial(self._inbox.put, _WAKE))
+        self.engine: Engine | None = Engine(runner, partial(self._inbox.put, _WAKE), draft)
         self._thread = threading.Thread(target=self._serve, name="umbel-engine", daemon=True)
         self._thread.start()
         # The interpreter must not shut down under a step that has let go of the GIL.

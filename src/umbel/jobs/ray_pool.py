@@ -23,7 +23,7 @@ _CPUS_PER_WORKER = 4
 _CALLS = 2  # at once in an actor, so that one chunk's last rows do not leave the engine idle
 _BYTES_PER_WORKER = 1 << 26  # of chunks on their way, in Ray's object store
 _ON_THE_CPU = ("device", "cpu"), ("backend", "native"), ("dtype", "int8"), ("dtype", "int4")
-_PATHS = ("checkpoint", "tokenizer", "chat_template", "adapter")
+_PATHS = ("checkpoint", "tokenizer", "chat_template", "adapter", "draft")
 
 
 class RayOptions(NamedTuple):

@@ -8,7 +8,7 @@ from umbel.errors import OptionError
 from umbel.extras import require
 from umbel.options import LoadOptions, Options
 
-FOR_FILES = "checkpoint", "adapter", "revision", "tensor_parallel"
+FOR_FILES = "checkpoint", "adapter", "draft", "revision", "tensor_parallel"
 
 
 def from_torch(
