@@ -61,8 +61,8 @@ def _parser() -> ArgumentParser:
         "a quick look", "These run a part of one section, which is printed and not stored."
     ).add_argument
     add("--engines", **_some_of(TITLES, "for table, growth, models and quantisation"))
-    add("--workloads", **_some_of(WORKLOADS, "for table and isa"))
-    add("--dtypes", **_some_of(DTYPES, "for table, quantisation and speculation"))
+    add("--workloads", **_some_of(WORKLOADS, "for table, shares and isa"))
+    add("--dtypes", **_some_of(DTYPES, "for table, shares, quantisation and speculation"))
     add("--windows", type=_count, metavar="N", help="for quantisation: the text's first N")
     add("--text", type=Path, metavar="FILE", help="for quantisation, in place of the GPL-3 text")
     return parser

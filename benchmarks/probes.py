@@ -23,6 +23,14 @@ def info(engine: "Umbel") -> dict[str, Any]:
     return asdict(engine.lm.info)
 
 
+def load_again(engine: "Umbel", options: dict[str, Any]) -> None:
+    import umbel
+
+    given = engine.lm.info
+    engine.lm.close()
+    engine.lm = umbel.load(given.source, dtype=given.dtype, threads=given.threads, **options)
+
+
 def instruction_sets(_: "Umbel") -> list[str]:
     from umbel.backends.native import _kernels
 

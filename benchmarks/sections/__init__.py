@@ -9,6 +9,7 @@ from types import ModuleType
 
 from benchmarks.sections import (
     costs,
+    drafts,
     gguf,
     growth,
     isa,
@@ -21,6 +22,7 @@ from benchmarks.sections import (
     quantisation,
     release,
     server,
+    shares,
     speculation,
     table,
     tools,
@@ -31,6 +33,7 @@ SECTIONS: dict[str, ModuleType] = {
     for module in (
         limits,
         table,
+        shares,
         growth,
         models,
         gguf,
@@ -38,6 +41,7 @@ SECTIONS: dict[str, ModuleType] = {
         release,
         quantisation,
         speculation,
+        drafts,
         isa,
         costs,
         tools,

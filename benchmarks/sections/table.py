@@ -1,17 +1,16 @@
 """The standard workloads, against every peer at the same weight width."""
 
-import json
 from itertools import groupby
 from typing import Any
 
-from benchmarks import install, lineup, probes
+from benchmarks import lineup, probes
 from benchmarks.driver import Bench
 from benchmarks.engines import TITLES, Contender
 from benchmarks.install import log
 from benchmarks.markdown import figure, table
 from benchmarks.race import Race
 from benchmarks.sections.limits import peak
-from benchmarks.work import least_work
+from benchmarks.work import Work, least_work
 from benchmarks.workloads import WORKLOADS
 
 # What the fastest peer's time over Umbel's must reach.
@@ -63,9 +62,8 @@ def _row(bench: Bench, name: str, dtype: str) -> dict[str, Any]:
     row = {"workload": name, "dtype": dtype, "engines": engines, "race": race.dump()}
     if ours := race.fastest("umbel"):
         info = bench.worker(ours.contender, workload.model).call(probes.info)
-        config = json.loads((install.checkpoint(workload.model) / "config.json").read_bytes())
-        work = least_work(workload, config, info["weight_bytes"] / info["parameters"])
-        row["rates"] = {unit: amount / ours.median for unit, amount in work._asdict().items()}
+        totals = map(sum, zip(*least_work(workload, info), strict=True))
+        row["rates"] = Work(*(amount / ours.median for amount in totals))._asdict()
     return row
 
 

@@ -316,7 +316,7 @@ class LoadOptions(_Strict):
         None, min_length=1, description="A LoRA adapter to merge: a hub name, folder or file."
     )
     draft: str | None = Field(
-        None, min_length=1, description="A smaller model that guesses ahead. The output is the same."
+        None, min_length=1, description="A smaller model that guesses ahead, to save time."
     )
     revision: str | None = Field(None, min_length=1, description="A hub branch, tag or commit.")
     dtype: Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"] = Field(

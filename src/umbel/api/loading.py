@@ -1,8 +1,6 @@
 """`load`: a checkpoint, a back end and a runner for it, and an engine on that."""
 
 import os
-from collections.abc import Callable
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple, Unpack
@@ -20,7 +18,7 @@ from umbel.extras import require
 from umbel.model.precision import precisions
 from umbel.model.quantised import PACKED, QUANTISED
 from umbel.options import LoadOptions
-from umbel.protocols import Draft, Runner
+from umbel.protocols import Runner
 
 # NVIDIA's driver, the same under WSL, and AMD's, whose GPUs PyTorch also calls cuda.
 _GPU_FILES = "/dev/nvidiactl", "/dev/dxg", "/dev/kfd"
@@ -107,16 +105,18 @@ def load(source: str | os.PathLike[str], **options: Unpack[LoadArgs]) -> Languag
             "which adds to its errors."
         )
     # The draft goes first, since on a GPU the model's cache takes most of what is left.
-    with_target = _start_draft(settings.draft, checkpoint, settings, placement) if settings.draft else None
+    draft = _start_draft(checkpoint, settings, placement)
     loaded = start(name, checkpoint, settings, placement)
     info = describe(name, checkpoint, settings, loaded)
-    return LanguageModel(checkpoint, loaded.runner, info, with_target and with_target(loaded.runner))
+    return LanguageModel(checkpoint, loaded.runner, info, describe_draft(*draft, loaded.runner) if draft else None)
 
 
 def _start_draft(
-    name: str, target: Checkpoint, given: LoadOptions, placement: Placement
-) -> Callable[[Runner], Draft]:
-    """On the model's device, and on a CPU in 8 bits at most. The result takes the model's runner."""
+    target: Checkpoint, given: LoadOptions, placement: Placement
+) -> tuple[str, Checkpoint, Runner] | None:
+    """On the model's device, and on a CPU in 8 bits at most."""
+    if not (name := given.draft):
+        return None
     if placement.device == "cpu":
         placement, shared = Placement("native", "cpu"), {"threads", "cache_memory"}
     else:
@@ -126,8 +126,7 @@ def _start_draft(
     check_draft(name, checkpoint, target)
     if placement.backend == "native" and checkpoint.dtype not in PACKED:
         settings = settings.model_copy(update={"dtype": "int8"})
-    loaded = start(name, checkpoint, settings, placement, modest=True)
-    return partial(describe_draft, name, checkpoint, loaded.runner)
+    return name, checkpoint, start(name, checkpoint, settings, placement, modest=True).runner
 
 
 def start(
