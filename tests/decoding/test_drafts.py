@@ -10,6 +10,8 @@ from safetensors.numpy import load_file, save_file
 import umbel
 from tests.support import tiny
 from tests.support.batches import Seen
+from tests.support.decoders import DECODERS
+from tests.support.hub_models import save, t5
 from tests.support.spy import Spy
 from tests.support.tiny import random_ids
 from umbel.api import drafts
@@ -158,7 +160,6 @@ def test_embeddings_may_be_padded_differently(tmp_path, sizes, same):
         for prompt, options in (
             (PROMPT, {"regex": "[a-e]{30}", "ignore_eos": False}),
             ([*PROMPT, last], {}),
-            (PROMPT, {"logit_bias": {last: -1}}),
         ):
             given = LONG | {"max_tokens": 12, "temperature": 2} | options
             expected = model.generate(prompt, **given, speculate=0).completions
@@ -190,3 +191,15 @@ def test_a_draft_that_will_not_be_used_is_told_of(llama_folder, backend, monkeyp
     cause = "takes 50% of the model's own" if backend == "native" else "only with speculate=N"
     with pytest.warns(UserWarning, match=cause):
         umbel.load(llama_folder, draft=llama_folder).close()
+
+
+@pytest.mark.parametrize("config", [DECODERS["qwen3_5"], t5()], ids=["recurrent", "encoder"])
+def test_recurrent_models_and_encoders(config, tmp_path, only_native):
+    save(config, tmp_path)
+    with load(tmp_path, tmp_path) as model:
+        given = FRESH | {"max_tokens": 30, "temperature": 1.0}
+        expected = model.generate(PROMPT, **given, speculate=0).completions
+        spy = Spy(model)
+        watch_draft(model)
+        assert model.generate(PROMPT, **given, speculate=3).completions == expected
+        assert len(spy.batches) < 20

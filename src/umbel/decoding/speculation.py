@@ -113,7 +113,9 @@ class PromptLookup:
         for length in _MATCH_LENGTHS:
             for text in recent, prompt:
                 if (start := text.rfind(recent[-length:], 0, len(text) - 1)) >= 0:
-                    best = length, text[start + length : start + length + most]
+                    following = text[start + length : start + length + most]
+                    # What runs up to the end of the output is a loop, and is likely to go on.
+                    best = length, (following * most)[:most] if text is recent else following
                     break
             else:
                 break
