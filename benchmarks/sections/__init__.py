@@ -10,6 +10,7 @@ from types import ModuleType
 from benchmarks.sections import (
     adapters,
     costs,
+    drafts,
     gguf,
     growth,
     isa,
@@ -23,6 +24,7 @@ from benchmarks.sections import (
     quantisation,
     release,
     server,
+    shares,
     speculation,
     table,
     tools,
@@ -33,6 +35,7 @@ SECTIONS: dict[str, ModuleType] = {
     for module in (
         limits,
         table,
+        shares,
         growth,
         models,
         gguf,
@@ -40,6 +43,7 @@ SECTIONS: dict[str, ModuleType] = {
         release,
         quantisation,
         speculation,
+        drafts,
         isa,
         costs,
         tools,

@@ -125,5 +125,6 @@ class LoadArgs(FromTorchArgs, total=False):
     tokenizer: str | PathLike[str] | None
     adapter: str | PathLike[str] | None
     lora: Mapping[str, str | PathLike[str]] | None
+    draft: str | PathLike[str] | None
     revision: str | PathLike[str] | None
     tensor_parallel: Int | None

@@ -380,6 +380,9 @@ class LoadOptions(_Strict):
     lora: dict[Text, Text] | None = Field(
         None, description="A LoRA adapter that requests can choose by its name."
     )
+    draft: str | None = Field(
+        None, min_length=1, description="A smaller model that guesses ahead, to save time."
+    )
     revision: str | None = Field(None, min_length=1, description="A hub branch, tag or commit.")
     dtype: Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"] = Field(
         "auto", description="The weights' precision; auto is the checkpoint's own."

@@ -54,7 +54,7 @@ class Sampler:
     def __init__(self, task: Task, candidates: int = 0) -> None:
         """It draws one token for a sequence or, for a beam search, lists so many `candidates`."""
         options, self._task = task.options, task
-        self._params = _params(task, candidates)
+        self.params = _params(task, candidates)
         rare = candidates > 0 or not _ONLY_IN_NUMPY.isdisjoint(options.filters)
         self._reports_processed = options.logprobs_mode == "processed" and not _draws_raw(task)
         self.needs_row = (
@@ -62,7 +62,7 @@ class Sampler:
             or self._reports_processed
             or (rare and options.effective_temperature > 0)
         )
-        self._asked = replace(self._params, keep_row=True) if self.needs_row else self._params
+        self._asked = replace(self.params, keep_row=True) if self.needs_row else self.params
         self._end_tokens = array("i", task.end_tokens)
         self._ends_from = math.inf if options.never_end else options.min_tokens
         heals = task.prompt.healed is not None
@@ -103,7 +103,7 @@ class Sampler:
         alternatives to report."""
         check_finite(result)
         if (forced := request.target) != NO_TOKEN:  # it is certain, so its log-probability is 0
-            noise = gumbel_noise(key, np.array([forced])).item() if self._params.temperature else 0
+            noise = gumbel_noise(key, np.array([forced])).item() if self.params.temperature else 0
             if self._task.options.logprobs_mode == "processed":
                 return [(forced, noise, 0.0)], result.top and [(forced, 0.0)]
             return [(forced, noise, result.logprob)], result.top
@@ -165,7 +165,7 @@ class Sampler:
 
     def _distribution(self, ids: Ids, scores: Scores) -> tuple[Ids, Scores]:
         """The tokens that the filters leave, and their log-probabilities."""
-        params, options = self._params, self._task.options
+        params, options = self.params, self._task.options
         scores = (scores - scores.max()) / min(max(params.temperature, 1 / _HUGE), _HUGE)
         steps: list[tuple[Callable[[Scores, Any], Kept], float, bool]] = [
             (filters.top_n_sigma, options.top_n_sigma, options.top_n_sigma > 0),
