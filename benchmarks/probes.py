@@ -1,6 +1,7 @@
 """Measurements that run inside a worker. All but `logits` need Umbel's."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -84,3 +85,32 @@ def split_time(
     if lengths != workload.output_lengths:
         raise RuntimeError(f"it made {lengths} tokens in place of {workload.output_lengths}")
     return seconds, seconds - inside, seconds - inside - firsts[getattr(_kernels, sampler)]
+
+
+def profile(engine: "Umbel", workload: Workload, prompts: Prompts) -> dict[str, float]:
+    """A call's seconds, by kind of operation. "python" is all that is outside the kernels."""
+    from unittest.mock import patch
+
+    from umbel.backends.native import _kernels
+
+    seconds: dict[str, float] = Counter()
+    replay, choose = _kernels.Program.run, _kernels.sample
+
+    def run(program: _kernels.Program, *arguments: Any, **keywords: Any) -> None:
+        program.profile = {}
+        replay(program, *arguments, **keywords)
+        seconds.update(program.profile)
+        program.profile = None
+
+    def sample(*arguments: Any, **keywords: Any) -> Any:
+        start = time.perf_counter()
+        results = choose(*arguments, **keywords)
+        seconds["sample"] += time.perf_counter() - start
+        return results
+
+    call = engine.prepare(workload)
+    with patch.object(_kernels.Program, "run", run), patch.object(_kernels, "sample", sample):
+        start = time.perf_counter()
+        call(prompts)
+        total = time.perf_counter() - start
+    return {**seconds, "python": total - sum(seconds.values())}

@@ -11,7 +11,8 @@ from benchmarks.sections import SECTIONS
 
 FORMAT = 1  # raise it when a section's data changes shape
 # Sections are read against each other, so all are from one machine. These name their own.
-_ON_THEIR_OWN = "release", "planning", "models", "gguf", "tools", "adapters", "server"
+_ON_THEIR_OWN = {"release", "planning", "models", "gguf", "tools", "adapters", "server", "patch"}
+_ON_THEIR_OWN |= {"drafts", "shares"}
 
 
 class ResultsError(Exception):

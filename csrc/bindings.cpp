@@ -1,6 +1,7 @@
 // The extension's door. backends/native/_kernels.pyi describes it for Python.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -259,6 +260,7 @@ NB_MODULE(_kernels, m) {
   nb::class_<StateCache>(m, "StateCache").def(nb::init<size_t, int>());
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Cpu>, std::shared_ptr<KvCache>>())
+      .def_rw("profile", &Program::profile)
       .def_static("stride_for", Rows::stride_for)
       .def("buffer", recording(&Program::buffer))
       .def("embed", recording(&Program::embed))

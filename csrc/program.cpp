@@ -1,10 +1,14 @@
 #include "program.h"
 
+#include <chrono>
 #include <cmath>
 #include <cstring>
 #include <utility>
 
 namespace umbel {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
 
 Program::Program(std::shared_ptr<Cpu> owner, std::shared_ptr<KvCache> cache)
     : cpu(std::move(owner)), cache_(std::move(cache)) {
@@ -38,7 +42,7 @@ Rows Program::rows_of(View view) const {
 template <class Body>
 void Program::record_rowwise(int out, Body body) {
   const int width = checked(out).width;
-  operations_.push_back({out, [this, width, body](const Step& step, Rows y) {
+  operations_.push_back({"rowwise", out, [this, width, body](const Step& step, Rows y) {
                            cpu->for_rows(y.count, width, [&](int row) { body(step, row, y[row]); });
                          }});
 }
@@ -90,7 +94,7 @@ void Program::linear(int out, View x, std::shared_ptr<Matrix> weights, std::opti
                    activation.value_or(Activation{}), matrices_[next % matrices_.size()], terms},
                   y);
   };
-  operations_.push_back({out, apply});
+  operations_.push_back({"linear", out, apply});
 }
 
 void Program::turns(int out, Vector frequencies, float amplitude) {
@@ -120,7 +124,7 @@ void Program::rotary(int out, View x, View turns, int head_size) {
 
 void Program::store(View k, View v, int layer) {
   for (View view : {k, v}) expect(view, cache_->layout.layer(layer).row_width, false);
-  operations_.push_back({std::get<0>(k), [=](const Step& step, Rows) {
+  operations_.push_back({"store", std::get<0>(k), [=](const Step& step, Rows) {
                            cache_->write(*cpu, step, layer, rows_of(k), rows_of(v));
                          }});
 }
@@ -146,7 +150,7 @@ void Program::attention(int out, View q, int layer, float scale, Sees sees,
     settings.bias.insert(settings.bias.end(), head.begin(), head.end());
     settings.bias.insert(settings.bias.end(), kPageSize - 1, head.back());
   }
-  operations_.push_back({out, [=](const Step& step, Rows y) {
+  operations_.push_back({"attention", out, [=](const Step& step, Rows y) {
                            cache_->attend(*cpu, step, settings, rows_of(q), y);
                          }});
 }
@@ -158,7 +162,7 @@ void Program::experts(int out, View x, View logits, Experts layer) {
   layer.check(*cpu, width, count);
   const size_t next = matrices_.size();
   require(next > 0, "experts need a router");
-  operations_.push_back({out, [=](const Step&, Rows y) {
+  operations_.push_back({"experts", out, [=](const Step&, Rows y) {
                            layer.apply(rows_of(x), rows_of(logits),
                                        matrices_[next % matrices_.size()], expert_rows_, y);
                          }});
@@ -173,7 +177,7 @@ void Program::convolve(int out, View x, Convolution layer, std::shared_ptr<State
                        size_t offset) {
   for (View view : {x, View{out, 0, checked(out).width}}) expect(view, layer.width, false);
   use(*states, offset, layer.floats());
-  operations_.push_back({out, [=](const Step& step, Rows y) {
+  operations_.push_back({"convolve", out, [=](const Step& step, Rows y) {
                            states->convolve(*cpu, step, layer, offset, rows_of(x), y);
                          }});
 }
@@ -185,7 +189,7 @@ void Program::delta_rule(int out, View qkv, View a, View b, DeltaRule layer,
   expect(qkv, 2 * layer.key_heads * layer.key_size + values, false);
   for (View view : {a, b}) expect(view, layer.heads, false);
   use(*states, offset, layer.floats());
-  operations_.push_back({out, [=](const Step& step, Rows y) {
+  operations_.push_back({"delta_rule", out, [=](const Step& step, Rows y) {
                            states->delta_rule(*cpu, step, layer, offset, rows_of(qkv), rows_of(a),
                                               rows_of(b), y);
                          }});
@@ -257,7 +261,10 @@ void Program::run(const Batch& batch, std::optional<int> output, Rows result) {
   cache_->copy_pages(*cpu, batch.copies);
   for (const Operation& operation : operations_) {
     const Rows out = buffers_[operation.out].rows;
-    if (out.count > 0) operation.run(step, out);
+    if (out.count == 0) continue;
+    const auto start = profile ? Clock::now() : Clock::time_point();
+    operation.run(step, out);
+    if (profile) (*profile)[operation.kind] += Seconds(Clock::now() - start).count();
   }
 }
 

@@ -4,8 +4,10 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <tuple>
 #include <vector>
 
@@ -59,6 +61,8 @@ class Program {
   void run(const Batch& batch, std::optional<int> output, Rows result);
 
   const std::shared_ptr<Cpu> cpu;
+  // If it is set, between runs, they add up here the seconds of each kind of operation.
+  std::optional<std::map<std::string, double>> profile;
 
  private:
   struct Buffer {
@@ -68,6 +72,7 @@ class Program {
     Rows rows;  // of the current step
   };
   struct Operation {
+    const char* kind;
     int out;
     std::function<void(const Step&, Rows out)> run;
   };

@@ -98,7 +98,9 @@ def test_a_branch_keeps_its_adapter_unless_a_call_names_another(lm):
     (logprobs,) = lm.advance([branch], [IDS[60:]])
     assert logprobs[1:] == lm.score(IDS[:60], [IDS[60:]], adapter="a").completions[0].logprobs[1:]
     for given, used in (None, "a"), ("a", "a"), ("b", "b"):
-        ours, expected = (lm.generate(p, adapter=n, **SAMPLED) for p, n in [(branch, given), (IDS, used)])
+        ours, expected = (
+            lm.generate(p, adapter=n, **SAMPLED) for p, n in [(branch, given), (IDS, used)]
+        )
         assert ours.completions == expected.completions
     lm.unload_adapter("a")
     with pytest.raises(umbel.OptionError, match="adapter='a' is not"):
@@ -204,10 +206,10 @@ def test_damaged_files(lm, tmp_path):
 
 
 def test_models_that_cannot_take_one_say_why(llama_folder, loras):
-    with pytest.raises(umbel.OptionError, match="runs through transformers.*adapter="):
+    with pytest.raises(umbel.OptionError, match=r"runs through transformers.*adapter="):
         umbel.load(llama_folder, backend="transformers", lora=loras)
     module, tokenizer = oracle.load(llama_folder), str(llama_folder)
-    with pytest.raises(umbel.OptionError, match="lora is for umbel.load"):
+    with pytest.raises(umbel.OptionError, match=r"lora is for umbel.load"):
         umbel.from_torch(module, tokenizer, lora=loras)
     with umbel.from_torch(module, tokenizer) as lm, pytest.raises(umbel.OptionError, match="PEFT"):
         lm.load_adapter(loras["a"], "a")

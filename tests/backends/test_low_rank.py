@@ -28,7 +28,9 @@ class Product:
         self.rig = rig = Rig(isa, arrays, dtype, threads)
         self.arrays, self.linear, x = arrays, rig.linear(*names), rig.feed(self.x)
         ops = rig.ops
-        self.y = ops.activate(x, self.linear, activation) if activation else ops.linear(x, self.linear)
+        self.y = (
+            ops.activate(x, self.linear, activation) if activation else ops.linear(x, self.linear)
+        )
         rig.packed.fill(1)
         self.matrix = rig.packed.matrices[tuple(self.linear.weights)]
 

@@ -21,7 +21,10 @@ interpreted_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("one_layer")
-    save(hub_models.llama_like(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), path)
+    save(
+        hub_models.llama_like(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1),
+        path,
+    )
     return path
 
 

@@ -35,9 +35,13 @@ KINDS = {
     "gemma2": slim("gemma2", SLIDING),  # caps, a window, and norms on both sides
     # Norms on heads, shared keys, and inputs to layers.
     "gemma4": slim("gemma4", FULL, FULL, num_kv_shared_layers=1, global_head_dim=24),
-    "gpt_oss": slim("gpt_oss", SLIDING, num_local_experts=3, num_experts_per_tok=2),  # experts and sinks
+    "gpt_oss": slim(
+        "gpt_oss", SLIDING, num_local_experts=3, num_experts_per_tok=2
+    ),  # experts and sinks
     # The delta rule, gated attention and a shared expert.
-    "qwen3_5_moe": slim("qwen3_5_moe", "linear_attention", FULL, num_experts=3, num_experts_per_tok=2),
+    "qwen3_5_moe": slim(
+        "qwen3_5_moe", "linear_attention", FULL, num_experts=3, num_experts_per_tok=2
+    ),
     "lfm2": slim("lfm2", "conv", FULL),
     # An encoder, position bias and wide values.
     "t5": hub_models.t5(feed_forward_proj="gated-gelu", num_layers=1, num_heads=1),
@@ -120,9 +124,7 @@ def test_t5_in_float16_with_activations_beyond_its_range(tmp_path, on_triton):
     assert_allclose(ours, expected, rtol=0, atol=0.1)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"), [("llama", torch.float32), ("gpt2", torch.float16)]
-)
+@pytest.mark.parametrize(("name", "dtype"), [("llama", torch.float32), ("gpt2", torch.float16)])
 def test_a_live_modules_new_weights_are_used(tmp_path, on_triton, device, name, dtype):
     """The one's are converted and not fused, and the other's are transposed."""
     module = save(KINDS[name], tmp_path).to(device, dtype)
@@ -207,7 +209,10 @@ def test_a_decode_step_is_one_copy_in_and_one_copy_out(
     """The meta device has no values, so any other way to ask for one would raise."""
     from triton.runtime.jit import JITFunction
 
-    lm, network = umbel.load(llama_folder, **on_triton), network_for(llama_folder, "meta", "float16")
+    lm, network = (
+        umbel.load(llama_folder, **on_triton),
+        network_for(llama_folder, "meta", "float16"),
+    )
     on_meta = runner.CudaRunner(network, 999, 1, graphs=False, guesses=False)
     lm._thread.between_steps(lambda engine: engine.swap_runner(lambda: on_meta)).result()
     steps, run = [], Engine._run

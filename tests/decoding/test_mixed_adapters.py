@@ -97,7 +97,9 @@ def test_every_family(family, name):
         assert_as_peft(lm, models)
 
 
-@pytest.mark.parametrize("name", ["llama", "gptneox", "qwen35"])  # each has its rows in its own order
+@pytest.mark.parametrize(
+    "name", ["llama", "gptneox", "qwen35"]
+)  # each has its rows in its own order
 def test_on_a_gguf_file(tmp_path, name):
     models = {None: model_of(name)} | trained(model_of(name), tmp_path)
     with loaded(contents_of(name).write(tmp_path / "model.gguf"), tmp_path) as lm:

@@ -13,7 +13,10 @@ GREEDY = {"temperature": 0, "max_tokens": 9}
 @pytest.fixture(scope="module")
 def loras(tmp_path_factory):
     folder = tmp_path_factory.mktemp("loras")
-    return {"sql": tiny.write_lora(folder / "a=b", 3), "team/poet": tiny.write_lora(folder / "b", 5)}
+    return {
+        "sql": tiny.write_lora(folder / "a=b", 3),
+        "team/poet": tiny.write_lora(folder / "b", 5),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +90,9 @@ def test_one_that_is_loaded_later_and_teaches_a_base_to_chat(tmp_path):
         lm.load_adapter(adapter, "chat")
         assert [card["chat"] for card in site.ask("/v1/models").json["data"]] == [False, True]
         body = {"messages": HI, "max_tokens": 2}
-        assert [site.ask(CHAT, body | {"model": m}).status for m in (str(base), "chat")] == [400, 200]
+        assert [site.ask(CHAT, body | {"model": m}).status for m in (str(base), "chat")] == [
+            400,
+            200,
+        ]
         tokens = site.ask("/tokenize", {"model": "chat", "messages": HI}).json["tokens"]
         assert tokens == lm.encode(HI, adapter="chat")

@@ -80,7 +80,9 @@ class Adapters:
     def info(self) -> dict[str, AdapterInfo]:
         return {name: each.info for name, each in self._loaded.copy().items() if each.info}
 
-    def read(self, source: str, name: str, pack: Callable[[Changes], tuple[object, int]]) -> Variant:
+    def read(
+        self, source: str, name: str, pack: Callable[[Changes], tuple[object, int]]
+    ) -> Variant:
         # Only an adapter pays for these imports.
         from umbel.checkpoints.adapters.peft_adapter import PeftAdapter
         from umbel.checkpoints.adapters.unmerged import changes_of, open_peft

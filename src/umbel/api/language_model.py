@@ -46,7 +46,9 @@ class LanguageModel:
     2-D array with `attention_mask=` or `pad_id=`. docs/options.md lists the options.
     """
 
-    def __init__(self, checkpoint: Checkpoint, runner: Runner, info: ModelInfo, draft: Draft | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, runner: Runner, info: ModelInfo, draft: Draft | None = None
+    ) -> None:
         self.info = info
         self.tokenizer = checkpoint.tokenizer
         self.eos_token_ids = list(checkpoint.eos_token_ids)

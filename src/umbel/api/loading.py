@@ -119,7 +119,9 @@ def _open(name: str, settings: LoadOptions) -> LanguageModel:
     draft = _start_draft(checkpoint, settings, placement)
     loaded = start(name, checkpoint, settings, placement)
     info = describe(name, checkpoint, settings, loaded)
-    return LanguageModel(checkpoint, loaded.runner, info, describe_draft(*draft, loaded.runner) if draft else None)
+    return LanguageModel(
+        checkpoint, loaded.runner, info, describe_draft(*draft, loaded.runner) if draft else None
+    )
 
 
 def _start_draft(

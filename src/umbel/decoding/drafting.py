@@ -63,7 +63,7 @@ class Drafter:
         """A method for the draft's engine. Until that has the text, `otherwise` is guessed."""
         root = self._root(tree, ahead.text.tokens)
         if root is None or not (yield from self._catch_up(root, ahead)):
-            self._lease = root and tree.keep(root)
+            self._lease = None if root is None else tree.keep(root)
             ahead.take(otherwise, tree)
             return
         # Guesses go on a fork, since a recurrent model cannot take one back.

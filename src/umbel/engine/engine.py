@@ -16,7 +16,9 @@ from umbel.protocols import Draft, LogitsResult, Method, Runner
 
 
 class Engine:
-    def __init__(self, runner: Runner, wake: Callable[[], None] = lambda: None, draft: Draft | None = None) -> None:
+    def __init__(
+        self, runner: Runner, wake: Callable[[], None] = lambda: None, draft: Draft | None = None
+    ) -> None:
         """Any thread calls `wake` when an idle engine has pages to take back in a `step`."""
         self.runner = runner
         self.pool = PagePool(runner.limits.page_size, runner.limits.page_count)
@@ -159,7 +161,9 @@ class Engine:
     def _run_draft(self, draft: "Engine") -> None:
         """All the requests' guesses are made together, as one call."""
         work, self.shared.for_draft = self.shared.for_draft, []
-        started = [(request, method, Future[None]()) for request, method in work if not request.ended]
+        started = [
+            (request, method, Future[None]()) for request, method in work if not request.ended
+        ]
         for _, method, future in started:
             draft.add(method, future, self)
         while draft.busy:
