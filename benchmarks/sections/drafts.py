@@ -31,7 +31,7 @@ def measure(bench: Bench) -> dict[str, Any]:
             for question in questions:
                 prompt = [{"role": "user", "content": question}]
                 given = options | {"max_tokens": _TOKENS, "seed": 0}
-                # Both sides then find the prompt in the large model's cache, and neither the answer.
+                # Both sides then find the prompt in the cache, and neither finds the answer.
                 worker.call(probes.generate, prompt, given | {"max_tokens": 1})
                 on, guessed = worker.call(probes.generate, prompt, given)
                 off, plain = worker.call(probes.generate, prompt, given | {"speculate": 0})
