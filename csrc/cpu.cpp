@@ -26,7 +26,10 @@ std::vector<const Kernels*> supported_kernels() {
 #endif
 #ifdef UMBEL_ARM
 #if defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) supported.push_back(&kNeonDot);
+  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  constexpr unsigned long kWanted = 1 << 13 | 1 << 14;  // HWCAP2_I8MM and _BF16, in new headers
+  if (dot && (getauxval(AT_HWCAP2) & kWanted) == kWanted) supported.push_back(&kNeonBf16);
+  if (dot) supported.push_back(&kNeonDot);
 #elif defined(__APPLE__)
   supported.push_back(&kNeonDot);  // every Apple silicon Mac has it
 #endif

@@ -52,6 +52,69 @@ UMBEL_INLINE Floats add_part(const InputGroup& input, Ints sum, Floats scale, Fl
   return multiply_add(to_floats(sum), scale * input.scale, total);
 }
 
+#ifdef UMBEL_HAS_BYTE_SQUARES
+// The same integers, two rows at a time. An odd row is paired with itself.
+template <class Sums, class Codes, int Rows, int Vectors>
+UMBEL_INLINE void sum_squares(const InputGroup* input, Starts<Vectors, Word>& planes, int part,
+                              Ints (&sums)[Rows][Vectors]) {
+  constexpr int kPartQuads = kQuads / Sums::kParts;
+  Ints squares[(Rows + 1) / 2][Vectors][2] = {};
+  UMBEL_UNROLL
+  for (int i = 0; i < kPartQuads; i += 2) {
+    const int j = part * kPartQuads + i;
+    const auto terms = [&](int r) { return input[least(r, Rows - 1) * kRunGroups].terms + 4 * j; };
+    UMBEL_UNROLL
+    for (int v = 0; v < Vectors; v++) {
+      hide(planes.at[v]);
+      const Words first = Codes::quad(planes.at[v], j), second = Codes::quad(planes.at[v], j + 1);
+      UMBEL_UNROLL
+      for (int r = 0; r < Rows; r += 2) {
+        const Words rows = join_rows(terms(r), terms(r + 1));
+        auto& [left, right] = squares[r / 2][v];
+        left = add_square(rows, zip_low(first, second), left);
+        right = add_square(rows, zip_high(first, second), right);
+      }
+    }
+  }
+  UMBEL_UNROLL
+  for (int r = 0; r < Rows; r++) {
+    const Word start = Sums::kCentred ? input[r * kRunGroups].starts[part] : 0;
+    UMBEL_UNROLL
+    for (int v = 0; v < Vectors; v++) sums[r][v] = row_of(squares[r / 2][v], r % 2) + int(start);
+  }
+}
+#endif
+
+// The exact sums of one part of a group.
+template <class Sums, class Codes, int Rows, int Vectors>
+UMBEL_INLINE void sum_part(const InputGroup* input, Starts<Vectors, Word>& planes, int part,
+                           Ints (&sums)[Rows][Vectors]) {
+#ifdef UMBEL_HAS_BYTE_SQUARES
+  if (Rows > 1) return sum_squares<Sums, Codes>(input, planes, part, sums);
+#endif
+  constexpr int kPartQuads = kQuads / Sums::kParts;
+  UMBEL_UNROLL
+  for (int i = 0; i < kPartQuads; i++) {
+    const int j = part * kPartQuads + i;
+    Words codes[Vectors];
+    UMBEL_UNROLL
+    for (int v = 0; v < Vectors; v++) {
+      hide(planes.at[v]);
+      codes[v] = Codes::quad(planes.at[v], j);
+    }
+    UMBEL_UNROLL
+    for (int r = 0; r < Rows; r++) {
+      const InputGroup& own = input[r * kRunGroups];
+      const Words terms = load<Word>(own.terms + 4 * j) + Words{};
+      UMBEL_UNROLL
+      for (int v = 0; v < Vectors; v++) {
+        if (i == 0) sums[r][v] = (Ints)(own.starts[part] + Words{});
+        sums[r][v] = add_quad<Sums>(terms, codes[v], sums[r][v], i == 0);
+      }
+    }
+  }
+}
+
 template <class Sums, class Codes, int Rows, int Vectors>
 UMBEL_APART void integer_tile(RunOperands& p, int row, int vector) {
   Starts<Vectors, Word> planes(p.codes + vector * p.vector_stride, p.vector_stride);
@@ -67,27 +130,7 @@ UMBEL_APART void integer_tile(RunOperands& p, int row, int vector) {
     UMBEL_UNROLL
     for (int part = 0; part < Sums::kParts; part++) {
       Ints sums[Rows][Vectors];
-      constexpr int kPartQuads = kQuads / Sums::kParts;
-      UMBEL_UNROLL
-      for (int i = 0; i < kPartQuads; i++) {
-        const int j = part * kPartQuads + i;
-        Words codes[Vectors];
-        UMBEL_UNROLL
-        for (int v = 0; v < Vectors; v++) {
-          hide(planes.at[v]);
-          codes[v] = Codes::quad(planes.at[v], j);
-        }
-        UMBEL_UNROLL
-        for (int r = 0; r < Rows; r++) {
-          const InputGroup& own = input[r * kRunGroups];
-          const Words terms = load<Word>(own.terms + 4 * j) + Words{};
-          UMBEL_UNROLL
-          for (int v = 0; v < Vectors; v++) {
-            if (i == 0) sums[r][v] = (Ints)(own.starts[part] + Words{});
-            sums[r][v] = add_quad<Sums>(terms, codes[v], sums[r][v], i == 0);
-          }
-        }
-      }
+      sum_part<Sums, Codes>(input, planes, part, sums);
       hide(totals);  // or they are kept in registers that the sums need
       UMBEL_UNROLL
       for (int r = 0; r < Rows; r++) {

@@ -1,4 +1,4 @@
-// What the two Arm builds share.
+// What the Arm builds share.
 #pragma once
 
 #include <arm_neon.h>
@@ -39,6 +39,29 @@ UMBEL_INLINE Ints add_quads(Words input, Words weights, Ints sum) {
   const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b)), high = vmull_high_s8(a, b);
   return vpadalq_s16(sum, vpaddq_s16(low, high));
 }
+#endif
+
+#ifdef UMBEL_HAS_BYTE_SQUARES
+UMBEL_INLINE Words join_rows(const int8_t* first, const int8_t* second) {
+  return (Words)vcombine_s8(vld1_s8(first), vld1_s8(second));
+}
+
+UMBEL_INLINE Ints add_square(Words rows, Words columns, Ints square) {
+  return vmmlaq_s32(square, (int8x16_t)rows, (int8x16_t)columns);
+}
+
+UMBEL_INLINE Ints row_of(const Ints (&squares)[2], int row) {
+  const int64x2_t left = (int64x2_t)squares[0], right = (int64x2_t)squares[1];
+  return (Ints)(row == 0 ? vzip1q_s64(left, right) : vzip2q_s64(left, right));
+}
+#endif
+
+#ifdef UMBEL_HAS_BFLOAT16_DOT
+UMBEL_INLINE Floats dot_add(Words a, Words b, Floats c) {
+  return vbfdotq_f32(c, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
+}
+
+UMBEL_INLINE auto narrow_bfloat16(Floats values) { return vcvt_bf16_f32(values); }
 #endif
 
 constexpr int kWeightOffset = 0;

@@ -13,6 +13,9 @@
 // With UMBEL_HAS_SHORT_SUMS, add_quads needs each pair of products to fit 16 bits, and its steps
 // are defined too: pair_products(a, b), add_shorts(a, b), and join_shorts(a, factors).
 // With UMBEL_HAS_PAIR_DOT, it defines add_pairs(a, b, c) too, for two signed 16-bit integers.
+// With UMBEL_HAS_BFLOAT16_DOT, dot_add(a, b, c) does so for bfloat16s, from narrow_bfloat16(a).
+// With UMBEL_HAS_BYTE_SQUARES, add_square(a, b, c) adds the 2 x 2 products of eight bytes in two
+// rows, from join_rows, and in two columns. row_of(two squares, row) takes them apart.
 // With UMBEL_HAS_ADD_PRODUCT, add_product(a, b, c) is the multiply_add for the sums of a tile.
 #pragma once
 

@@ -9,11 +9,12 @@ from numpy.testing import assert_array_equal
 
 from tests.support.blocks import assert_products, write_for_layer
 from tests.support.builds import build_layer, built_once
-from tests.support.rig import as_inputs
+from tests.support.rig import BFLOAT16_DOT, as_inputs
 from umbel.model.quantised import PACKED
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 DTYPES = ["float32", "bfloat16", "float16", "int8", "int4"]
+SETS = ["neon", "neondot", "neonbf16"]
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)),
@@ -25,6 +26,7 @@ pytestmark = pytest.mark.skipif(
 def program(tmp_path_factory):
     flags = ["-Wall", "-Werror", "-static", "-DUMBEL_ARM"]
     sets = {"neon": [], "neondot": ["-march=armv8.2-a+dotprod"], "portable": []}
+    sets["neonbf16"] = ["-march=armv8.2-a+dotprod+i8mm+bf16"]
     return built_once(tmp_path_factory, "arm", lambda to: build_layer(to, COMPILER, flags, sets))
 
 
@@ -42,14 +44,14 @@ def blocks(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def results(program, blocks):
-    return run(program, "neoverse-n1", blocks[0])
+    return run(program, "max", blocks[0])
 
 
 def distance(ours, theirs):
     return abs(ours - theirs).max() / theirs.std()
 
 
-@pytest.mark.parametrize("isa", ["neon", "neondot"])
+@pytest.mark.parametrize("isa", SETS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_against_the_portable_kernels(results, isa, dtype):
     ours, theirs = (
@@ -59,16 +61,18 @@ def test_against_the_portable_kernels(results, isa, dtype):
     assert distance(ours["product"], theirs["product"]) < 1e-5
     # A last bit can tip the rounding of a key to bfloat16, or of an input to 8 bits.
     limit = {"float32": 2e-5, "float16": 2e-5, "bfloat16": 2e-3}.get(dtype, 0.1)
+    if rounds_its_inputs := isa in BFLOAT16_DOT and dtype == "bfloat16":
+        limit = 2**-8 * 16  # five products, and the largest of 9,000 errors
     assert distance(ours["whole"], theirs["whole"]) < limit
     assert_array_equal(ours["chunked"], ours["whole"])
     assert_array_equal(ours["singly"], ours["whole"])
     assert distance(ours["blocks"], theirs["blocks"]) < limit
     assert_array_equal(ours["blocks-singly"], ours["blocks"])
     assert_array_equal(ours["draws"], theirs["draws"])
-    assert_array_equal(ours["whole"], results["neon", dtype, "whole"])
+    assert np.array_equal(ours["whole"], results["neon", dtype, "whole"]) != rounds_its_inputs
 
 
-@pytest.mark.parametrize("isa", ["neon", "neondot"])
+@pytest.mark.parametrize("isa", SETS)
 @pytest.mark.parametrize("dtype", PACKED)
 def test_ggml_blocks_against_the_gguf_package(results, blocks, isa, dtype):
     x, weights, whole = blocks[1], blocks[2][dtype], results[isa, dtype, "23"]
@@ -78,5 +82,6 @@ def test_ggml_blocks_against_the_gguf_package(results, blocks, isa, dtype):
         assert_array_equal(results[isa, dtype, rows], whole)
 
 
-def test_a_cpu_without_the_dot_product_is_not_given_it(program):
-    assert {isa for isa, _, _ in run(program, "cortex-a53")} == {"neon", "portable"}
+@pytest.mark.parametrize(("cpu", "sets"), [("cortex-a53", SETS[:1]), ("neoverse-n1", SETS[:2])])
+def test_a_cpu_is_given_only_what_it_has(program, cpu, sets):
+    assert {isa for isa, _, _ in run(program, cpu)} == {*sets, "portable"}

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy.special import softmax
 
-from tests.support.rig import FIXED_POINT, PAGE, Rig, rounded
+from tests.support.rig import BFLOAT16_DOT, FIXED_POINT, PAGE, Rig, rounded
 from umbel.model.ops import AttentionSpec
 
 TOKENS = 150
@@ -59,7 +59,7 @@ def test_against_numpy(isa, dtype, heads, kv_heads, size, window, cap):
     actual = layer.run([(tokens, 0, [7, 2, 30, 11])])
     expected, magnitude = layer.expected(tokens)
     # The dot-product instruction takes each share rounded to bfloat16's 8 bits.
-    rounding = 2.0**-8 if (isa, dtype) == ("avx512bf16", "bfloat16") else 0
+    rounding = 2.0**-8 if isa in BFLOAT16_DOT and dtype == "bfloat16" else 0
     if isa in FIXED_POINT and dtype == "bfloat16":
         # Queries, keys, shares and values each lose up to 2^-16 of their vector's length.
         rounding, magnitude = 2.0**-13, np.linalg.norm(layer.v[tokens], axis=-1).max()

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.support.batches import ints, sequences_of
-from tests.support.rig import Rig, rounded
+from tests.support.rig import BFLOAT16_DOT, Rig, rounded
 from umbel.backends.native import _kernels as k
 from umbel.model.low_rank import Factors, fused
 from umbel.model.weights import convert
@@ -63,7 +63,7 @@ def test_each_run_gets_its_own_term_and_other_rows_keep_their_bits(isa, rng, wei
         runs.append((product.adapter(changes, dtype), first, end))
         expected[first:end] += product.terms(changes)[first:end]
     mixed = product.run(runs)
-    rounds_its_inputs = (isa, dtype) == ("avx512bf16", "bfloat16")
+    rounds_its_inputs = isa in BFLOAT16_DOT and dtype == "bfloat16"
     assert_allclose(mixed, expected, rtol=0, atol=0.05 if rounds_its_inputs else 1e-4)
     assert_array_equal(mixed[[3, 140, 148, 149]], plain[[3, 140, 148, 149]])
     for adapter, first, end in runs:
