@@ -1,8 +1,8 @@
 """Who races whom."""
 
-from benchmarks.engines import Contender
+from benchmarks.engines import GGUF, Contender
 from benchmarks.provenance import cpu_features
-from benchmarks.workloads import T5, Workload
+from benchmarks.workloads import T5, USEFUL, Workload
 
 _HAS_BFLOAT16 = any("bf16" in feature for feature in cpu_features())
 
@@ -18,6 +18,7 @@ _PEER_DTYPES = {
     },
     "int8": {"openvino": ["int8"], "llama.cpp": ["Q8_0"], "ctranslate2": ["int8"]},
     "int4": {"llama.cpp": ["Q4_0"], "openvino": ["int4"]},
+    GGUF: {"llama.cpp": [GGUF]},
 }
 DTYPES = tuple(_PEER_DTYPES)
 
@@ -28,6 +29,8 @@ def obstacle(engine: str, workload: Workload, dtype: str) -> str | None:
         return "it has no beam search"
     if engine == "openvino" and workload.model == T5:
         return "it has no pipeline for encoder-decoder text models"
+    if engine in ("ctranslate2", "transformers") and workload.model == USEFUL:
+        return "it is far behind on the small model, and would take minutes"
     if engine != "umbel" and engine not in _PEER_DTYPES[dtype]:
         return f"it has no counterpart of {dtype}"
     return None

@@ -46,7 +46,7 @@ class Workload(NamedTuple):
 
     @property
     def model_name(self) -> str:
-        return self.model.partition("/")[2].removesuffix("-Instruct")
+        return self.model.partition("/")[2].removesuffix("-Instruct").removesuffix("-instruct")
 
     @property
     def title(self) -> str:
@@ -84,3 +84,9 @@ WORKLOADS = {
     "batch": Workload(tuple(16 + round(240 * i / 31) for i in range(32)), 64),
     "seq2seq": Workload((128,) * 8, 32, width=4, model=T5),
 }
+for _name, _model in ("1.7b", USEFUL), ("granite", GRANITE):
+    WORKLOADS |= {
+        f"single-{_name}": Workload((32,), 64, model=_model),
+        f"prefill-{_name}": Workload((1024,), 1, model=_model),
+        f"branch-{_name}": Workload((512,), 32, samples=16, model=_model),
+    }

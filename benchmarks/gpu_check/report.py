@@ -111,8 +111,8 @@ def _ratio(figures: Figures, shape: str, name: str, peer: str) -> float | None:
 
 def _share(figures: Figures, shape: str) -> float | None:
     seconds, single = _seconds(figures, shape, UMBEL, "single"), figures["workloads"]["single"]
-    work = least_work(Workload(**single), SHAPES[shape].config, bytes_per_weight=2)
-    return seconds and work.bytes / seconds / figures["card"]["bandwidth"]
+    work = least_work(Workload(**single), SHAPES[shape].config, weight_bytes=2)
+    return seconds and sum(step.bytes for step in work) / seconds / figures["card"]["bandwidth"]
 
 
 def _shown(value: float | None, template: str) -> str:

@@ -1,4 +1,4 @@
-"""The same GGUF files in Umbel and in llama.cpp, and the time that quantising at load takes."""
+"""The start, memory and error of GGUF files beside llama.cpp's, and the time to quantise."""
 
 import statistics
 from typing import Any
@@ -6,46 +6,36 @@ from typing import Any
 from benchmarks import divergence, provenance
 from benchmarks.driver import Bench
 from benchmarks.engines import GGUF, GGUF_IN_FLOAT32, Contender
-from benchmarks.install import RELEASE, log
+from benchmarks.install import RELEASE
 from benchmarks.markdown import figure, table
-from benchmarks.race import Race
 from benchmarks.worker import peak_memory
 from benchmarks.workloads import GRANITE, USEFUL, Workload
 
 _PAIR = _OURS, _THEIRS = Contender("umbel", GGUF), Contender("llama.cpp", GGUF)
-_SINGLE, _PROMPT = Workload((32,), 64), Workload((1024,), 1)
-_SAMPLES, _FIRST_TOKEN = Workload((512,), 32, samples=16), Workload((8,), 1)
-# What llama.cpp's time over Umbel's must reach.
-_TARGETS = {
-    USEFUL: {_SINGLE: 1.25, _PROMPT: 2.3, _SAMPLES: 2.5},
-    GRANITE: {_SINGLE: 1.25, _PROMPT: 3.5, _SAMPLES: 2.5},
-}
+_PROMPT, _FIRST_TOKEN = Workload((1024,), 1), Workload((8,), 1)
+_MODELS = USEFUL, GRANITE
 _WINDOWS = 4
 
 
 def entrants() -> list[tuple[Contender, str]]:
-    return [(_THEIRS, model) for model in _TARGETS]
+    return [(_THEIRS, model) for model in _MODELS]
 
 
 def measure(bench: Bench) -> dict[str, Any]:
     return {
         "machine": provenance.machine(bench.flags.threads),
-        "models": {model: _measure(bench, model) for model in _TARGETS},
+        "models": {model: _measure(bench, model) for model in _MODELS},
         "int4": _int4_loads(bench),
     }
 
 
 def _measure(bench: Bench, model: str) -> dict[str, Any]:
     start = bench.start_seconds(_PAIR, _FIRST_TOKEN._replace(model=model), bench.flags.runs or 7)
-    races = {}
-    for workload in _TARGETS[model]:
-        log((work := workload._replace(model=model)).describe())
-        races[work.title] = Race.run(bench, work, _PAIR, bench.flags.runs or 3).dump()
     memory = {each.engine: _peak(bench, each, _PROMPT._replace(model=model)) for each in _PAIR}
     reference, windows = Contender("umbel", GGUF_IN_FLOAT32), bench.flags.windows or _WINDOWS
     errors = divergence.measure(bench, model, reference, _PAIR, windows)
     bench.close()
-    return {"start": start, "races": races, "memory": memory, "divergence": errors}
+    return {"start": start, "memory": memory, "divergence": errors}
 
 
 def _peak(bench: Bench, contender: Contender, workload: Workload) -> int:
@@ -79,19 +69,13 @@ def _rows(model: str, data: dict[str, Any]) -> list[list[Any]]:
         work: str, ours: float | None, theirs: float | None, form: str, target: float
     ) -> list[Any]:
         ratio = figure(theirs / ours if ours and theirs else None, "**{:.2f}**")
-        name = _SINGLE._replace(model=model).model_name
+        name = _PROMPT._replace(model=model).model_name
         return [name, work, figure(ours, form), figure(theirs, form), ratio, target]
 
-    rows = []
-    for workload, target in _TARGETS[model].items():
-        race = Race.parse(data["races"][workload.title])
-        times = (best and best.median for best in (race.fastest(c.engine) for c in _PAIR))
-        rows.append(row(workload.title, *times, "{:.2f} s", target))
     starts = (data["start"].get(each.engine) for each in _PAIR)
     peaks = (data["memory"][each.engine] / 2**20 for each in _PAIR)
     errors = (data["divergence"]["errors"][str(each)] for each in _PAIR)
     return [
-        *rows,
         row("Process start to the first token", *starts, "{:.2f} s", 0.8),
         row("Peak memory, with a 1,024-token prompt", *peaks, "{:,.0f} MiB", 1),
         row(divergence.describe(data["divergence"]), *(e and e[0] for e in errors), "{:.4f}", 1),

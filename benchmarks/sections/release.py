@@ -10,7 +10,7 @@ from benchmarks.driver import Bench, Worker
 from benchmarks.engines import Contender
 from benchmarks.install import log
 from benchmarks.markdown import table
-from benchmarks.sections.table import TARGETS
+from benchmarks.sections.table import SMALL_TARGETS
 from benchmarks.workloads import TINY, WORKLOADS, Workload
 
 _ENGINES = "umbel_release", "umbel"
@@ -48,7 +48,7 @@ def measure(bench: Bench) -> dict[str, Any]:
         # The release takes minutes for one run with penalties and a long prompt.
         counts = min(runs, 1 if options else 5), runs
         crowds[name] = _in_turn(bench, "float32", TINY, for_a_token, counts)
-    for name, dtype in TARGETS:
+    for name, dtype in SMALL_TARGETS:
         log(f"{name}, {dtype}")
 
         def whole(worker: Worker, workload=WORKLOADS[name]) -> list[float]:

@@ -1,8 +1,9 @@
 """How near each workload comes to what the machine can do, and where its time goes."""
 
+import json
 from typing import Any
 
-from benchmarks import probes, provenance
+from benchmarks import install, probes, provenance
 from benchmarks.driver import Bench
 from benchmarks.engines import Contender
 from benchmarks.install import log
@@ -27,6 +28,7 @@ def measure(bench: Bench) -> dict[str, Any]:
     for model, dtype in _MODELS:
         if dtype not in (bench.flags.dtypes or [dtype]):
             continue
+        config = json.loads((install.checkpoint(model) / "config.json").read_bytes())
         with bench.start(Contender("umbel", dtype), model) as worker:
             info = worker.call(probes.info)
             for name in (name for name in _TARGETS if name in (bench.flags.workloads or _TARGETS)):
@@ -39,7 +41,8 @@ def measure(bench: Bench) -> dict[str, Any]:
                 ]
                 after = limits.measure(bench)
                 best = {unit: max(before[unit], after[unit]) for unit in after}
-                work, peak = least_work(workload, info), limits.peak(best, dtype)
+                work = least_work(workload, config, info["weight_bytes"] / info["parameters"])
+                peak = limits.peak(best, dtype)
                 limit, before = least_seconds(work, peak, best["bandwidth"]), after
                 profile = min(profiles, key=lambda each: sum(each.values()))
                 rows.append(

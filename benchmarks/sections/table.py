@@ -3,18 +3,16 @@
 from itertools import groupby
 from typing import Any
 
-from benchmarks import lineup, probes
+from benchmarks import lineup
 from benchmarks.driver import Bench
-from benchmarks.engines import TITLES, Contender
+from benchmarks.engines import GGUF, TITLES, Contender
 from benchmarks.install import log
 from benchmarks.markdown import figure, table
 from benchmarks.race import Race
-from benchmarks.sections.limits import peak
-from benchmarks.work import Work, least_work
 from benchmarks.workloads import WORKLOADS
 
 # What the fastest peer's time over Umbel's must reach.
-TARGETS = {
+SMALL_TARGETS = {
     ("single", "bfloat16"): 1.25,
     ("prefill", "bfloat16"): 1.0,
     ("branch", "bfloat16"): 2.0,
@@ -26,6 +24,16 @@ TARGETS = {
     ("seq2seq", "float32"): 1.5,
     ("seq2seq", "int8"): 1.2,
 }
+TARGETS = {
+    ("single-1.7b", GGUF): 1.25,
+    ("prefill-1.7b", GGUF): 2.3,
+    ("branch-1.7b", GGUF): 2.5,
+    ("single-1.7b", "bfloat16"): "",
+    ("branch-1.7b", "bfloat16"): "",
+    ("single-granite", GGUF): 1.25,
+    ("prefill-granite", GGUF): 3.5,
+    ("branch-granite", GGUF): 2.5,
+} | SMALL_TARGETS
 
 
 def entrants() -> list[tuple[Contender, str]]:
@@ -44,8 +52,8 @@ def measure(bench: Bench) -> list[dict[str, Any]]:
     else:
         pairs = [(name, dtype) for name, dtype in TARGETS if name in names and dtype in dtypes]
     rows = []
-    for dtype, group in groupby(pairs, key=lambda pair: pair[1]):
-        rows += [_row(bench, name, dtype) for name, _ in group]
+    for _, group in groupby(pairs, key=lambda pair: (WORKLOADS[pair[0]].model, pair[1])):
+        rows += [_row(bench, *pair) for pair in group]
         bench.close()  # all of them at once would not fit a laptop's memory
     return rows
 
@@ -59,41 +67,19 @@ def _row(bench: Bench, name: str, dtype: str) -> dict[str, Any]:
     race = Race.run(
         bench, workload, lineup.contenders(workload, dtype, engines), bench.flags.runs or 3
     )
-    row = {"workload": name, "dtype": dtype, "engines": engines, "race": race.dump()}
-    if ours := race.fastest("umbel"):
-        info = bench.worker(ours.contender, workload.model).call(probes.info)
-        totals = map(sum, zip(*least_work(workload, info), strict=True))
-        row["rates"] = Work(*(amount / ours.median for amount in totals))._asdict()
-    return row
+    return {"workload": name, "dtype": dtype, "engines": engines, "race": race.dump()}
 
 
-def render(rows: list[dict[str, Any]], everything: dict[str, Any]) -> dict[str, str]:
+def render(rows: list[dict[str, Any]], _: dict[str, Any]) -> dict[str, str]:
     engines = [engine for engine in TITLES if any(engine in row["engines"] for row in rows)]
-    full, headline = [], []
+    full = []
     for row in rows:
         race, key = Race.parse(row["race"]), (row["workload"], row["dtype"])
         ratio, target = figure(race.ratio, "**{:.2f}**", "n/a"), TARGETS.get(key, "")
-        shares = _shares(row, everything.get("limits"))
-        full.append([*key, *map(race.cell, engines), ratio, target, *shares])
-        peer = race.fastest_peer
-        rival = f"{TITLES[peer.contender.engine]}, {peer.median:.2f} s" if peer else "n/a"
-        headline.append([WORKLOADS[key[0]].title, key[1], race.cell("umbel"), rival, ratio])
-    verdict = ["Fastest peer over Umbel", "Target", "Share of bandwidth", "Share of arithmetic"]
+        full.append([*key, *map(race.cell, engines), ratio, target])
+    verdict = ["Fastest peer over Umbel", "Target"]
     detailed = table(["Workload", "Weights", *(TITLES[e] for e in engines), *verdict], full)
     if len(engines) == 1:  # a quick look, with nothing to compare
         return {"table": detailed}
     described = {row["workload"]: WORKLOADS[row["workload"]].describe() for row in rows}
-    return {
-        "workloads": table(["Workload", "Work"], described.items()),
-        "headline": table(["Work", "Weights", "Umbel", "Fastest peer", "Speed-up"], headline),
-        "table": detailed,
-    }
-
-
-def _shares(row: dict[str, Any], limits: dict[str, float] | None) -> list[str]:
-    if not limits or "rates" not in row:
-        return ["n/a"] * 2
-    return [
-        f"{row['rates']['bytes'] / limits['bandwidth']:.0%}",
-        f"{row['rates']['operations'] / peak(limits, row['dtype']):.0%}",
-    ]
+    return {"workloads": table(["Workload", "Work"], described.items()), "table": detailed}
