@@ -120,6 +120,10 @@ TRANSLATED = {
     "least in all": lambda seen: {"eos_token_id": seen[0][1], "min_length": 21},
     "most in all": lambda _: {"max_new_tokens": None, "max_length": 23},
     "bans": lambda seen: {"suppress_tokens": seen[0][:2], "bad_words_ids": [seen[1][1:2]]},
+    "phrases": lambda seen: {
+        "bad_words_ids": [[PROMPTS[1][-1], seen[1][0]], seen[0][1:3], seen[2][:3]]
+    },
+    "beams' phrases": lambda seen: {"num_beams": 2, "bad_words_ids": [row[:2] for row in seen]},
     "repeats": lambda _: {**ONE, "repetition_penalty": 0.6, "no_repeat_ngram_size": 2},
     "one to draw": lambda _: {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
     "beams": lambda seen: {"num_beams": 3, "num_return_sequences": 2, "eos_token_id": seen[0][2]},
@@ -147,7 +151,9 @@ STEPWISE = {
         "num_beams": 2,
         "stopping_criteria": StoppingCriteriaList([AfterAMultiple()]),
     },
-    "phrases": lambda seen: {"bad_words_ids": [row[1:3] for row in seen]},
+    "a phrase in the padding": lambda seen: {
+        "bad_words_ids": [[PAD, *PROMPTS[1], seen[1][0]], [0, seen[0][0]]]  # 0 starts T5's decoder
+    },
     "forced": lambda seen: {"forced_eos_token_id": 7, "begin_suppress_tokens": seen[0][:1]},
     "allowed": lambda _: {"prefix_allowed_tokens_fn": lambda row, ids: [row + 4, len(ids)]},
     "processors": lambda _: {"logits_processor": LogitsProcessorList([Counting()])},
@@ -328,6 +334,19 @@ def test_a_pipeline(name):
     umbel.patch(model, tokenizer(), threads=1)
     model.get_output_embeddings().forward = None  # so the original would fail
     assert pipe(texts, **settings) == expected
+
+
+@pytest.mark.filterwarnings("error::umbel.UmbelWarning")
+def test_a_trainers_predictions(tmp_path):
+    model, rows = build("t5"), [{"input_ids": ids, "labels": ids[:3]} for ids in PROMPTS]
+    settings = transformers.Seq2SeqTrainingArguments(
+        tmp_path, predict_with_generate=True, generation_max_length=6, use_cpu=True, report_to=[]
+    )
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer(), model)
+    trainer = transformers.Seq2SeqTrainer(model, settings, collator, processing_class=tokenizer())
+    expected = trainer.predict(rows).predictions.tolist()
+    umbel.patch(model, tokenizer(), threads=1)
+    assert trainer.predict(rows).predictions.tolist() == expected
 
 
 def falls_back(model, cause, **arguments):

@@ -26,7 +26,7 @@ def from_torch(
     context = Options.parse({"context_length": context_length}).context_length
     for name in FOR_FILES:
         if getattr(settings, name) != LoadOptions.model_fields[name].default:
-            raise OptionError(f"{name} is for umbel.load, not from_torch. Leave it out.")
+            raise OptionError(f"{name} is for umbel.load, not from_torch or patch. Leave it out.")
     if not callable(module):
         raise OptionError(
             f"module is a {type(module).__name__}, which cannot be called. Give a torch module, "

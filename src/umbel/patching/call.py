@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 _TAKEN = {"inputs", "input_ids", "attention_mask", "decoder_input_ids", "generation_config"}
 _TAKEN |= {"logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"}
 _TAKEN |= {"tokenizer", "use_model_defaults"}
+_TAKEN |= {"labels"}  # Seq2SeqTrainer passes them, and `generate` drops them
 # Settings that need the model's own forward pass or cache, and their values that do not.
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "output_attentions": (False,),
@@ -55,6 +56,14 @@ class GenerateCall:
     def total_tokens(self) -> int:
         """In the decoder's longest sequence, if nothing ends it."""
         return self.new_tokens + (self.width if self.has_encoder else max(map(len, self.prompts)))
+
+    @property
+    def leading_tokens(self) -> set[int]:
+        """Each row's first, and any padding on its left."""
+        if self.has_encoder:
+            return set(self.input_ids[:, 0].tolist())
+        rows = zip(self.input_ids[:: self.copies].tolist(), self.prompts, strict=True)
+        return {token for row, prompt in rows for token in row[: len(row) - len(prompt) + 1]}
 
     @property
     def start_token(self) -> int | None:

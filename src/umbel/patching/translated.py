@@ -51,7 +51,6 @@ def _needs_only_tokens(call: GenerateCall) -> bool:
 def _options(call: GenerateCall, vocab_size: int) -> GenerateArgs | None:
     """From the processors that transformers made of the config, whose order is Umbel's too."""
     is_padded = not call.has_encoder and min(map(len, call.prompts)) < call.width
-    banned: list[int] = []
     options: GenerateArgs = {
         "n": call.config.num_return_sequences,
         "max_tokens": call.new_tokens,
@@ -82,12 +81,14 @@ def _options(call: GenerateCall, vocab_size: int) -> GenerateArgs | None:
                 least = call.config.min_length - call.width  # it has min_new_tokens in it by now
                 options["min_tokens"] = min(max(least, 0), call.new_tokens)
             case "SuppressTokensLogitsProcessor":
-                banned += each.suppress_tokens.tolist()
-            case "NoBadWordsLogitsProcessor" if all(len(word) == 1 for word in each.sequence_bias):
-                banned += [token for (token,) in each.sequence_bias]
+                options["logit_bias"] = dict.fromkeys(each.suppress_tokens.tolist(), -math.inf)
+            # There a word can begin in the padding and, before version 5, not at a row's start.
+            case "NoBadWordsLogitsProcessor" if call.leading_tokens.isdisjoint(
+                word[0] for word in each.sequence_bias if len(word) > 1
+            ):
+                options["bad_words"] = list(each.sequence_bias)
             case _:
                 return None
-    options["logit_bias"] = dict.fromkeys(banned, -math.inf)
     return options
 
 
