@@ -93,6 +93,9 @@ def test_a_reply_that_is_continued(tmp_path):
         assert (reply.tokens, reply.content) == ([word], "n" if "stop" in more else "nd")
     (reply,) = lm.generate(begun, json_schema={"type": "boolean"}, **options).completions
     assert json.loads(reply.content) in (True, False)
+    for nothing in "", [{"type": "text", "text": ""}]:  # so the last token is the template's
+        begun[-1]["content"] = nothing
+        assert lm.generate(begun, **options | first).healed_token is None
 
 
 def test_a_last_space_gets_a_warning_that_names_it(model):

@@ -34,7 +34,7 @@ from umbel.errors import OptionError
 from umbel.options import FOR_THE_TEMPLATE, Options
 from umbel.results import Event
 from umbel.text.long_texts import LongTexts, too_long
-from umbel.text.messages import check_no_media
+from umbel.text.messages import check_no_media, checked_message
 from umbel.text.tokenizer import Tokenizer, check_in_model, warn_of_losses
 
 
@@ -207,13 +207,15 @@ class Preparer:
             self._lexicon.warn_of_a_last_space(prompt.tokens[-1])
         return prompt
 
-    def _is_continued(self, item: object, prompt: Prompt, options: Options) -> bool:
+    def _is_continued(self, item: Any, prompt: Prompt, options: Options) -> bool:
         """Whether the output goes on from the caller's own last token, and not a template's."""
         if self.has_encoder or self.forced_first(prompt) is not None:
             return False
         if isinstance(item, str):
             return bool(item) and self.conventions.frame is None
-        return options.continue_final_message or not is_conversation(item)
+        if not is_conversation(item):
+            return True
+        return options.continue_final_message and bool(checked_message(item[-1], 0)["content"])
 
     def _healed(self, prompt: Prompt, options: Options) -> Prompt:
         """Without its last token, unless that is no plain text or nothing could come before it."""
