@@ -96,3 +96,5 @@ def test_one_that_is_loaded_later_and_teaches_a_base_to_chat(tmp_path):
         ]
         tokens = site.ask("/tokenize", {"model": "chat", "messages": HI}).json["tokens"]
         assert tokens == lm.encode(HI, adapter="chat")
+        scored = site.ask(CHAT, body | {"model": "chat", "prompt_logprobs": True})
+        assert len(scored.json["choices"][0]["prompt_logprobs"]) == len(tokens)

@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from umbel import Event
+from umbel.compatibility import TAKES
 from umbel.openai_api.completions import CompletionRequest
 from umbel.openai_api.fields import FieldError, Json
-from umbel.options import CONSTRAINTS, FOR_THE_TEMPLATE
+from umbel.options import CONSTRAINTS
 
 _TEXT_LENGTH = 2**20  # characters of one prompt; tokenising takes some 200 bytes for each
 _ANSWER_TOKENS = 2**22
@@ -108,7 +109,7 @@ def check_scored_prompts(request: CompletionRequest, encode: Callable[..., list[
     entries = 1 + request.options.get("top_logprobs", 0)
     # Most need not be tokenised to tell: a character is four tokens at most.
     if request.chat or 4 * sum(map(len, request.prompts)) * entries > _ANSWER_LOGPROBS:
-        options = {k: v for k, v in request.options.items() if k in FOR_THE_TEMPLATE}
+        options = {k: v for k, v in request.options.items() if k in TAKES["prefill"]}
         tokens = sum(len(encode(prompt, **options)) for prompt in request.prompts if prompt)
         what = "entries (prompt tokens, times logprobs + 1)"
         _check("logprobs", tokens * entries, _ANSWER_LOGPROBS, what)
