@@ -146,6 +146,22 @@ def test_every_way_of_decoding_gives_what_the_merged_adapter_gives(llama_folder,
         assert_allclose(one.logprobs, other.logprobs, rtol=0, atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*only with speculate=N")
+def test_a_draft_changes_nothing_beside_adapters_and_the_options_on_text(
+    llama_folder, tmp_path, same
+):
+    edits = {"token_healing": True, "bad_words": ["ddd"], "dry_multiplier": 2, "top_n_sigma": 2}
+    options = edits | {"logit_bias": {70: 6}, "max_tokens": 30, "ignore_eos": True, "seed": 0}
+    options["per_prompt"] = [{"adapter": "a"}, {}]
+    lora = {"a": tiny.write_lora(tmp_path)}
+    with umbel.load(llama_folder, lora=lora, draft=llama_folder, **SMALL) as lm:
+        spy, prompts = Spy(lm), ["Once upon a "] * 2
+        guessed = [each.completions for each in lm.generate(prompts, speculate=3, **options)]
+        assert max(spy.rows[2:]) == 2 * 4
+        plain = [each.completions for each in lm.generate(prompts, speculate=0, **options)]
+    assert guessed == same(plain)
+
+
 @pytest.mark.parametrize("name", ["llama, grouped and tied", "lfm2", "t5, gated"])
 def test_no_adapter_sees_anothers_cached_prefix(family, name):
     folder, _ = family(name)

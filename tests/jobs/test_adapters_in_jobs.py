@@ -43,6 +43,15 @@ def test_a_job_does_not_resume_with_other_adapters(answered, batch, tmp_path):
     assert "a different model" in batch("in.jsonl", "out.jsonl", *FLAGS, status=2)
 
 
+@pytest.mark.usefixtures("texts")
+def test_a_dry_run_refuses_the_adapters_that_the_job_would(batch, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "Once", "options": {"adapter": "c"}}')
+    flags = ["in.jsonl", "--dry-run", *FLAGS]
+    assert "Give one of ['a', 'b']" in batch(*flags)
+    assert "does not split adapters" in batch(*flags, "--tensor-parallel=2", status=2)
+    assert "runs through transformers" in batch(*flags, "--backend=transformers", status=2)
+
+
 def test_the_other_commands(llama_folder, texts, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 

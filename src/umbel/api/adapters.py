@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from umbel.checkpoints.checkpoint import Checkpoint
+from umbel.checkpoints.fallback_config import FallbackConfig
 from umbel.checkpoints.steps import tokenizer_folder
 from umbel.checkpoints.token_ids import ends_of_adapter
 from umbel.checkpoints.tokenizer_files import with_settings_of
@@ -60,7 +61,7 @@ class Adapters:
         templates = checkpoint.chat_template, checkpoint.response_template
         self._base = Variant(checkpoint.tokenizer, *templates, checkpoint.eos_token_ids)
         self._family, self._model = checkpoint.saved.config, checkpoint.architecture
-        self._text, self.settings = checkpoint.text, checkpoint.options
+        self._text, self._settings = checkpoint.text, checkpoint.options
         self._loaded: dict[str, Variant] = {}
         self._lock = threading.Lock()
 
@@ -69,9 +70,10 @@ class Adapters:
         if name is None:
             return self._base
         if (variant := self._loaded.get(name)) is None:
-            known = f"one of {reprlib.repr(names)}" if (names := list(self.info)) else "none"
+            names = list(self.info)
+            other = f"Give one of {reprlib.repr(names)}" if names else "Leave it out"
             raise OptionError(
-                f"adapter={reprlib.repr(name)} is not the name of a loaded adapter. Give {known}, "
+                f"adapter={reprlib.repr(name)} is not the name of a loaded adapter. {other}, "
                 "or load it first, with load_adapter or --lora."
             )
         return variant
@@ -88,11 +90,16 @@ class Adapters:
         from umbel.checkpoints.adapters.unmerged import changes_of, open_peft
 
         self._check_free(name)
+        if reason := self._why_none():
+            raise OptionError(
+                f"The adapter {name!r} cannot be loaded, since {reason}. Merge one as the model "
+                "loads, with adapter=."
+            )
         path, config, tensors = open_peft(source)
         changes = changes_of(PeftAdapter(path, tensors, config, self._family), self._model)
         base, text = self._base, with_settings_of(tokenizer_folder(path.parent), self._text)
         template = base.chat_template
-        if text != self._text and text.chat_template and not self.settings.chat_template:
+        if text != self._text and text.chat_template and not self._settings.chat_template:
             template = ChatTemplate(text.chat_template, text.tokenizer, text.named_tokens)
         own_ends = ends_of_adapter(path.parent, text, self._model.vocab_size)
         ends = tuple(dict.fromkeys(base.eos_token_ids + own_ends))
@@ -128,6 +135,18 @@ class Adapters:
                 variant.calls.add(call)
                 call.add_done_callback(variant.calls.discard)
 
+    def _why_none(self) -> str | None:
+        settings = self._settings
+        if isinstance(self._family, FallbackConfig):
+            return "the model runs through transformers"
+        if settings.tensor_parallel > 1:
+            return f"tensor_parallel={settings.tensor_parallel} does not split adapters"
+        if settings.kernels == "triton":
+            return "kernels='triton' rules out the operations that adapters run on"
+        return None
+
     def _check_free(self, name: str) -> None:
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise OptionError(f"name={name!r}: should be printable text, and not empty.")
         if name in self._loaded:
             raise OptionError(f"name={name!r} is taken. Unload that adapter, or give another name.")

@@ -212,13 +212,11 @@ class LanguageModel:
         """Let requests choose a LoRA that PEFT saved, with `adapter=name`. Others run meanwhile."""
         if not isinstance(source, str | os.PathLike) or not os.fspath(source):
             raise OptionError(f"source={source!r}: should be a hub name or a path.")
-        if not isinstance(name, str) or not name or not name.isprintable():
-            raise OptionError(f"name={name!r}: should be printable text, and not empty.")
-        if reason := self._why_no_adapters():
-            raise OptionError(f"The adapter {name!r} cannot be loaded, since {reason}.")
         adapters = self._preparer.adapters
         runner = self._thread.between_steps(lambda engine: engine.runner).result()
-        variant = adapters.read(os.fspath(source), name, cast(AdaptableRunner, runner).pack_adapter)
+        variant = adapters.read(
+            os.fspath(source), name, lambda made: cast(AdaptableRunner, runner).pack_adapter(made)
+        )
         if self.info.kernels == "triton":
             self._leave_the_triton_kernels(runner)
         adapters.add(name, variant)
@@ -258,16 +256,6 @@ class LanguageModel:
 
     def __repr__(self) -> str:
         return f"<LanguageModel {self.info.source} in {self.info.dtype}>"
-
-    def _why_no_adapters(self) -> str | None:
-        merge = "Merge one as the model loads, with adapter="
-        if self.info.kernels is None:
-            return f"the model runs through transformers. {merge}"
-        if self.info.tensor_parallel > 1:
-            return f"tensor_parallel={self.info.tensor_parallel} does not split adapters. {merge}"
-        if self._preparer.adapters.settings.kernels == "triton":
-            return f"kernels='triton' rules out the operations that adapters run on. {merge}"
-        return None
 
     def _leave_the_triton_kernels(self, runner: Any) -> None:
         """For good, so that no request's operations depend on its neighbours."""

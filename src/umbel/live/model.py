@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, NoReturn, Unpack
 from weakref import WeakSet
 
 import torch
@@ -183,9 +183,10 @@ class LiveModel(LanguageModel):
         """Read the module's weights again, and forget all that was computed from them."""
         self._follow(always=True)
 
-    def _why_no_adapters(self) -> str:
-        return (
-            "from_torch follows the module's own weights. Give it a PEFT model, or use umbel.load"
+    def load_adapter(self, source: object, name: str) -> NoReturn:
+        raise OptionError(
+            f"The adapter {name!r} cannot be loaded, since from_torch follows the module's own "
+            "weights. Give it a PEFT model, or use umbel.load."
         )
 
     def stream(self, prompt: AnyPrompts = "", **options: Unpack[GenerateArgs]) -> Stream:
