@@ -39,6 +39,7 @@ from tests.server.browsing import (
     write_model,
 )
 from tests.server.serving import in_thread, until
+from tests.support import tiny
 
 GROW = "/playground/grow"
 SAMPLING = {"temperature": 0.7, "top_p": 0.9}  # as the form starts
@@ -466,6 +467,100 @@ def test_a_system_message(page, model):
     assert shown(page) == tree
     follow(page, link(page))
     assert shown(page) == tree
+
+
+@pytest.mark.filterwarnings("ignore:The prompt ends in a space")
+def test_healing_spells_the_last_token_again(page, model):
+    grow(page, " w1 ", n=3, max_tokens=3, seed=1)
+    expect(page.get_by_role("status")).to_contain_text("try “Heal the last token”")
+    page.click("#more")
+    page.get_by_label("Heal the last token").check()
+    options = {"n": 3, "max_tokens": 3, "token_healing": True}
+    for prompt, kept, fields, search in (
+        (" w1 w", " w1", {"seed": 1}, {"seed": 1, **SAMPLING}),
+        (" w", "", {"seed": 1}, {"seed": 1, **SAMPLING}),  # which leaves only BOS
+        (" w1 ", " w1", {"method": "beams"}, {"width": 3}),
+    ):
+        grow(page, prompt, **fields)
+        completions = model.generate(prompt, **options, **search).completions
+        assert shown(page) == spelled(model, completions)
+        assert page.text_content(".excerpt") == kept
+        data = json.loads(saved(page, "JSON"))
+        assert kept + data["overlap"] == data["prompt"] == prompt
+        assert {kept + end["text"] for end in data["ends"]} == {
+            prompt + c.text for c in completions
+        }
+    expect(page.get_by_role("status")).not_to_contain_text("Heal")
+
+    best, before = completions[0], shown(page)
+    pick(page, 1, 5)
+    alternative = model.generate(model.encode(kept) + best.tokens[:1], max_tokens=1, top_logprobs=6)
+    path = [best.tokens[0], alternative.completions[0].top_logprobs[0][5].id]
+    branch = model.beam_search(model.encode(kept) + path, width=3, max_tokens=3).completions
+    assert shown(page) == before | spelled(model, branch, path)
+    tree = notes(page)
+    follow(page, link(page))
+    assert notes(page) == tree
+    expect(page.get_by_label("Heal the last token")).to_be_checked()
+
+
+def test_a_format_follows_the_healed_token(page, model):
+    options = {"n": 1, "max_tokens": 30, "temperature": 0, "token_healing": True}
+    pattern = "[0-9]{2}( w[0-9]{2}){2}"
+    grow(page, " w1 w", **options, top_logprobs=20, format="regex", regex=pattern)
+    (first,) = model.generate(" w1 w", **options, top_logprobs=20, regex=pattern).completions
+    assert shown(page) == spelled(model, [first])
+    fits = [a.id != first.tokens[1] and re.match(r" w\d", a.text) for a in first.top_logprobs[1]]
+    pick(page, 1, next(index for index, match in enumerate(fits) if match))
+    (path,) = shown(page) - spelled(model, [first])
+    assert re.fullmatch(f" w{pattern}</s>", "".join(path))
+
+
+@pytest.fixture
+def adapter(page, model, tmp_path):
+    """Its name. It has its own chat template, and ends a text at what it would say second."""
+    name, folder = "team/<b>poet", tiny.write_lora(tmp_path)
+    model.load_adapter(folder, name)
+    (plain,) = model.generate(PROMPT, adapter=name, max_tokens=2).completions
+    model.unload_adapter(name)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": plain.tokens[1]}))
+    (folder / "tokenizer_config.json").write_text('{"chat_template": "{{ messages[0].content }}?"}')
+    model.load_adapter(folder, name)
+    page.reload()
+    yield name
+    model.unload_adapter(name, wait=True)
+    page.goto(page.url.partition("#")[0])
+
+
+def test_a_served_adapter_grows_scores_and_is_in_the_link(page, model, adapter):
+    page.get_by_label("Adapter").select_option(adapter)
+    grow(page, n=1, max_tokens=4, temperature=0)
+    (first,) = model.generate(PROMPT, adapter=adapter, max_tokens=4, top_logprobs=6).completions
+    tree = spelled(model, [first])
+    assert shown(page) == tree != spelled(model, model.generate(PROMPT, max_tokens=4).completions)
+    pick(page, 1, 0)  # the adapter's own end token, after which nothing grows
+    assert shown(page) == tree
+
+    page.get_by_label("Adapter").select_option("")  # a tree keeps its own, and says so
+    pick(page, 0, 5)
+    path = [first.top_logprobs[0][5].id]
+    branch = model.generate(model.encode(PROMPT) + path, adapter=adapter, max_tokens=4)
+    tree |= spelled(model, branch.completions, path)
+    assert shown(page) == tree
+    expect(page.locator("#model")).to_have_text(f"{MARKUP} + {adapter}")
+    follow(page, link(page))
+    assert shown(page) == tree
+    page.reload()
+    settle(page)
+    assert shown(page) == tree
+    expect(page.get_by_label("Adapter")).to_have_value(adapter)
+    assert json.loads(saved(page, "JSON"))["model"] == adapter
+
+    grow(page, chat=True, method="score", continuations=" w3\n w4")
+    scores = model.score(f"{PROMPT}?", [" w3", " w4"], adapter=adapter).completions
+    assert ranked(page) == scored(model, sorted(scores, key=lambda c: -c.score))
+    grow(page, adapter="")
+    expect(page.locator("#model")).to_have_text(MARKUP)
 
 
 @pytest.mark.parametrize(

@@ -111,9 +111,8 @@ class Growing:
         generation: umbel.Generation = await outcome_of(start)
 
         def event() -> Json:
-            steps = [
-                self._step(i, None, generated(c)) for i, c in enumerate(generation.completions)
-            ]
+            ends, scored = self._end_tokens(options), map(generated, generation.completions)
+            steps = [self._step(i, None, tokens, ends) for i, tokens in enumerate(scored)]
             return {"opening": self._opening(request, generation.prompt_tokens), "steps": steps}
 
         await exchange.send_events([await asyncio.to_thread(event)])
@@ -127,6 +126,7 @@ class Growing:
         read = (await self._model.agenerate(request.prompt, max_tokens=0, **reading)).prompt_tokens
         head = {"opening": await asyncio.to_thread(self._opening, request, read)}
         prompt, options, retraced, _ = await asyncio.to_thread(self._along_path, request, read)
+        ends = self._end_tokens(options)
         depths: dict[int | None, int] = {None: 0}  # by branch
         async with self._model.astream(prompt, **options) as stream:
             async for events in limits.bounded(
@@ -138,7 +138,7 @@ class Growing:
                     depth, tokens = depths.get(event.branch, depths[event.parent]), generated(event)
                     depths[event.branch] = depth + len(tokens)
                     if new := tokens[max(len(retraced) - depth, 0) :]:
-                        steps.append(self._step(event.branch, event.parent, new))
+                        steps.append(self._step(event.branch, event.parent, new, ends))
                 await exchange.send_events([head | {"steps": steps}])
                 head = {}
             return await stream.result(), len(retraced)
@@ -182,11 +182,17 @@ class Growing:
             "adds_space": tokenizer.opens_text([] if model.info.encoder_layers else read),
         }
 
-    def _step(self, branch: int, parent: int | None, positions: Sequence[Position]) -> Json:
+    def _end_tokens(self, options: Json) -> Sequence[int]:
+        """An adapter can bring more of its own."""
+        return self._model.adapters.get(options.get("adapter", ""), self._model).eos_token_ids
+
+    def _step(
+        self, branch: int, parent: int | None, positions: Sequence[Position], ends: Sequence[int]
+    ) -> Json:
         def token(id: int, logprob: float) -> Json:
             # As bytes, since a token can be part of a character.
             data = list(self._model.tokenizer.token_bytes(id))
-            return {"id": id, "bytes": data, "logprob": finite(logprob)} | self._marks(id)
+            return {"id": id, "bytes": data, "logprob": finite(logprob)} | self._marks(id, ends)
 
         tokens = [
             token(id, logprob or 0.0) | {"top": [token(a.id, a.logprob) for a in top]}
@@ -194,8 +200,8 @@ class Growing:
         ]
         return {"branch": branch, "parent": parent, "tokens": tokens}
 
-    def _marks(self, token: int) -> Json:
-        if token in self._model.eos_token_ids:
+    def _marks(self, token: int, ends: Sequence[int]) -> Json:
+        if token in ends:
             return {"special": True, "end": True}
         return {"special": True} if token in self._model.tokenizer.special_tokens else {}
 

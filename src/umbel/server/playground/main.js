@@ -94,8 +94,15 @@ function showTree(tree) {
   alternatives.close();
   $("#welcome").hidden = Boolean(tree);
   $("#keep").hidden = !tree;
+  showModel(tree);
   view.plant(tree);
   showFooter();
+}
+
+/** A tree keeps its adapter whatever the form is set to, so the header names that. */
+function showModel(tree) {
+  const names = new Set([served?.base.id, tree?.model].filter(Boolean));
+  $("#model").textContent = $("#model").title = [...names].join(" + ");
 }
 
 function showProgress(text) {
@@ -130,7 +137,7 @@ async function connect() {
     return showFailure(error);
   }
   remember("key", client.key);
-  $("#model").textContent = served.base.id;
+  showModel(grower.tree);
   if (!$("#unlock").hidden) form.field("prompt").focus();
   $("#unlock").hidden = true;
   form.offer(served.base, served.adapters);
