@@ -43,6 +43,31 @@ def test_a_job_does_not_resume_with_other_adapters(answered, batch, tmp_path):
     assert "a different model" in batch("in.jsonl", "out.jsonl", *FLAGS, status=2)
 
 
+@pytest.mark.usefixtures("texts")
+def test_a_dry_run_has_each_adapters_chat_template(answered, batch, tmp_path, monkeypatch):
+    settings = {"chat_template": "{{ messages[0].content }}?"}
+    (tmp_path / "b/tokenizer_config.json").write_text(json.dumps(settings))
+    rows = [{"prompt": "Hi", "options": {"adapter": name}} for name in ("a", "b")]
+    rows += [{"custom_id": name, "body": {"model": name, "prompt": "Ho"}} for name in ("b", "c")]
+    *good, unknown = answered(rows, *FLAGS, "--chat", status=1)
+    monkeypatch.setattr(umbel, "load", pytest.fail)
+    said = batch("in.jsonl", "--dry-run", *FLAGS, "--chat")
+    seen = "<s><|turn|>user\nHi</s><|turn|>assistant\n", "Hi?", "Ho?"
+    for record, text in zip(good, seen, strict=True):
+        assert f"Row {record['row']}, {len(record['prompt_tokens'])} tokens:\n{text}∎" in said
+    assert said.endswith(f"1 row will fail for another reason. Row 3: {unknown['error']}\n")
+    assert "./gone" in batch("in.jsonl", "--dry-run", "--lora", "a=./gone", status=1)
+
+
+@pytest.mark.usefixtures("texts")
+def test_a_dry_run_refuses_adapters_where_the_job_does(batch, tmp_path):
+    (tmp_path / "in.txt").write_text("Once")
+    words = "in.txt", "out.jsonl", *FLAGS, "--backend=transformers"
+    refusal = batch(*words, "--dry-run", status=2).splitlines()[-1]
+    assert refusal == batch(*words, status=2).splitlines()[-1]
+    assert "runs through transformers" in refusal
+
+
 def test_the_other_commands(llama_folder, texts, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from umbel.api.continuations import scoring_tasks
 from umbel.api.preparation import Preparer
 from umbel.checkpoints.checkpoint import open_checkpoint
+from umbel.checkpoints.fallback_config import FallbackConfig
 from umbel.decoding.scoring import Given
 from umbel.decoding.task import Task
 from umbel.errors import OptionError
@@ -68,11 +69,7 @@ class Preview:
 
 
 def preview(work: JobSpec, rows: Iterable[tuple[int, RowData]]) -> Preview:
-    settings = LoadOptions.parse(work.load)
-    preparer = Preparer(open_checkpoint(work.model, settings))
-    for name, source in (settings.lora or {}).items():  # each may have its own chat template
-        preparer.adapters.add(name, preparer.adapters.read(source, name, lambda _: (None, 0)))
-    found = Preview()
+    preparer, found = _preparer(work), Preview()
     for number, fields in rows:
         found.rows += 1
         try:
@@ -82,6 +79,20 @@ def preview(work: JobSpec, rows: Iterable[tuple[int, RowData]]) -> Preview:
         except ROW_ERRORS as error:
             (found.too_long if as_overflow(str(error)) else found.failing).add(number, str(error))
     return found
+
+
+def _preparer(work: JobSpec) -> Preparer:
+    settings = LoadOptions.parse(work.load)
+    checkpoint = open_checkpoint(work.model, settings)
+    preparer = Preparer(checkpoint)
+    for name, source in (settings.lora or {}).items():  # each may have its own chat template
+        if isinstance(checkpoint.saved.config, FallbackConfig):
+            raise OptionError(
+                f"The adapter {name!r} cannot be loaded, since the model runs through "
+                "transformers. Merge one as the model loads, with adapter=."
+            )
+        preparer.adapters.add(name, preparer.adapters.read(source, name, lambda _: (None, 0)))
+    return preparer
 
 
 def _prepared(
