@@ -110,7 +110,10 @@ class Drafter:
         if (edits := asked.edits) and self._draft.vocab_size != self._task.vocab_size:
             edits = edits._replace(allowed=self._fitted(edits.allowed))
             edits = edits if self._knows(edits.banned) else None
-        return asked._replace(position=branch.length - 1, params=self._params, edits=edits)
+        params, bias = self._params, asked.params.logit_bias
+        if bias is not params.logit_bias and self._knows([*bias]):  # DRY's, for this one draw
+            params = replace(params, logit_bias=bias)
+        return asked._replace(position=branch.length - 1, params=params, edits=edits)
 
     @cached_property
     def _params(self) -> SamplingParams:
