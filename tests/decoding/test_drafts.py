@@ -101,7 +101,13 @@ def test_the_output_and_the_events_are_the_same(drafted, options, same, backend)
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"temperature": 1.5}, {"regex": "[a-k]{200}", "ignore_eos": False}]
+    "options",
+    [
+        {},
+        {"temperature": 1.5},
+        {"regex": "[a-k]{200}", "ignore_eos": False},
+        {"dry_multiplier": 50, "dry_allowed_length": 1, "no_repeat_ngram": 0},
+    ],
 )
 def test_a_draft_that_agrees_saves_most_steps(llama_folder, options, only_native):
     """It can agree on a sample only by drawing with the same noise, penalties and mask."""
