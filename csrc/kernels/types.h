@@ -23,7 +23,10 @@
 
 #define UMBEL_INLINE inline __attribute__((always_inline))
 #define UMBEL_APART __attribute__((noinline))  // a loop that needs every register
+// Builds for emulators define it as nothing, since unrolled tiles take them minutes to compile.
+#ifndef UMBEL_UNROLL
 #define UMBEL_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace umbel {
 namespace {

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    flags = ["-Wall", "-Werror", "-static", "-DUMBEL_ARM"]
+    flags = ["-Wall", "-Werror", "-static", "-DUMBEL_ARM", "-DUMBEL_UNROLL="]
     sets = {"neon": [], "neondot": ["-march=armv8.2-a+dotprod"], "portable": []}
     sets["neonbf16"] = ["-march=armv8.2-a+dotprod+i8mm+bf16"]
     return built_once(tmp_path_factory, "arm", lambda to: build_layer(to, COMPILER, flags, sets))
