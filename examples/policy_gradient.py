@@ -8,6 +8,7 @@ Usage: python examples/policy_gradient.py [MODEL [STEPS]]   (needs transformers 
 
 import re
 import sys
+from typing import Any
 
 import peft
 import torch
@@ -46,7 +47,11 @@ def main(source: str = "EleutherAI/pythia-70m", steps: str = "8") -> None:
     model = peft.get_peft_model(base, lora).to(device).eval()  # dropout would change the policy
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=RATE)
     # "processed" gives the log-probabilities at this temperature, which is what the loss compares.
-    sampling = {"temperature": TEMPERATURE, "logprobs_mode": "processed", "max_tokens": TOKENS}
+    sampling: dict[str, Any] = {
+        "temperature": TEMPERATURE,
+        "logprobs_mode": "processed",
+        "max_tokens": TOKENS,
+    }
 
     with umbel.from_torch(model, tokenizer) as lm:
         for step in range(int(steps)):

@@ -41,7 +41,8 @@ def test_the_blocks_run_as_they_are(file, exact):
     info = umbel.load(file).info
     assert (info.dtype, info.checkpoint_dtype) == ("q6_k", "q6_k")
     assert info.weight_bytes < umbel.load(file, dtype="bfloat16").info.weight_bytes * 0.6
-    assert 0 < abs(logits(file) - exact).max() < 0.05 * exact.std()
+    # Rounding the activations costs 1.0 to 1.3%, by the instruction set.
+    assert 0 < np.sqrt(np.mean((logits(file) - exact) ** 2)) < 0.015 * exact.std()
 
 
 def test_a_dtype_dequantises(file, exact):

@@ -93,7 +93,7 @@ def test_openais_requests(answered, shared_model):
             for each in record, *record["completions"]:
                 assert each.pop("parsed") == int(expected.text)
         assert (own(record), record["input"]) == (plain(expected), row)
-    assert "tools is not supported" in tools["error"]
+    assert "tools[0] has the name" in tools["error"]
     assert "/v1/embeddings" in embedding["error"]
 
 

@@ -90,7 +90,7 @@ def test_a_system_message_is_filled_only_as_a_template(batch, shared_model):
 def test_empty_cells_are_counted(batch):
     Path("in.csv").write_text("id,title,text\n0,a,b\n1,a, \n2,,\n3,a,b\n")
     said = batch("in.csv", "out", "--template", "{title}: {text}", "--max-tokens=1")
-    assert said.count("warning") == 1
+    assert said.count("is empty") == 1
     assert "In 2 rows, a field of the template is empty" in said
     assert "row 1, with '{text}'" in said
     assert "warning" not in batch("in.csv", "--template", "{id}", "--dry-run")

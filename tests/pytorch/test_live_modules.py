@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -180,7 +181,8 @@ OTHERS = {
 def test_another_family_runs_through_its_own_cache(live, name):
     module = hub_model(OTHERS[name])
     lm, reference = live(module), live(bare(module))
-    reference._preparer._eos_token_ids = lm.eos_token_ids
+    adapters = reference._preparer.adapters
+    adapters._base = replace(adapters._base, eos_token_ids=tuple(lm.eos_token_ids))
     # In an older transformers Mamba has a cache of its own kind, which cannot be reordered.
     own_kind = name == "mamba" and hasattr(transformers, "MambaCache")
     assert (lm.info.backend, reference.info.backend) == (UNCACHED if own_kind else CACHED, UNCACHED)

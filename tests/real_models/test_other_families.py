@@ -65,6 +65,8 @@ def test_flan_t5_with_constraints(flan):
     lm, prompt = flan[0], "Is this review positive or negative? The film was a joy."
     assert lm.generate(prompt, choices=["negative", "positive"]).text == "positive"
     assert lm.generate(prompt, regex="(nega|posi)tive").text == "positive"
+    # It has no token for a snowman, and its unknown token is special.
+    assert lm.tokenizer.encode_marked(["a ☃", 1]).count(2) == 1
     with pytest.raises(umbel.OptionError, match="cannot spell"):
         lm.generate(prompt, json_schema={"type": "object"})
 

@@ -10,6 +10,7 @@ from umbel.jobs.reading.input_file import InputFile
 from umbel.jobs.recipe import Recipe
 
 CALLS = [{"type": "function", "function": {"name": "f"}}]
+WHOLE = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [1, 22]}}}
 # The defaults of a job are its flags, so these are given to both.
 COMMON = {"seed": 3, "temperature": 1, "max_tokens": 6}
@@ -109,7 +110,7 @@ ONLY_IN_A_JOB = [
     (TEXT, {"prompt": "a", "stop": ["§"] * 65}, TEXT, {"prompt": "a", "stop": "§"}),
     (CHAT, {"messages": json.dumps(HI)}, CHAT, {"messages": HI}),
     (CHAT, {"messages": HI, "logprobs": False, "top_logprobs": 2}, CHAT, {"messages": HI}),
-    (CHAT, after(content="a", tool_calls=CALLS), CHAT, after(content="a")),
+    (CHAT, after(content="a", tool_calls=CALLS), CHAT, after(content="a", tool_calls=WHOLE)),
     (
         *(CHAT, {"messages": HI, "json_schema": '{"enum": [1, 22]}'}),
         *(CHAT, {"messages": HI, "response_format": SCHEMA}),

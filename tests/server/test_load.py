@@ -142,9 +142,9 @@ def test_grammars_that_pass_slowly_hold_up_only_each_other(lm, monkeypatch, padd
         passed.append(line)
         return {"text": ""}
 
-    def compile(self, options, **others):
+    def compile(self, options, matcher, **others):
         assert "slow" not in (options.regex or "") or leave.wait(200)
-        return real(self, options, **others)
+        return real(self, options, matcher, **others)
 
     def body(regex):
         return json.dumps({"prompt": "a", "regex": regex}) + " " * padding

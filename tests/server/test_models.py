@@ -87,7 +87,7 @@ def test_a_device_that_runs_out_of_memory_does_not_blame_the_prompt(llama_folder
 
     with umbel.load(llama_folder, backend="torch") as model, in_thread(model) as site:
         with monkeypatch.context() as patch:
-            patch.setattr(model._thread.engine.runner.network, "_decode", fail)
+            patch.setattr(model._thread.engine.runner.network, "_ops", fail)
             reply = site.ask(TEXT, {"prompt": "Once"})
         assert (reply.status, reply.json["error"]["code"]) == (503, "out_of_memory")
         assert site.ask(TEXT, {"prompt": "Once"}).status == 200

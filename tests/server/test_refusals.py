@@ -84,7 +84,6 @@ def error_of(reply, status=400):
         (CHAT, "modalities", ["text", "audio"]),
         (CHAT, "reasoning_effort", "utmost"),
         (TEXT, "tools", [TOOL]),
-        (CHAT, "tools", [{"name": "f", "parameters": {"properties": {"a": {"type": "word"}}}}]),
         (CHAT, "chat_template_kwargs", {"messages": []}),
         (CHAT, "messages", [HI[0] | {"tool_calls": [CALL]}]),
         (CHAT, "messages", [{"role": "assistant", "tool_calls": [CALL] * 4097}]),
@@ -101,6 +100,13 @@ def test_a_field_is_refused_by_name(site, path, name, value):
         assert error.type == "invalid_request_error"
         assert error.param.startswith(name)
         assert name in error.message
+
+
+def test_a_tools_bad_schema_is_refused_by_its_name(site):
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "word"}}}}]
+    # The tool's description alone is longer than this model's context.
+    error = error_of(site.ask(CHAT, {"messages": HI, "tools": tools, "overflow": "slide"}))
+    assert (error.param, error.message[:25]) == ("tools", "tools has f, whose schema")
 
 
 @pytest.mark.parametrize(

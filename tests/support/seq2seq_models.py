@@ -37,6 +37,9 @@ def save(config, folder, **generation):
     hub_models.save(config, folder)
     if config.model_type != "mt5":
         edit_weights(folder, final_logits_bias=torch.randn(1, config.vocab_size))
+    else:  # T5 leaves the scale of its scores to these, and without it float32 is 3e-4 off
+        weights = load_file(folder / "model.safetensors")
+        edit_weights(folder, **{k: v / config.d_kv**0.5 for k, v in weights.items() if ".q." in k})
     tiny.edit_json(folder / "generation_config.json", **generation)
     return oracle.load(folder)
 

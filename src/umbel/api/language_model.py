@@ -59,7 +59,7 @@ class LanguageModel:
         self._thread = EngineThread(runner, draft)
         weakref.finalize(self, self._thread.stop)
 
-    def reply_format(self, adapter: str | None = None) -> ReplyFormat | None:
+    def _reply_format(self, adapter: str | None = None) -> ReplyFormat | None:
         """How its replies mark reasoning and tool calls, if it has a chat template."""
         variant = self._preparer.adapters[adapter]
         return variant.reply_format if variant.chat_template else None

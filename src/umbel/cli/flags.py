@@ -74,7 +74,7 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "grammar": (_text_or_file, "TEXT|FILE"),
     "tools": (_json_or_file, "JSON|FILE"),
     "tool_choice": (str, "auto|none|required|NAME"),
-    "reasoning_effort": (str, "none|low|medium|high"),
+    "reasoning_effort": (str, "none|low|high|..."),
     "chat_template_kwargs": (_json_or_file, "JSON|FILE"),
     "dry_sequence_breakers": (json.loads, "JSON"),
     "logprobs_mode": (str, "raw|processed"),

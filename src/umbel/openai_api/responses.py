@@ -59,7 +59,7 @@ class ResponseRequest(NamedTuple):
     settings: Json  # what a response repeats of its request
 
 
-class _Text(BaseModel, strict=True, extra="forbid"):
+class _TextConfig(BaseModel, strict=True, extra="forbid"):
     format: Json | None = None
     verbosity: str | None = None
 
@@ -80,7 +80,7 @@ class _ResponseBody(RequestBody):
     max_output_tokens: int | None = Field(None, ge=0)
     tools: list[Json] = []  # noqa: RUF012
     tool_choice: Any = "auto"
-    text: _Text = _Text()
+    text: _TextConfig = _TextConfig()
     reasoning: _Reasoning = _Reasoning()
     include: list[str] = []  # noqa: RUF012
     metadata: dict[str, str] = {}  # noqa: RUF012

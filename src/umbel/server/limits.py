@@ -116,10 +116,10 @@ def check_scored_prompts(request: CompletionRequest, encode: Callable[..., list[
 
 
 async def bounded(
-    batches: AsyncIterator[list[Event]], logprobs: bool, most_entries: int = _ANSWER_LOGPROBS
+    batches: AsyncIterator[list[Event]], logprobs: bool, most_entries: int | None = None
 ) -> AsyncIterator[list[Event]]:
     """An answer is held until it ends. Most end far short of max_tokens, so it is counted here."""
-    tokens = entries = 0
+    tokens, entries, most_entries = 0, 0, most_entries or _ANSWER_LOGPROBS
     async for events in batches:
         for event in events:
             if event.index is not None:  # else a beam that may yet lose

@@ -31,7 +31,7 @@ class GrammarTrials:
         """The options to give the model. A value of the wrong type is left for it to refuse."""
         tools, adapter = options.get("tools"), options.get("adapter")
         has_tools = isinstance(tools, list) and isinstance(adapter, str | None)
-        if has_tools and tools and (form := self._model.reply_format(adapter)):
+        if has_tools and tools and (form := self._model._reply_format(adapter)):
             schemas = [tool["function"]["parameters"] for tool in tools]  # they share one budget
             await self._passed("tools", [schemas, form.delimiters_as_text])
         for name, kind in _KINDS.items():

@@ -85,13 +85,14 @@ class JsonTokenizer(Tokenizer):
         # would change the spaces at their edges, so the real special tokens go by aliases in a
         # tokenizer that knows no others.
         marked, token_of = self._marked
-        aliased = self._encode(marked, self._with_aliases(parts))
-        if sum(token in token_of for token in aliased) != sum(isinstance(p, int) for p in parts):
+        ids = [token_of.get(t, t) for t in self._encode(marked, self._with_aliases(parts))]
+        rest = iter(ids)  # there may be more of them, since the unknown token is special too
+        if not all(part in rest for part in parts if isinstance(part, int)):
             raise OptionError(  # or the model would read an alias as text
                 "The tokenizer cannot find its special tokens beside this text. Leave out any "
                 "text that spells one."
             )
-        return [token_of.get(token, token) for token in aliased]
+        return ids
 
     def token_bytes(self, token: int) -> bytes:
         if token not in self._bytes:

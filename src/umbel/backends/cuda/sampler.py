@@ -51,7 +51,7 @@ class _Question(NamedTuple):
     is_top: bool = False  # a second job of its request, for the raw model's likeliest tokens
 
 
-class _Round(NamedTuple):
+class _RoundTrip(NamedTuple):
     """Jobs whose answers come back in one copy."""
 
     questions: list[_Question]
@@ -69,7 +69,7 @@ class CudaLogits:
         self._registered = WeakKeyDictionary[SamplingParams, _Registered]()
         self.jobs = rows.new_empty(0, dtype=torch.int32)  # the result of `pack`, on the device
         self._packed: SamplingBatch | None = None
-        self._rounds: list[_Round] = []
+        self._rounds: list[_RoundTrip] = []
         self._tables, self._used = rows.new_empty(0, dtype=torch.int32), 0
         self._chooser = kernels.Chooser(self._size)
 
@@ -82,7 +82,7 @@ class CudaLogits:
             for questions in _in_rounds(self._questions(batch)):
                 jobs, is_edited = self._jobs_for(batch, questions)
                 place = slice(len(words) // 4, (len(words) + len(jobs)) // 4)
-                self._rounds.append(_Round(questions, is_edited, place))
+                self._rounds.append(_RoundTrip(questions, is_edited, place))
                 words += jobs
         self._packed = batch
         return np.frombuffer(words, np.int32)
@@ -176,7 +176,7 @@ class CudaLogits:
             if top := params.top_logprobs:
                 yield _Question(i, own, _LIST, top, 3 * top, is_top=True)
 
-    def _answer(self, asked: _Round, output: SamplerOutput) -> None:
+    def _answer(self, asked: _RoundTrip, output: SamplerOutput) -> None:
         questions, is_edited, place = asked
         start, jobs = _ANSWER * len(questions), self.jobs[place].view(torch.int64)
         on_device = self.rows.new_empty(start + sum(question.words for question in questions))
