@@ -47,6 +47,7 @@ class Results:
         blocks = {
             "machine": provenance.describe(self.machine),
             "versions": self._describe_versions(),
+            "headline": SECTIONS["table"].headline(self.sections["table"].data),
         }
         for name in self.sections:
             blocks |= self.blocks(name)

@@ -104,8 +104,9 @@ void Matrix::apply(const std::vector<Part>& parts, Rows x, const int* sources, c
   size_t input_stride = x.stride * sizeof(float), run_stride = 0;
   if (sources || !kernels.takes_floats || like.inputs % kernels.terms != 0) {
     input_stride = kernels.row_bytes(like.steps_);
-    run_stride = out.count * input_stride;
-    char* prepared = cpu.scratch.reserve<char>(kernels.runs(like.steps_) * run_stride);
+    const size_t runs = kernels.runs(like.steps_), run_bytes = out.count * input_stride;
+    run_stride = runs > 1 ? run_bytes : 0;
+    char* prepared = cpu.scratch.reserve<char>(runs * run_bytes);
     cpu.for_rows(out.count, like.inputs, [&](int row) {
       kernels.prepare(x[sources ? sources[row] : row], like.inputs, prepared + row * input_stride,
                       run_stride);
@@ -115,7 +116,7 @@ void Matrix::apply(const std::vector<Part>& parts, Rows x, const int* sources, c
 
   // Rows are cut into groups of whole tiles, so that even a few blocks are work for every thread.
   const int blocks = like.blocks_, block_width = kPlanes * like.lanes_;
-  const bool is_small = blocks * parts.size() < size_t{8} * cpu.pool().size();
+  const bool is_small = blocks * parts.size() < size_t{4} * cpu.pool().size();
   std::vector<int> starts{0};  // of each part's tasks
   for (const Part& part : parts) {
     const int tiles = divide_up(part.count, kernels.tile_rows);

@@ -34,6 +34,10 @@ TARGETS = {
     ("prefill-granite", GGUF): 3.5,
     ("branch-granite", GGUF): 2.5,
 } | SMALL_TARGETS
+_HEADLINE = {
+    GGUF: {"single-1.7b", "prefill-1.7b", "branch-1.7b", "single-granite", "prefill-granite"},
+    "bfloat16": {"single-1.7b", "branch-1.7b", "beam", "batch"},
+}
 
 
 def entrants() -> list[tuple[Contender, str]]:
@@ -83,3 +87,14 @@ def render(rows: list[dict[str, Any]], _: dict[str, Any]) -> dict[str, str]:
         return {"table": detailed}
     described = {row["workload"]: WORKLOADS[row["workload"]].describe() for row in rows}
     return {"workloads": table(["Workload", "Work"], described.items()), "table": detailed}
+
+
+def headline(rows: list[dict[str, Any]]) -> str:
+    cells = []
+    for row in rows:
+        workload, race = WORKLOADS[row["workload"]], Race.parse(row["race"])
+        if row["workload"] in _HEADLINE.get(row["dtype"], ()) and (peer := race.fastest_peer):
+            rival = f"{TITLES[peer.contender.engine]}, {peer.median:.2f} s"
+            times = race.cell("umbel"), rival, figure(race.ratio, "**{:.2f}**", "n/a")
+            cells.append([f"{workload.model_name}, {row['dtype']}", workload.title, *times])
+    return table(["Model", "Work", "Umbel", "Fastest peer", "Speed-up"], cells)

@@ -125,7 +125,7 @@ UMBEL_APART void integer_tile(RunOperands& p, int row, int vector) {
   for (int groups = p.groups; groups > 0; groups--, input++, factors += 2) {
     for (int i = p.fetches; i > 0; i--, next += p.upcoming_stride) {
       UMBEL_UNROLL
-      for (int v = 0; v < Vectors; v++) __builtin_prefetch(next + v * p.upcoming_planes);
+      for (int v = 0; v < Vectors; v++) prefetch_far(next + v * p.upcoming_planes);
     }
     UMBEL_UNROLL
     for (int part = 0; part < Sums::kParts; part++) {
@@ -161,7 +161,7 @@ UMBEL_INLINE void integer_tiles(RunOperands& p, int rows) {
 // A few rows decode the weights as they go. For more, each run is decoded once, to bytes that stay
 // in the L1 cache.
 template <class Layout>
-void multiply_block(Product<Quantised<Layout>>& product, int rows) {
+void multiply_block(Product<Quantised<Layout>> product, int rows, Stream& stream) {
   using Sums = SumsOf<Layout>;
   using Packed = typename Layout::Codes;
   constexpr int kRunWords = Layout::run_words(kRunGroups);
@@ -177,7 +177,6 @@ void multiply_block(Product<Quantised<Layout>>& product, int rows) {
   p.upcoming_stride = (share + kRunGroups * p.fetches - 1) / (kRunGroups * p.fetches);
   // A lone tile that decodes must be a run ahead.
   const bool is_lone = product.upcoming_stride == sizeof(Words);
-  const char* upcoming = product.upcoming + (decodes && is_lone ? share : 0);
   const auto bias = [&](int v) {
     return product.initial ? load(product.initial + v * kLanes) : Floats{};
   };
@@ -186,7 +185,7 @@ void multiply_block(Product<Quantised<Layout>>& product, int rows) {
   }
   const Word* run = product.weights;
   for (int left = product.steps; left > 0; left -= kRunGroups, run += kRunWords * kLanes) {
-    p.groups = least(left, kRunGroups), p.upcoming = upcoming;
+    p.groups = least(left, kRunGroups), p.upcoming = stream.at + (decodes && is_lone ? share : 0);
     const Word* codes = run + Layout::group_at(0, p.groups);
     p.codes = decodes ? reinterpret_cast<const Word*>(bytes) : codes;
     for (int v = 0; v < kPlanes; v++) {
@@ -207,7 +206,7 @@ void multiply_block(Product<Quantised<Layout>>& product, int rows) {
       integer_tiles<Sums, Codes<8>, kTileVectors, kIntegerRows>(p, rows);
     }
     p.input += product.run_stride;
-    upcoming += share * row_tiles<Quantised<Layout>>(rows);
+    stream.pass(Layout::run_words(p.groups));
   }
   for (int row = 0; row < rows; row++) {
     const Floats scale = splat(product.input[row * kRunGroups].scale);

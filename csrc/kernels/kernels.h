@@ -79,7 +79,7 @@ struct LinearTask {
   int rows, steps;
   Finish finish;
   Activation activation;
-  // Weights to prefetch meanwhile: as many as the task has itself, over `sharers`.
+  // The weights that follow, and how many tasks share these and the fetching of those.
   const char* upcoming;
   int sharers;
   const Addend* addend;  // or null

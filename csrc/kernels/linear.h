@@ -8,7 +8,8 @@ namespace umbel {
 namespace {
 
 constexpr int kBlock = kPlanes * kLanes;
-constexpr int kLookAhead = 384;  // bytes in each plane
+// Bytes in each plane.
+constexpr int kLookAhead = 1024, kRunsAhead = 258 * sizeof(Words);
 static_assert(kPlanes % kTileVectors == 0 && kMaxBlock % kBlock == 0);
 
 using Products = float[kMaxRows][2 * kBlock];
@@ -42,6 +43,16 @@ void finish(const LinearTask& task, Products& products) {
   });
 }
 
+// A lone tile fetches just ahead of itself, and a lone task's tiles two runs ahead: a whole block
+// may not fit the L2 cache twice. Tasks that share a block share the fetching of the next.
+inline Stream stream_for(const LinearTask& task, int fetchers, size_t bytes) {
+  const char* own = reinterpret_cast<const char*>(task.weights);
+  if (fetchers == 1) return {own + kLookAhead, nullptr, nullptr, 1};
+  if (task.sharers > 1 || bytes <= kRunsAhead)
+    return {task.upcoming, nullptr, nullptr, task.sharers};
+  return {own + kRunsAhead, own + bytes, task.upcoming, 1};
+}
+
 template <class Format>
 void linear(const LinearTask& task) {
   alignas(64) Products products;
@@ -59,15 +70,14 @@ void linear(const LinearTask& task) {
   p.steps = task.steps;
   const int fetchers = row_tiles<Format>(task.rows) * task.sharers;
   p.upcoming_stride = (sizeof(Words) + fetchers - 1) / fetchers;
-  for (int block = 0; block < (task.finish == Finish::kGate ? 2 : 1); block++) {
-    const size_t words = size_t{kLanes} * Format::words(task.steps) * block;
-    p.weights = task.weights + words;
+  const int blocks = task.finish == Finish::kGate ? 2 : 1;
+  const size_t block_words = size_t{kLanes} * Format::words(task.steps);
+  Stream stream = stream_for(task, fetchers, blocks * block_words * sizeof(Word));
+  for (int block = 0; block < blocks; block++) {
+    p.weights = task.weights + block * block_words;
     p.initial = task.bias ? task.bias + block * kBlock : nullptr;
     p.output = direct ? task.output : products[0] + block * kBlock;
-    // A lone tile fetches just ahead of itself. Several share the work of fetching the next block.
-    p.upcoming = fetchers == 1 ? reinterpret_cast<const char*>(p.weights) + kLookAhead
-                               : task.upcoming + words * sizeof(Word);
-    multiply_block(p, task.rows);
+    multiply_block(p, task.rows, stream);
     if (task.addend) {
       task.addend->add(task.block + block, task.first_row, task.first_row + task.rows, p.output,
                        p.output_stride);

@@ -12,7 +12,7 @@ namespace {
 // A format says how a word of weights meets the inputs: in `kParts` multiplications.
 struct Float32 {
   using Input = float;
-  static constexpr int kTerms = 1, kParts = 1, kRows = kTileRows;
+  static constexpr int kTerms = 1, kParts = 1, kRows = kTileRows, kRunSteps = 128;
   static constexpr size_t words(size_t steps) { return steps; }
   static UMBEL_INLINE void narrow(Floats values, Input* to, int count) { store(to, values, count); }
   static UMBEL_INLINE Floats weights(const Word* words, int) { return load(words); }
@@ -73,8 +73,8 @@ UMBEL_INLINE void prepare(const float* row, int width, void* prepared) {
 template <class Format>
 struct Product {
   const typename Format::Input* input;  // [rows][input_stride]
-  size_t input_stride, run_stride;
-  const Word* weights;  // a vector's words are `step_stride` apart
+  size_t input_stride, run_stride;      // the second is 0 if a row's terms lie together
+  const Word* weights;                  // a vector's words are `step_stride` apart
   size_t vector_stride, step_stride;
   const float* initial;  // [rows][initial_stride]; null for zeros
   size_t initial_stride;
@@ -120,7 +120,7 @@ class Prefetcher {
   UMBEL_INLINE void fetch(int words) {
     hide(at);
     UMBEL_UNROLL
-    for (int v = 0; v < Vectors; v++) __builtin_prefetch(at + v * vector_bytes_);
+    for (int v = 0; v < Vectors; v++) prefetch_far(at + v * vector_bytes_);
     at += words * stride_;
   }
 
@@ -265,9 +265,29 @@ UMBEL_INLINE int multiply_whole(Product<Format>& p, int rows, int vectors) {
   return v;
 }
 
+// The weights to fetch from memory while a task works: up to `end`, and from `then` on.
+struct Stream {
+  const char *at, *end, *then;
+  int sharers;  // tasks that each fetch a part
+
+  UMBEL_INLINE void pass(size_t words) {
+    at += words * sizeof(Words) / sharers;
+    if (then && at >= end) at = then + (at - end), then = nullptr;
+  }
+};
+
+// All the rows meet a run of the weights while it is in the L1 cache.
 template <class Format>
-UMBEL_INLINE void multiply_block(Product<Format>& p, int rows) {
-  multiply_whole(p, rows, kPlanes);
+UMBEL_INLINE void multiply_block(Product<Format> p, int rows, Stream& stream) {
+  const int most = rows <= Format::kRows ? p.steps : Format::kRunSteps;
+  for (int left = p.steps; left > 0; left -= most) {
+    p.steps = least(left, most), p.upcoming = stream.at;
+    multiply_whole(p, rows, kPlanes);
+    p.initial = p.output, p.initial_stride = p.output_stride;
+    p.input += p.run_stride ? p.run_stride : most * Format::kTerms;
+    p.weights += Format::words(p.steps) * kLanes;
+    stream.pass(Format::words(p.steps));
+  }
 }
 
 template <class Format>

@@ -105,7 +105,9 @@ def test_a_field_is_refused_by_name(site, path, name, value):
 def test_a_tools_bad_schema_is_refused_by_its_name(site):
     tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "word"}}}}]
     # The tool's description alone is longer than this model's context.
-    error = error_of(site.ask(CHAT, {"messages": HI, "tools": tools, "overflow": "slide"}))
+    error = error_of(
+        site.ask(CHAT, {"messages": HI, "tools": tools, "overflow": "slide", "max_tokens": 1})
+    )
     assert (error.param, error.message[:25]) == ("tools", "tools has f, whose schema")
 
 
