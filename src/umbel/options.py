@@ -48,7 +48,12 @@ def _is_word(value: object) -> bool:
 
 class _Strict(BaseModel):
     model_config = ConfigDict(
-        strict=True, frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True
+        strict=True,
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        defer_build=True,
+        protected_namespaces=(),  # pydantic 2.9 warns of `model_defaults`
     )
 
     @classmethod
