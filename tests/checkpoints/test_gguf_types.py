@@ -40,7 +40,8 @@ def exact(tmp_path_factory):
 def test_the_blocks_run_as_they_are(file, exact):
     info = umbel.load(file).info
     assert (info.dtype, info.checkpoint_dtype) == ("q6_k", "q6_k")
-    assert info.weight_bytes < umbel.load(file, dtype="bfloat16").info.weight_bytes * 0.6
+    # Half of this is padding, in matrices so small. bfloat16 takes over half of float32's size.
+    assert info.weight_bytes < umbel.load(file, dtype="float32").info.weight_bytes * 0.35
     # Rounding the activations costs 1.0 to 1.3%, by the instruction set.
     assert 0 < np.sqrt(np.mean((logits(file) - exact) ** 2)) < 0.015 * exact.std()
 
