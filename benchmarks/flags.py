@@ -12,6 +12,7 @@ from benchmarks.workloads import WORKLOADS
 from umbel.host import default_threads
 
 _NARROWING = "engines", "workloads", "dtypes", "windows", "text"
+_ON_REQUEST = "release", "pytorch", "server", "jobs"  # with these, a run would pass an hour
 
 
 def parse() -> Namespace:
@@ -26,14 +27,14 @@ def parse() -> Namespace:
         if flags.narrowed:
             flags.only = ["quantisation" if flags.windows or flags.text else "table"]
         else:
-            flags.only = [] if flags.publish else list(SECTIONS)
+            flags.only = [] if flags.publish else [n for n in SECTIONS if n not in _ON_REQUEST]
     return flags
 
 
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="python -m benchmarks", description="Umbel beside other engines.")
     add = parser.add_argument
-    add("--only", **_some_of(SECTIONS, "the sections to run, in place of all"))
+    add("--only", **_some_of(SECTIONS, f"in place of all but {', '.join(_ON_REQUEST)}"))
     add("--runs", type=_count, metavar="N", help="timed runs of each engine, in place of 1 to 9")
     add("--threads", type=_count, metavar="N", default=default_threads(), help="for every engine")
     add(

@@ -37,7 +37,7 @@ UMBEL_APART void tile(Product<Fixed>& p, int row, int vector) {
   constexpr size_t kRowTerms = sizeof(InputRun) / sizeof(int16_t);
   const InputRun* run = p.input + row;
   Starts<Vectors, Word> planes(p.weights + vector * p.vector_stride, p.vector_stride);
-  Prefetcher<Vectors> upcoming(p);
+  Prefetcher<Rows, Vectors> upcoming(p);
 
   Floats totals[Rows][Vectors];
   begin_sums(p, row, vector, totals);

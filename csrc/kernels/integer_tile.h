@@ -125,7 +125,7 @@ UMBEL_APART void integer_tile(RunOperands& p, int row, int vector) {
   for (int groups = p.groups; groups > 0; groups--, input++, factors += 2) {
     for (int i = p.fetches; i > 0; i--, next += p.upcoming_stride) {
       UMBEL_UNROLL
-      for (int v = 0; v < Vectors; v++) prefetch_far(next + v * p.upcoming_planes);
+      for (int v = 0; v < Vectors; v++) prefetch_weights<Rows>(next + v * p.upcoming_planes);
     }
     UMBEL_UNROLL
     for (int part = 0; part < Sums::kParts; part++) {

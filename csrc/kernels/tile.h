@@ -109,8 +109,15 @@ struct Starts {
 // A tile of so few rows is a block wide, to have enough sums in flight.
 constexpr int kThinRows = 2;
 
+// A thin tile needs the line soon. Taller ones fetch into the L2 cache, and leave the L1 to the run
+// that they share.
+template <int Rows>
+UMBEL_INLINE void prefetch_weights(const void* line) {
+  __builtin_prefetch(line, 0, Rows <= kThinRows ? 3 : 2);
+}
+
 // Fetches the upcoming weights in step with a tile's own.
-template <int Vectors>
+template <int Rows, int Vectors>
 class Prefetcher {
  public:
   template <class Format>
@@ -120,7 +127,7 @@ class Prefetcher {
   UMBEL_INLINE void fetch(int words) {
     hide(at);
     UMBEL_UNROLL
-    for (int v = 0; v < Vectors; v++) prefetch_far(at + v * vector_bytes_);
+    for (int v = 0; v < Vectors; v++) prefetch_weights<Rows>(at + v * vector_bytes_);
     at += words * stride_;
   }
 
@@ -168,7 +175,7 @@ UMBEL_APART void tile(Product<Format>& p, int row, int vector) {
                                   p.input_stride * sizeof(Input));
   const Word* weights = p.weights + vector * p.vector_stride;
   const size_t vector_stride = p.vector_stride, step_stride = p.step_stride;
-  Prefetcher<Vectors> upcoming(p);
+  Prefetcher<Rows, Vectors> upcoming(p);
 
   Floats sums[Rows][Vectors];
   begin_sums(p, row, vector, sums);

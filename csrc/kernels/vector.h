@@ -44,9 +44,6 @@ UMBEL_INLINE void prefetch_to_write(const T* first, size_t count) {
   for (size_t i = 0; i < count; i += kLine / sizeof(T)) __builtin_prefetch(first + i, 1);
 }
 
-// Into the L2 cache, which leaves the L1 to what is in use.
-UMBEL_INLINE void prefetch_far(const void* line) { __builtin_prefetch(line, 0, 2); }
-
 // Calls visit(offset, count) for each vector of a row. Only the last can be short.
 template <class Visit>
 UMBEL_INLINE void for_vectors(int width, Visit visit) {
