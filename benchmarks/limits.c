@@ -8,7 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -98,6 +100,28 @@ ARITHMETIC(int16, INT16)
 ARITHMETIC(int8, INT8)
 #endif
 
+#if defined(__AMX_BF16__) && defined(__AMX_INT8__)
+enum { TILE_ROUNDS = 1 << 20 };
+
+// Four sums of 16 by 16, from two registers of inputs and two of weights, all of whole lines.
+#define TILES(name, STEP)                                                  \
+  static void* name(void* unused) {                                        \
+    unsigned char shapes[64] = {1};                                        \
+    for (int i = 0; i < 8; i++) shapes[16 + 2 * i] = 64, shapes[48 + i] = 16; \
+    __asm__ volatile("ldtilecfg %0" : : "m"(shapes));                      \
+    for (int round = 0; round < TILE_ROUNDS; round++) {                    \
+      STEP(0, 4, 6);                                                       \
+      STEP(1, 4, 7);                                                       \
+      STEP(2, 5, 6);                                                       \
+      STEP(3, 5, 7);                                                       \
+    }                                                                      \
+    return unused;                                                         \
+  }
+
+TILES(amx_bfloat16, _tile_dpbf16ps)
+TILES(amx_int8, _tile_dpbsud)
+#endif
+
 static int threads, streams;
 static char* memory;
 static size_t share;  // of the memory, for each thread
@@ -167,6 +191,13 @@ int main(int count, char** arguments) {
 #endif
 #ifdef INT8
   print_peak("int8", int8, 1);
+#endif
+#ifdef TILES
+  if (syscall(SYS_arch_prctl, 0x1023, 18) == 0) {  // asks Linux for the matrix unit
+    const double operations = 2.0 * 4 * 16 * 16 * 64 * TILE_ROUNDS;
+    printf(", \"amx_bfloat16\": %.4g", rate(amx_bfloat16, operations / 2));
+    printf(", \"amx_int8\": %.4g", rate(amx_int8, operations));
+  }
 #endif
   puts("}");
 }

@@ -3,8 +3,23 @@
 #if defined(UMBEL_ARM) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
+#ifdef UMBEL_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#endif
 
 namespace umbel {
+
+#ifdef UMBEL_AMX
+// Linux gives a process the matrix unit's registers only on request.
+static bool obtain_amx() {
+  constexpr unsigned kWanted = 1 << 22 | 1 << 24;   // AMX-BF16 and AMX-TILE
+  constexpr int kRequest = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kWanted) == kWanted &&
+         syscall(SYS_arch_prctl, kRequest, kTileData) == 0;
+}
+#endif
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> supported;
@@ -18,6 +33,10 @@ std::vector<const Kernels*> supported_kernels() {
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool vnni = __builtin_cpu_supports("avx512vnni");
   const bool bfloat16 = __builtin_cpu_supports("avx512bf16");
+#endif
+#ifdef UMBEL_AMX
+  static const bool amx = obtain_amx();
+  if (avx512 && vnni && bfloat16 && amx) supported.push_back(&kAmx);
 #endif
   if (avx512 && vnni && bfloat16) supported.push_back(&kAvx512Bf16);
   if (avx512 && vnni) supported.push_back(&kAvx512Vnni);

@@ -19,7 +19,8 @@ def measure(bench: Bench) -> dict[str, float]:
 
 def peak(limits: dict[str, float], dtype: str) -> float:
     """Operations a second on weights of a dtype, which can always be widened to float32."""
-    ways = {"bfloat16": ("bfloat16", "int16"), "int8": ("int8",), "int4": ("int8",)}
+    whole = "int8", "amx_int8"
+    ways = {"bfloat16": ("bfloat16", "int16", "amx_bfloat16"), "int8": whole, "int4": whole}
     return max(limits.get(way, 0) for way in ("float32", *ways.get(dtype, ())))
 
 
@@ -30,6 +31,8 @@ def render(limits: dict[str, float], _: dict[str, Any]) -> dict[str, str]:
         "bfloat16": ("bfloat16 dot product", "{:.0f} GFLOP/s"),
         "int16": ("int16 dot product", "{:.0f} GOP/s"),
         "int8": ("int8 dot product", "{:.0f} GOP/s"),
+        "amx_bfloat16": ("AMX bfloat16", "{:.0f} GFLOP/s"),
+        "amx_int8": ("AMX int8", "{:.0f} GOP/s"),
     }
     billions = {name: rate / 1e9 for name, rate in limits.items()}
     cells = [figure(billions.get(name), unit, "n/a") for name, (_, unit) in columns.items()]

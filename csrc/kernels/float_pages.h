@@ -84,7 +84,7 @@ class FloatPages {
     if (slots.end % Format::kTerms) add_half_step(end, 0x0000ffff);
   }
 
- private:
+ protected:
   using Input = typename Format::Input;
 
   // Sets a term of a column in [steps][stride] words.

@@ -233,7 +233,7 @@ struct Kernels {
   void (*widen)(const uint16_t* halves, Dtype dtype, float* out, size_t count);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16;
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx;
 extern const Kernels kNeon, kNeonDot, kNeonBf16;
 
 }  // namespace umbel

@@ -13,6 +13,9 @@
 #ifdef UMBEL_HAS_PAIR_DOT
 #include "kernels/fixed_pages.h"
 #endif
+#ifdef UMBEL_HAS_AMX
+#include "kernels/amx_pages.h"
+#endif
 
 namespace umbel {
 namespace {
@@ -36,14 +39,14 @@ constexpr size_t floating_row_bytes(size_t steps) {
 constexpr int kFloatTaskRows = 48;
 
 template <class Format>
-constexpr ProductKernels floating(Packing packing) {
+constexpr ProductKernels floating(Packing packing, int task_rows = kFloatTaskRows) {
   return {prepare_in_one_run<Format>,
           linear<Format>,
           Format::words,
           one_run,
           floating_row_bytes<Format>,
           Format::kRows,
-          kFloatTaskRows,
+          task_rows,
           Format::kTerms,
           sizeof(typename Format::Input) == sizeof(float),
           packing};
@@ -77,6 +80,9 @@ using HalfPages = FixedPages;
 constexpr ProductKernels kBfloat16 = {
     fix_row,      linear<Fixed>,  Fixed::words,  Fixed::runs, Fixed::row_bytes,
     Fixed::kRows, kFloatTaskRows, Fixed::kTerms, false,       {fix_columns, unfix_column, 1, 2}};
+#elif defined(UMBEL_HAS_AMX)
+using HalfPages = AmxPages;
+constexpr ProductKernels kBfloat16 = floating<Amx>({pack_amx, unpack_bfloat16, 1, 2}, kMaxRows);
 #else
 using HalfPages = FloatPages<Bfloat16>;
 constexpr ProductKernels kBfloat16 = floating<Bfloat16>({pack_words, unpack_bfloat16, 1, 2});

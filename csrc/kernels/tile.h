@@ -66,7 +66,7 @@ template <class Format>
 UMBEL_INLINE void prepare(const float* row, int width, void* prepared) {
   auto* terms = static_cast<typename Format::Input*>(prepared);
   for_vectors(width, [&](int i, int n) { Format::narrow(load(row + i, n), terms + i, n); });
-  if (width % Format::kTerms) terms[width] = 0;
+  for (int i = width; i % Format::kTerms; i++) terms[i] = 0;
 }
 
 // output = initial + input * weights
@@ -228,6 +228,13 @@ template <int Value>
 struct Constant {
   static constexpr int kValue = Value;
 };
+
+// Calls body(index) with constants from 0 to Count - 1.
+template <int Count, class Body>
+UMBEL_INLINE void repeat(Body body) {
+  if constexpr (Count > 1) repeat<Count - 1>(body);
+  body(Constant<Count - 1>{});
+}
 
 // Makes a constant of `rows`, which is known only at run time.
 template <int Most, class Body>

@@ -50,7 +50,10 @@ class Layer:
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size"),
-    [(1, 1, 1), (2, 2, 7), (9, 3, 64), (4, 2, 22), (7, 1, 48), (2, 2, 81), (50, 1, 4), (2, 1, 300)],
+    [
+        *((1, 1, 1), (2, 2, 7), (4, 2, 22), (7, 1, 48), (2, 2, 81), (50, 1, 4), (2, 1, 300)),
+        *((9, 3, 64), (2, 2, 32), (21, 1, 96)),  # whole steps of the matrix unit
+    ],
 )
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (1, None), (7, 1.5), (40, None)])
 def test_against_numpy(isa, dtype, heads, kv_heads, size, window, cap):
@@ -67,9 +70,9 @@ def test_against_numpy(isa, dtype, heads, kv_heads, size, window, cap):
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 5, PAGE, PAGE + 1])
-@pytest.mark.parametrize("window", [None, 21])
-def test_chunks_give_the_same_bits_over_stale_nans(isa, dtype, chunk, window):
-    layer = Layer(isa, dtype, 6, 2, 22, window)
+@pytest.mark.parametrize(("size", "window"), [(22, None), (22, 21), (64, None), (96, 40)])
+def test_chunks_give_the_same_bits_over_stale_nans(isa, dtype, chunk, size, window):
+    layer = Layer(isa, dtype, 6, 2, size, window)
     tokens = list(range(75))
     whole = layer.run([(tokens, 0, [0, 1, 2])])
     parts = [layer.run([(tokens[i : i + chunk], i, [5, 4, 3])]) for i in range(0, 75, chunk)]
@@ -88,8 +91,9 @@ def test_a_nan_reaches_only_the_rows_that_see_it(isa, dtype, window):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
-def test_shared_pages_give_the_same_bits_as_private_ones(isa, dtype, threads):
-    layer = Layer(isa, dtype, 6, 2, 22, threads=threads)
+@pytest.mark.parametrize("size", [22, 64])
+def test_shared_pages_give_the_same_bits_as_private_ones(isa, dtype, threads, size):
+    layer = Layer(isa, dtype, 6, 2, size, threads=threads)
     prefix = list(range(2 * PAGE + 9))
     tails = [list(range(100 + i, 101 + i + i % 3)) for i in range(20)]
     layer.run([(prefix, 0, [0, 1, 2])])
@@ -97,7 +101,7 @@ def test_shared_pages_give_the_same_bits_as_private_ones(isa, dtype, threads):
     spans.insert(7, ([140, 141], 0, [3]))  # a stranger
     together = layer.run(spans, copies=[(2, 25 - i) for i in range(20)])
 
-    alone = Layer(isa, dtype, 6, 2, 22, threads=1)
+    alone = Layer(isa, dtype, 6, 2, size, threads=1)
     expected = [alone.run([(prefix + tail, 0, [0, 1, 2])])[len(prefix) :] for tail in tails]
     expected.insert(7, alone.run([([140, 141], 0, [0])]))
     assert_array_equal(together, np.concatenate(expected))

@@ -28,9 +28,21 @@ def test_linear_is_right_and_the_same_for_any_rows(isa, float_dtype, rng, inputs
     whole = rig.rows(y, range(29))
     expected = product(isa, float_dtype, x, weights) + offsets
     assert_allclose(whole, expected, rtol=0, atol=2e-7 * inputs + 5e-7)
-    for rows in range(1, 15):
+    for rows in range(1, 19):
         assert_array_equal(rig.rows(y, range(3, 3 + rows)), whole[3 : 3 + rows])
-    assert_array_equal(rig.rows(y, [*range(29)] * 4), np.tile(whole, (4, 1)))
+    for copies in 2, 4, 5:
+        assert_array_equal(rig.rows(y, [*range(29)] * copies), np.tile(whole, (copies, 1)))
+
+
+def test_pytorch_may_use_the_matrix_unit_between_two_products(isa, rng):
+    torch = pytest.importorskip("torch")
+    x, weights = (rounded(rng.normal(size=(rows, 96)), "bfloat16") for rows in (5, 70))
+    rig = Rig(isa, {"w": weights}, "bfloat16", threads=1)
+    y = rig.ops.linear(rig.feed(x), rig.linear("w"))
+    ours, ones = rig.rows(y, range(5)), torch.ones(200, 200, dtype=torch.bfloat16)
+    for _ in range(2):
+        assert (ones @ ones == 200).all()
+        assert_array_equal(rig.rows(y, range(5)), ours)
 
 
 def test_stacked_linears_keep_their_own_columns_and_biases(isa, float_dtype, rng):

@@ -11,7 +11,7 @@ from umbel.model.quantised import PACKED
 from umbel.model.weights import Tensor, convert
 
 PAGE = _kernels.PAGE_SIZE
-BFLOAT16_DOT = "avx512bf16", "neonbf16"
+BFLOAT16_DOT = "amx", "avx512bf16", "neonbf16"
 FIXED_POINT = ("avx2", "avx512", "avx512vnni")  # these hold bfloat16 as 16-bit integers
 SHORT_SUMS = ("avx2", "avx512")  # these add products of bytes in 16 bits
 
