@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, model_info
+from huggingface_hub.utils import filter_repo_objects
 
 from benchmarks import tiny
 from benchmarks.engines import GGUF, GGUF_IN_FLOAT32, Contender
@@ -76,8 +77,11 @@ def checkpoint(model: str) -> Path:
     stamp = HOME / "models" / model / "snapshot"
     if not stamp.exists():
         # Not the same weights for other frameworks, which a repository may hold too.
-        files = ["*.json", "model*.safetensors", "merges.txt", "spiece.model"]
-        folder = snapshot_download(model, allow_patterns=files, ignore_patterns="*/*")
+        kinds = ["*.json", "model*.safetensors", "merges.txt", "spiece.model"]
+        info = model_info(model)  # some mirrors lack the listing that snapshot_download asks for
+        names = [file.rfilename for file in info.siblings or ()]
+        for name in filter_repo_objects(names, allow_patterns=kinds, ignore_patterns="*/*"):
+            folder = Path(hf_hub_download(model, name, revision=info.sha)).parent
         stamp.parent.mkdir(parents=True, exist_ok=True)
         stamp.unlink(missing_ok=True)  # a link into a cache that has been cleared
         stamp.symlink_to(folder)
