@@ -27,16 +27,20 @@ void pack_amx(const SourceRows& rows, int width, Word* words) {
   pack_words(rows, width, words);
 }
 
-// Fetches some lines of each of a few streams at every step.
+// Fetches a few lines of some streams after each load of weights. In larger bursts, fetches and
+// loads wait for each other.
 struct Trickle {
   const char* at;
   size_t streams, stream_stride;
-  size_t bytes;  // of each stream: in all, until `amx_multiply` divides them among its steps
+  size_t bytes;  // of each stream: in all, until `amx_multiply` divides them among its loads
 
-  UMBEL_INLINE void step() {
+  template <int Halves>
+  UMBEL_INLINE void fetch() {
     const char* line = at + (-reinterpret_cast<uintptr_t>(at) & (kLine - 1));
     for (at += bytes; line < at; line += kLine) {
-      for (size_t i = 0; i < streams; i++) __builtin_prefetch(line + i * stream_stride, 0, 2);
+      for (size_t i = 0; i < streams; i++) {
+        __builtin_prefetch(line + i * stream_stride, 0, Halves == 1 ? 3 : 2);  // L1 or L2
+      }
     }
   }
 };
@@ -63,6 +67,7 @@ UMBEL_INLINE void amx_tile(const Product<Amx>& p, int row, int vector, Trickle& 
     repeat<Vectors>([&](auto v) {
       constexpr int kVector = v.kValue, kWeights = kAmxWeights + kVector % 2;
       amx_load<kWeights>(weights + kVector * vector_stride, step_stride * sizeof(Word));
+      upcoming.fetch<Halves>();
       repeat<Halves>([&](auto half) {
         constexpr int kInputs = kAmxInputs + half.kValue;
         if (kVector == 0) {
@@ -72,7 +77,6 @@ UMBEL_INLINE void amx_tile(const Product<Amx>& p, int row, int vector, Trickle& 
         amx_add_bfloat16s<2 * half.kValue + kVector, kInputs, kWeights>();
       });
     });
-    upcoming.step();
     input += Amx::kTerms, weights += kAmxRows * step_stride;
   }
   for_sums([&](auto sums, int r, int column) {
@@ -81,14 +85,9 @@ UMBEL_INLINE void amx_tile(const Product<Amx>& p, int row, int vector, Trickle& 
   });
 }
 
-// The tiles that `amx_multiply` makes.
-constexpr int amx_tiles(int rows, int vectors) {
-  const int pairs = (vectors + 1) / 2, halves = row_tiles<Amx>(rows);
-  return halves / 2 * pairs + halves % 2 * (vectors / 4 + (vectors % 4 + 1) / 2);
-}
-
 UMBEL_INLINE void amx_multiply(const Product<Amx>& p, int rows, int vectors, Trickle upcoming) {
-  upcoming.bytes = (upcoming.bytes - 1) / (amx_tiles(rows, vectors) * p.steps) + 1;
+  const int loads = (row_tiles<Amx>(rows) + 1) / 2 * vectors * p.steps;
+  upcoming.bytes = (upcoming.bytes + loads - 1) / loads;
   for (int row = 0, v; row < rows; row += 2 * kAmxRows) {
     const int left = rows - row;
     if (left > kAmxRows) {
@@ -106,8 +105,8 @@ UMBEL_INLINE void amx_multiply(const Product<Amx>& p, int rows, int vectors, Tri
 
 inline void multiply_block(Product<Amx> p, int rows, Stream& stream) {
   const bool is_lone = rows <= kAmxRows;
-  // A step takes a kilobyte of each plane at once, so a lone tile must be some steps ahead.
-  const int most = is_lone ? p.steps : Amx::kRunSteps, lead = is_lone ? 3072 : 0;
+  // A step takes a kilobyte of each plane at once, so a lone tile must be a step further ahead.
+  const int most = is_lone ? p.steps : Amx::kRunSteps, lead = is_lone ? 1024 : 0;
   for (int left = p.steps; left > 0; left -= most) {
     p.steps = least(left, most);
     const size_t words = Amx::words(p.steps), share = words * sizeof(Words) / stream.sharers;
