@@ -61,7 +61,8 @@ def python(name: str) -> Path:
     if not stamp.exists() or stamp.read_text() != recipe:
         log(f"Installing {name}")
         run(sys.executable, "-m", "venv", HOME / name)
-        build = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"
+        mend = ROOT / "benchmarks/engines/llama_cpp.h"
+        build = f"-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS=-include{mend}"
         run(interpreter, "-m", "pip", "install", *_PACKAGES[name], CMAKE_ARGS=build)
         # optimum-intel brings a torchvision that fails to import beside a CPU build of PyTorch.
         run(interpreter, "-m", "pip", "uninstall", "--yes", "torchvision")
