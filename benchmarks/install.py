@@ -79,10 +79,10 @@ def checkpoint(model: str) -> Path:
     if not stamp.exists():
         # Not the same weights for other frameworks, which a repository may hold too.
         kinds = ["*.json", "model*.safetensors", "merges.txt", "spiece.model"]
-        info = model_info(model)  # some mirrors lack the listing that snapshot_download asks for
-        names = [file.rfilename for file in info.siblings or ()]
+        # Some mirrors lack the listing that snapshot_download asks for.
+        names = [file.rfilename for file in model_info(model).siblings or ()]
         for name in filter_repo_objects(names, allow_patterns=kinds, ignore_patterns="*/*"):
-            folder = Path(hf_hub_download(model, name, revision=info.sha)).parent
+            folder = Path(hf_hub_download(model, name)).parent
         stamp.parent.mkdir(parents=True, exist_ok=True)
         stamp.unlink(missing_ok=True)  # a link into a cache that has been cleared
         stamp.symlink_to(folder)
