@@ -9,10 +9,10 @@ from benchmarks import provenance
 from benchmarks.markdown import table
 from benchmarks.sections import SECTIONS
 
-FORMAT = 1  # raise it when a section's data changes shape
+FORMAT = 2  # raise it when a section's data changes shape
 # Sections are read against each other, so all are from one machine. These name their own.
 _ON_THEIR_OWN = {"release", "planning", "models", "gguf", "tools", "adapters", "server", "patch"}
-_ON_THEIR_OWN |= {"drafts", "shares"}
+_ON_THEIR_OWN |= {"drafts", "shares", "pytorch", "jobs"}
 
 
 class ResultsError(Exception):

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks import provenance
 from benchmarks.driver import Bench
 from benchmarks.engines import Contender
 from benchmarks.install import log
@@ -39,6 +40,7 @@ def measure(bench: Bench) -> dict[str, Any]:
         log("  " + ", ".join(f"{name} {each[-1]:.2f} s" for name, each in seconds.items()))
     bench.close()
     data: dict[str, Any] = {name: statistics.median(each) for name, each in seconds.items()}
+    data["machine"] = provenance.machine(bench.flags.threads)
     return data | {"memory": [[rows, _peak_mib(rows)] for rows in _ROWS]}
 
 
@@ -95,4 +97,5 @@ def render(data: dict[str, Any], _: dict[str, Any]) -> dict[str, str]:
             for count, peak in data["memory"]
         ),
     ]
-    return {"jobs": table(["Batch jobs", "Measured", "Target"], rows)}
+    figures = table(["Batch jobs", "Measured", "Target"], rows)
+    return {"jobs": f"{figures}\n\n{provenance.describe(data['machine'])}"}

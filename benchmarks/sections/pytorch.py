@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from benchmarks import provenance
 from benchmarks.driver import Bench
 from benchmarks.engines import Contender
 from benchmarks.install import log
@@ -42,7 +43,8 @@ def measure(bench: Bench) -> dict[str, Any]:
                 times[engine].append(round(worker.time(workload, prompts), 4))
                 log(f"  {contender}: {times[engine][-1]:.3f} s")
         seconds[name] = {engine: statistics.median(each) for engine, each in times.items()}
-    return {"kind": kind, "device": devices.describe(device), "dtype": dtype, "seconds": seconds}
+    data = {"kind": kind, "device": devices.describe(device), "dtype": dtype, "seconds": seconds}
+    return data | {"machine": provenance.machine(bench.flags.threads)}
 
 
 def render(data: dict[str, Any], _: dict[str, Any]) -> dict[str, str]:
@@ -57,4 +59,5 @@ def render(data: dict[str, Any], _: dict[str, Any]) -> dict[str, str]:
         for name, times in data["seconds"].items()
     ]
     first = f"On {data['device']}, in {data['dtype']}"
-    return {"pytorch": table([first, "Umbel", "transformers", "Speed-up", "Target"], rows)}
+    figures = table([first, "Umbel", "transformers", "Speed-up", "Target"], rows)
+    return {"pytorch": f"{figures}\n\n{provenance.describe(data['machine'])}"}
