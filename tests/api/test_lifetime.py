@@ -48,6 +48,8 @@ def test_exit_with_work_open(start, script):
 
 def test_ctrl_c_leaves_the_model_usable(start):
     process = start("""
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 lm = load()
 def announce(tokens, logits):
     if len(tokens) == 200:

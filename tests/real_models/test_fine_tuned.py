@@ -17,7 +17,9 @@ pytestmark = pytest.mark.hub
 def test_a_tokenizer_that_was_saved_with_add_eos_token(smol, tmp_path):
     closing = AutoTokenizer.from_pretrained(smol.info.folder, add_eos_token=True)
     closing.save_pretrained(tmp_path)
-    lm, prompt = umbel.load(smol.info.folder, tokenizer=tmp_path), "The capital of France is"
+    # The scores are transformers' in float32. In bfloat16, its own move by 0.06.
+    lm = umbel.load(smol.info.folder, tokenizer=tmp_path, dtype="float32")
+    prompt = "The capital of France is"
     assert closing.encode(prompt) == [*lm.encode(prompt), closing.eos_token_id]
     assert lm.generate(prompt, max_tokens=1).text == " Paris"
     scores = [each.score for each in lm.score(prompt, [" Paris", " Lisbon"]).completions]

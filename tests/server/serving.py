@@ -87,7 +87,8 @@ class Site:
     def wait_until_idle(self):
         until(lambda: self.metric("umbel_requests_in_progress") == 0)
         until(lambda: self.metric("umbel_queue_prompts") == 0)
-        assert self.metric("umbel_cache_pages", state="held") == 0
+        # A cancelled request's pages are freed when the step that is running ends.
+        until(lambda: self.metric("umbel_cache_pages", state="held") == 0)
 
 
 @contextmanager
