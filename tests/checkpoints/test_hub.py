@@ -52,9 +52,10 @@ class Handler(BaseHTTPRequestHandler):
         files = {str(file.relative_to(hub.folder)): file.read_bytes() for file in paths}
         if refusal := hub.refused.get(LISTING if path.startswith("/api/") else name):
             self.reply(refusal[0], b"{}", refusal[1])
-        elif re.fullmatch(f"/api/models/acme/tiny(/revision/(main|{COMMIT}))?", path):
-            siblings = [{"rfilename": name} for name in files]
-            self.reply(200, {"id": "acme/tiny", "sha": COMMIT, "siblings": siblings})
+        elif re.fullmatch("/api/models/acme/tiny(/revision/main)?", path):
+            self.describe(*hub.moved or (COMMIT, files))
+        elif path == f"/api/models/acme/tiny/revision/{COMMIT}" and hub.lists_commits:
+            self.describe(COMMIT, files)
         elif path.startswith("/api/models/acme/tiny/tree/"):
             entries = [
                 {"type": "file", "path": name, "size": len(data), "oid": sha1(data).hexdigest()}
@@ -67,6 +68,10 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(404, b"{}")
 
     do_HEAD = do_GET  # noqa: N815
+
+    def describe(self, commit, files):
+        siblings = [{"rfilename": name} for name in files]
+        self.reply(200, {"id": "acme/tiny", "sha": commit, "siblings": siblings})
 
     def reply(self, status, body, headers=()):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -90,6 +95,7 @@ def hub(llama_folder, tmp_path):
         server.folder = shutil.copytree(llama_folder, tmp_path / "hub")
         (server.folder / "onnx_model.onnx").write_text("not needed")
         server.requests, server.refused = [], {}
+        server.moved, server.lists_commits = None, True
 
         def python(code, *arguments, **variables):
             address = f"http://127.0.0.1:{server.server_port}"
@@ -169,8 +175,19 @@ def test_a_cache_that_another_tool_half_filled_is_completed_if_the_hub_answers(h
     hub.refused = {"tokenizer_config.json": NOT_FOUND}
     assert_warns(hub.info("acme/tiny"), "tokenizer_config.json", "HTTP 404")
     hub.requests, hub.refused = [], {}
+    hub.moved = "b" * 40, ["config.json", "model.safetensors"]  # main has lost the file since
     assert json.loads(hub.info("acme/tiny").stdout)["has_chat_template"]
-    assert all(COMMIT in path for path in hub.requests if "acme" in path)  # main may move
+    assert all(COMMIT in path for path in hub.requests if "/resolve/" in path)
+
+
+def test_a_mirror_that_lists_no_commits_completes_the_cache(hub, tmp_path):
+    hub.info("acme/tiny")
+    next(tmp_path.rglob("snapshots/*/tokenizer_config.json")).unlink()
+    shutil.rmtree(next(tmp_path.rglob(".no_exist")))
+    hub.lists_commits = False
+    for variables in {}, {"HF_HUB_OFFLINE": "1"}:
+        result = hub.info("acme/tiny", **variables)
+        assert (result.stderr, json.loads(result.stdout)["has_chat_template"]) == ("", True)
 
 
 @pytest.mark.parametrize("trouble", ["offline", "no network", LISTING, "generation_config.json"])

@@ -88,7 +88,7 @@ class HubRepository:
         if wanted:
             # The hub is asked even so. With no network that fails at once, and a download does not.
             lack = f"The cache has no {' or '.join(wanted)} for {self._name}"
-            for file in _listed(wanted, self._listing(snapshot.name, lack), absent):
+            for file in _listed(wanted, self._commits_listing(snapshot.name, lack), absent):
                 self._download(file, snapshot.name)
 
     def _revisions_folder(self) -> Path | None:
@@ -122,12 +122,21 @@ class HubRepository:
                 return [file.path for file in hub.get_cached_repo_tree(self._name, revision=commit)]
         return []
 
+    def _commits_listing(self, commit: str, lack: str) -> list[str]:
+        # The branch comes first, since a mirror may not answer for the commit that it gave for one.
+        if commit not in self._listings:
+            self._listing(self._revision, lack)
+        return self._listing(commit, lack)
+
     def _listing(self, revision: str | None, lack: str) -> list[str]:
         if revision not in self._listings:
             with self._explained(lack):
                 # Not list_repo_files, which retries for 20 seconds when there is no network.
-                info = hub.model_info(self._name, revision=revision, timeout=_TIMEOUT_SECONDS)
-            self._listings[revision] = [sibling.rfilename for sibling in info.siblings or ()]
+                info = hub.model_info(
+                    self._name, revision=revision or "main", timeout=_TIMEOUT_SECONDS
+                )
+            files = [sibling.rfilename for sibling in info.siblings or ()]
+            self._listings[revision] = self._listings[info.sha or revision] = files
         return self._listings[revision]
 
     def _first(self, choices: Sequence[str], listing: Sequence[str]) -> str:
