@@ -38,8 +38,11 @@ std::vector<const Kernels*> supported_kernels() {
   static const bool amx = obtain_amx();
   if (avx512 && vnni && bfloat16 && amx) supported.push_back(&kAmx);
 #endif
-  if (avx512 && vnni && bfloat16) supported.push_back(&kAvx512Bf16);
+  // On Intel's CPUs the bfloat16 dot product is the slower way to multiply bfloat16 weights.
+  const bool intel = __builtin_cpu_is("intel");
+  if (avx512 && vnni && bfloat16 && !intel) supported.push_back(&kAvx512Bf16);
   if (avx512 && vnni) supported.push_back(&kAvx512Vnni);
+  if (avx512 && vnni && bfloat16 && intel) supported.push_back(&kAvx512Bf16);
   if (avx512) supported.push_back(&kAvx512);
   if (avx2) supported.push_back(&kAvx2);
 #endif

@@ -2,11 +2,13 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 import umbel
 from umbel import host
+from umbel.backends.native import _kernels
 
 
 def machine(root, files):
@@ -119,3 +121,13 @@ def test_an_idle_model_uses_no_cpu(llama_folder):
         before = time.process_time()
         time.sleep(0.5)
         assert time.process_time() - before < 0.1  # spinning would take all of it
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or "avx512bf16" not in _kernels.instruction_sets(),
+    reason="needs Linux and a bfloat16 dot product",
+)
+def test_intels_bfloat16_dot_product_is_not_preferred():
+    best = next(isa for isa in _kernels.instruction_sets() if isa != "amx")
+    is_intel = "GenuineIntel" in Path("/proc/cpuinfo").read_text()
+    assert best == ("avx512vnni" if is_intel else "avx512bf16")
