@@ -57,12 +57,13 @@ def python(name: str) -> Path:
     if name not in _PACKAGES:
         return Path(sys.executable)
     interpreter, stamp = HOME / name / "bin/python", HOME / name / "installed"
-    recipe = " ".join(_PACKAGES[name])
+    mend = ROOT / "benchmarks/engines/llama_cpp.h"
+    build = f"-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS=-include{mend}"
+    recipe = " ".join(_PACKAGES[name] + ([build, mend.read_text()] if name == "llama.cpp" else []))
     if not stamp.exists() or stamp.read_text() != recipe:
         log(f"Installing {name}")
-        run(sys.executable, "-m", "venv", HOME / name)
-        mend = ROOT / "benchmarks/engines/llama_cpp.h"
-        build = f"-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS=-include{mend}"
+        # Cleared, or pip would keep a build of the same version that an older recipe made.
+        run(sys.executable, "-m", "venv", "--clear", HOME / name)
         run(interpreter, "-m", "pip", "install", *_PACKAGES[name], CMAKE_ARGS=build)
         # optimum-intel brings a torchvision that fails to import beside a CPU build of PyTorch.
         run(interpreter, "-m", "pip", "uninstall", "--yes", "torchvision")
