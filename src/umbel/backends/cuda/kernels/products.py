@@ -20,15 +20,17 @@ class Tiling(NamedTuple):
     depth: int  # inputs that a stage of the pipeline holds
     warps: int
     stages: int
+    registers: int | None = None  # the most for a thread, if the assembler is not to choose
 
 
 # The largest first. Each fits in 99 KiB, which is the least shared memory since Ampere.
+# Left to choose, the assembler spills in the thin ones. At 168 registers, three programs fit.
 TILINGS: Sequence[Tiling] = (
     Tiling(128, 128, 64, 8, 3),
     Tiling(64, 64, 64, 4, 4),
     Tiling(64, 32, 128, 4, 4),
-    Tiling(16, 32, 256, 4, 4),
-    Tiling(16, 16, 256, 2, 4),
+    Tiling(16, 32, 256, 4, 4, 168),
+    Tiling(16, 16, 128, 2, 7, 168),
 )
 _ENOUGH_PROGRAMS = 120  # about one for each multiprocessor of a large card
 
@@ -136,6 +138,7 @@ def product(
         activation, experts, triton.next_power_of_2(experts), total // len(x),
         tiling.rows, columns, depth,
         num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False,
+        maxnreg=tiling.registers,
     )  # fmt: skip
     return y
 

@@ -105,5 +105,6 @@ def place(
         *roles[0], *roles[1], *roles[2], *(turns or (None,) * 3), queries if q else None, cache,
         slots, rows, heads, kv_heads, size, turns.cos.shape[1] if turns else 0, block, lanes,
         enable_fp_fusion=False,
+        maxnreg=255,  # or the assembler may spill a few, to fit more programs on the card
     )  # fmt: skip
     return queries
