@@ -60,7 +60,9 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize("way", ["plain", "fused"])
 @pytest.mark.parametrize("name", [*CONFIGS, *(f"whole {kind}" for kind in WRAPPED)])
 def test_against_transformers(folders, name, way):
-    assert_same(umbel.load(folders / name / way), oracle.load(folders / name))
+    # Over so many layers, transformers' own float32 drifts by more than the tolerance.
+    dtype = "float64" if "27B" in name else "float32"
+    assert_same(umbel.load(folders / name / way), oracle.load(folders / name, dtype))
 
 
 @pytest.mark.parametrize("name", MODELS)

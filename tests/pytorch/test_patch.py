@@ -197,13 +197,24 @@ def test_forced_tokens_and_a_model_of_no_known_family(name, case):
 
 @pytest.mark.large
 @pytest.mark.parametrize("family", test_families.CONFIGS)
-def test_every_family(family):
-    config = copy.deepcopy(test_families.CONFIGS[family])
-    model = hub_models.randomise(oracle.auto_class(config).from_config(config)).eval()
+def test_every_family(family, tmp_path):
+    model = hub_models.save(test_families.CONFIGS[family], tmp_path)
     umbel.patch(model, tokenizer(), threads=1)
-    inputs = batch(PROMPTS[:2], "right" if config.is_encoder_decoder else "left")
+    # In transformers, a convolution's biases let padding change a row.
+    prompts = [PROMPTS[0], PROMPTS[2][:9]] if family == "lfm2, biases" else PROMPTS[:2]
+    inputs = {**batch(prompts, "right" if model.config.is_encoder_decoder else "left")}
+    inputs["use_cache"] = family != "t5, gated"  # its cache is only as deep as the encoder
     for settings in {}, {"num_beams": 2, **SCORES}:
         assert_same_call(model, 1e-3, **inputs, **settings, max_new_tokens=3, pad_token_id=PAD)
+
+
+def test_padding_changes_no_row_even_where_it_does_in_transformers(tmp_path):
+    model = hub_models.save(test_families.CONFIGS["lfm2, biases"], tmp_path)
+    umbel.patch(model, tokenizer(), threads=1)
+    settings = {**SCORES, "max_new_tokens": 3, "pad_token_id": PAD}
+    ours = on_umbel(model, **batch(PROMPTS[:2], "left"), **settings)
+    alone = original(model, **batch(PROMPTS[1:2], "left"), **settings)
+    assert_equal(torch.stack(ours.logits)[:, 1], torch.stack(alone.logits)[:, 0])
 
 
 def test_a_call_can_lift_the_models_forced_tokens():

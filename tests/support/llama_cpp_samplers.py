@@ -13,10 +13,11 @@ for options, tokens, logits in cases:
     if "top_n_sigma" in options:
         sampler = llama_cpp.llama_sampler_init_top_n_sigma(options["top_n_sigma"])
     else:
-        *numbers, texts = options.values()
+        *numbers, last_n, texts = options.values()
+        numbers.append(len(tokens) if last_n == -1 else last_n)  # its C API takes no -1
         breakers = (ctypes.c_char_p * len(texts))(*map(str.encode, texts))
         sampler = llama_cpp.llama_sampler_init_dry(
-            model._model.vocab, 1024, *numbers, breakers, len(texts)
+            model._model.vocab, *numbers, breakers, len(texts)
         )
     for token in tokens:
         llama_cpp.llama_sampler_accept(sampler, token)
